@@ -1,0 +1,22 @@
+# Faster R-CNN, ResNet-50 with FPN: the standard 1x recipe for COCO itself.
+model:
+  input: {short_side: 800, max_side: 1333}
+  backbone:
+    type: resnet
+    depth: 50
+    weights: timm/resnet50.tv_in1k  # the classic ImageNet weights; timm's a1 weights do not train with SGD
+    norm: frozen_bn
+    frozen_stages: 2
+  neck: {type: fpn, channels: 256}
+  box_head: {type: standard, fcs: 2, fc_channels: 1024, samples: 512}
+  mask_head: null
+
+augment:
+  flip: 0.5
+
+train:
+  epochs: 12
+  batch_size: 16
+  optimizer: {type: sgd, lr: 0.02, lr_batch_size: 16, momentum: 0.9, weight_decay: 1e-4}
+  schedule: {type: step, warmup: 0.011}  # 1000 steps on COCO; the rate drops tenfold after epochs 8 and 11
+  log_every: 20

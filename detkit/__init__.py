@@ -1,0 +1,35 @@
+"""Train Faster and Mask R-CNN on your own COCO dataset."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from detkit.errors import DetkitError
+
+if TYPE_CHECKING:
+    from detkit import ops
+    from detkit.data.inspection import check
+    from detkit.data.tensor_lists import make_batch, validate_targets
+    from detkit.engine.building import build_model
+    from detkit.engine.trained import evaluate, load
+    from detkit.engine.training import train
+
+__all__ = ["DetkitError", "build_model", "check", "evaluate", "load", "make_batch", "ops", "train", "validate_targets"]
+
+# Imported on first use, because torch takes seconds to load and `check` and `--help` do without it.
+_HOMES = {
+    "build_model": "engine.building",
+    "check": "data.inspection",
+    "evaluate": "engine.trained",
+    "load": "engine.trained",
+    "make_batch": "data.tensor_lists",
+    "train": "engine.training",
+    "validate_targets": "data.tensor_lists",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("detkit.ops")
+    if name in _HOMES:
+        return getattr(import_module(f"detkit.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'detkit' has no attribute {name!r}")

@@ -1,0 +1,51 @@
+"""Parses the verb, runs it, and turns errors into messages and exit statuses."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from detkit.cli import check, eval, train
+from detkit.errors import DetkitError
+
+VERBS = {"train": train, "eval": eval, "check": check}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0 when done, and 1 when the data, config or run is at fault. Wrong usage exits with 2."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    top = argparse.ArgumentParser("detkit", description="Train Faster and Mask R-CNN on your own COCO dataset.")
+    verbs = top.add_subparsers(dest="verb", required=True)
+    for name, verb in VERBS.items():
+        verb.add_arguments(verbs.add_parser(name, help=verb.__doc__, description=verb.__doc__, allow_abbrev=False))
+    name = arguments[0] if arguments and arguments[0] in VERBS else top.parse_args(arguments).verb
+    parser = verbs.choices[name]
+    options = parser.parse_intermixed_args(arguments[1:])  # KEY=VALUE may stand between the flags
+    try:
+        with _messages_to_stderr():
+            return VERBS[name].run(options, parser)
+    except (DetkitError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def _messages_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("detkit"), _AboveProgressBars()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

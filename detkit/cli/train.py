@@ -1,0 +1,25 @@
+"""Train a model on a COCO dataset."""
+
+from argparse import ArgumentParser, Namespace
+
+import detkit
+from detkit.cli.allocator import keep_freed_memory
+from detkit.cli.arguments import add_overrides
+from detkit.config.load import shipped_configs
+from detkit.evaluation.table import format_metrics
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="NAME|FILE", help=f"a YAML file, or: {', '.join(shipped_configs())}")
+    parser.add_argument("--data", metavar="PATH", help="a dataset folder or a COCO annotation file")
+    parser.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
+    add_overrides(parser, "train.epochs=20")
+
+
+def run(options: Namespace, parser: ArgumentParser) -> int:
+    keep_freed_memory()
+    result = detkit.train(options.config, options.data, options.out, options.overrides)
+    if result.metrics:
+        print(format_metrics(result.metrics), end="\n\n")
+    print(f"best weights: {result.checkpoint}")
+    return 0

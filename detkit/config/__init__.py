@@ -1,0 +1,1 @@
+"""One typed schema, filled from YAML files and KEY=VALUE overrides."""

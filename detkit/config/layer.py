@@ -1,0 +1,127 @@
+"""One source of settings, a YAML file or the command line, with the place that each key came from.
+
+Every scalar is kept as text, and the schema reads it as its key's type. YAML's own guesses would make `1e-4`
+a string, a class called `no` false and `010` eight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from detkit.errors import ConfigError
+from detkit.files import read_text
+
+Tree = dict[str, Any]
+NULLS = ("", "~", "null", "Null", "NULL")
+MAX_DEPTH = 16
+
+
+@dataclass
+class Layer:
+    tree: Tree = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)  # dotted key -> "file:line"
+
+    def over(self, below: Layer) -> Layer:
+        return Layer(merge(below.tree, self.tree), below.origins | self.origins)
+
+    def get(self, key: str) -> Any:
+        value: Any = self.tree
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def set(self, key: str, value: object, origin: str) -> None:
+        *sections, last = key.split(".")
+        tree = self.tree
+        for section in sections:
+            if not isinstance(tree.get(section), dict):
+                tree[section] = {}
+            tree = tree[section]
+        tree[last] = value
+        self.origins[key] = origin
+
+    def origin(self, key: str) -> str | None:
+        """Where a key was set, or else something under it."""
+        under = (origin for name, origin in self.origins.items() if name.startswith(f"{key}."))
+        return self.origins.get(key) or next(under, None)
+
+
+def merge(below: Tree, above: Tree) -> Tree:
+    """Sections merge key by key; lists and scalars replace."""
+    merged = dict(below)
+    for key, value in above.items():
+        both_sections = isinstance(value, dict) and isinstance(below.get(key), dict)
+        merged[key] = merge(below[key], value) if both_sections else value
+    return merged
+
+
+def read_file(path: Path) -> Layer:
+    try:
+        node = yaml.compose(read_text(path), Loader=yaml.BaseLoader)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"the config cannot be read: {error}", path, "give a YAML text file") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise ConfigError(
+            f"the config is not valid YAML: {getattr(error, 'problem', error)}",
+            f"{path}:{mark.line + 1}" if mark else path,
+            "indent with spaces, write `key: value`, and put text that holds `: ` or `\\` in single quotes",
+        ) from None
+    layer = Layer()
+    if node is not None:
+        if not isinstance(node, yaml.MappingNode):
+            raise ConfigError("the config is not a set of keys", path, "write one `key: value` a line")
+        layer.tree = _value(node, "", layer.origins, f"{path}:{{line}}")
+    return layer
+
+
+def read_overrides(overrides: Sequence[str]) -> Layer:
+    layer = Layer()
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        origin = f"the override {override}"
+        if not equals or not key:
+            raise ConfigError(f"{override!r} is not KEY=VALUE", "the overrides", "write it like train.epochs=20")
+        if earlier := layer.origin(key):
+            raise ConfigError(f"{key} is set twice", f"{earlier} and {origin}", "keep one of them")
+        layer.set(key, _override_value(text, key, layer.origins, origin), origin)
+    return layer
+
+
+def _override_value(text: str, key: str, origins: dict[str, str], origin: str) -> Any:
+    # Only lists, sections and quoted text go through YAML, so a path may hold `#` or `: `.
+    if not text.startswith(("[", "{", '"', "'")):
+        return None if text in NULLS else text
+    try:
+        return _value(yaml.compose(text, Loader=yaml.BaseLoader), key, origins, origin)
+    except yaml.YAMLError:
+        raise ConfigError(
+            f"the value of {key} is not valid YAML", origin, "write a list like '[0.8, 1.0]', in shell quotes"
+        ) from None
+
+
+def _value(node: yaml.Node, key: str, origins: dict[str, str], source: str, depth: int = 0) -> Any:
+    def place(at: yaml.Node) -> str:
+        return source.replace("{line}", str(at.start_mark.line + 1))
+
+    if depth > MAX_DEPTH:
+        raise ConfigError("the settings contain themselves", place(node), "remove the circular YAML alias")
+    if isinstance(node, yaml.ScalarNode):
+        return None if not node.style and node.value in NULLS else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, f"{key}.{i}", origins, source, depth + 1) for i, item in enumerate(node.value)]
+    tree: Tree = {}
+    for name_node, value_node in node.value:
+        name = str(name_node.value)
+        inner = f"{key}.{name}" if key else name
+        if name in tree:
+            where = f"{origins[inner]} and {place(name_node)}"
+            raise ConfigError(f"{inner} is set twice", where, "keep one of them")
+        origins[inner] = place(name_node)
+        tree[name] = _value(value_node, inner, origins, source, depth + 1)
+    return tree

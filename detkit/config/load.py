@@ -1,0 +1,87 @@
+"""Builds a Config from layers: the schema's defaults, the base, the file, then the overrides."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+
+from detkit.config.explain import explain
+from detkit.config.layer import Layer, read_file, read_overrides
+from detkit.config.schema import Config
+from detkit.errors import ConfigError, suggest
+
+# A layer that sets the key on the left means it: what it would inherit for the key on the right is dropped.
+REPLACES = {"train.max_steps": "train.epochs", "train.optimizer.lr": "train.optimizer.lr_batch_size"}
+
+
+def load_config(config: str | Path, overrides: Sequence[str] = (), data: str | Path | None = None) -> Config:
+    """`config` is a file or the name of a shipped config. `data` replaces its whole dataset."""
+    return override(read_config(config), overrides, data)
+
+
+def read_config(config: str | Path) -> Layer:
+    """A file's settings over those of its base."""
+    path = _find(str(config), Path())
+    layer = _with_replacements(read_file(path))
+    if "base" not in layer.tree:
+        return layer
+    base, where = layer.tree.pop("base"), layer.origins["base"]
+    if not isinstance(base, str):
+        raise ConfigError("`base` is not one name or file", where, "write it like base: mask_rcnn_r18_small")
+    base_path = _find(base, path.parent, where, but=path)
+    below = _with_replacements(read_file(base_path))
+    if "base" in below.tree:
+        raise ConfigError(
+            f"the base {base_path} has a base of its own, and a config has at most one",
+            where,
+            f"use base: {below.tree['base']}, and copy the settings of {base_path.name} into {path.name}",
+        )
+    return layer.over(below)
+
+
+def override(layer: Layer, overrides: Sequence[str] = (), data: str | Path | None = None) -> Config:
+    if data is not None:
+        dataset = Layer()
+        for key, value in (("data.train", str(data)), ("data.val", None), ("data.images", None)):
+            dataset.set(key, value, "--data")
+        layer = dataset.over(layer)
+    return validate(_with_replacements(read_overrides(overrides)).over(layer))
+
+
+def validate(layer: Layer) -> Config:
+    try:
+        return Config.model_validate(layer.tree)
+    except ValidationError as failure:
+        raise explain(failure, layer) from None
+
+
+def dump_config(config: Config) -> str:
+    """Every setting as YAML, which `load_config` reads back unchanged."""
+    tree = config.model_dump(mode="json")
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).resolve().parents[1]
+    # A wheel carries the folder inside the package; a checkout has it next to the package.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _find(name: str, folder: Path, where: str = "--config", but: Path | None = None) -> Path:
+    path, shipped = folder / Path(name).expanduser(), shipped_configs()
+    if path.is_file() and not (but and path.samefile(but)):
+        return path
+    if name.removesuffix(".yaml") in shipped:
+        return shipped[name.removesuffix(".yaml")]
+    raise ConfigError(
+        f"{name!r} is neither a file ({path.absolute()}) nor a shipped config", where, suggest(Path(name).stem, shipped)
+    )
+
+
+def _with_replacements(layer: Layer) -> Layer:
+    for key, replaced in REPLACES.items():
+        if layer.get(key) is not None and replaced not in layer.origins:
+            layer.set(replaced, None, layer.origins[key])
+    return layer

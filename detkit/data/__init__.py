@@ -1,0 +1,1 @@
+"""From files on disk to checked batches. Everything here runs on the CPU."""

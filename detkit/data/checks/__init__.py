@@ -1,0 +1,1 @@
+"""The checks that data passes before anything runs on the device."""

@@ -1,0 +1,1 @@
+"""The training loop and the entry points that put everything together."""

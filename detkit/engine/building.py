@@ -1,0 +1,18 @@
+"""The entry point for people who train in their own loop."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from detkit.config.load import load_config
+from detkit.errors import ConfigError
+from detkit.models.detector import Detector
+from detkit.structures.category import Category
+from detkit.weights.build import initial_model
+
+
+def build_model(config: str | Path, classes: Sequence[str], overrides: Sequence[str] = ()) -> Detector:
+    """The model that `train` would start from, on the CPU, with an output for each name in `classes`."""
+    names = list(classes) if isinstance(classes, Sequence) and not isinstance(classes, str) else []
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ConfigError(f"classes is {classes!r}", "build_model", "give a list of distinct names, no background")
+    return initial_model(load_config(config, overrides), [Category(id, name) for id, name in enumerate(names, 1)])

@@ -1,0 +1,34 @@
+"""Chooses the device and the precision."""
+
+import torch
+
+from detkit.errors import RunError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count or not torch.cuda.is_available():
+        cause = f"sees {count} GPUs" if torch.version.cuda or torch.version.hip else "was built without CUDA"
+        fix = "set device=auto, or check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        raise RunError(f"{name} cannot be used: this PyTorch {cause}", "device", fix)
+    return torch.device("cuda", index)
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The type that autocast computes in; float32 means no autocast."""
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type == "cpu":
+        return torch.float32
+    # Before Ampere, bfloat16 is only emulated.
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"the CPU ({torch.get_num_threads()} threads)"

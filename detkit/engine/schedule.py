@@ -1,0 +1,61 @@
+"""A run's schedule, turned from epochs and fractions into steps."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from detkit.config.schema import TrainConfig
+from detkit.data.sampler import steps_per_epoch
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: TrainConfig
+    epoch_steps: int
+    steps: int
+
+    @classmethod
+    def of(cls, config: TrainConfig, images: int) -> Schedule:
+        epoch_steps = steps_per_epoch(images, config.batch_size)
+        limits = [config.max_steps, config.epochs and max(1, round(config.epochs * epoch_steps))]
+        return cls(config, epoch_steps, int(min(limit for limit in limits if limit)))
+
+    @property
+    def peak_rate(self) -> float:
+        """The configured rate, scaled from the batch that it was tuned for: linearly, or for AdamW by the root."""
+        optimizer = self.config.optimizer
+        ratio = self.config.batch_size / (optimizer.lr_batch_size or self.config.batch_size)
+        return optimizer.lr * (ratio if optimizer.type == "sgd" else math.sqrt(ratio))
+
+    @property
+    def warmup_steps(self) -> int:
+        return math.ceil(self.config.schedule.warmup * self.steps)
+
+    @property
+    def milestones(self) -> list[int]:
+        return [round(fraction * self.steps) for fraction in self.config.schedule.milestones]
+
+    def rate(self, step: int) -> float:
+        """The learning rate of a step, counted from 1."""
+        if step <= self.warmup_steps:
+            return self.peak_rate * step / self.warmup_steps
+        if self.config.schedule.type == "step":
+            return self.peak_rate * self.config.schedule.gamma ** sum(step > point for point in self.milestones)
+        progress = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        return self.peak_rate * (1 + math.cos(math.pi * progress)) / 2
+
+    def evaluates(self, step: int) -> bool:
+        return step == self.steps or step % max(1, round(self.config.eval_every * self.epoch_steps)) == 0
+
+    def logs(self, step: int) -> bool:
+        return step == 1 or step % self.config.log_every == 0 or self.evaluates(step)
+
+    def describe(self) -> str:
+        schedule = self.config.schedule
+        drops = " and ".join(map(str, self.milestones))
+        decay = "cosine decay" if schedule.type == "cosine" else f"x{schedule.gamma:g} after steps {drops}"
+        return (
+            f"{self.steps} steps of {self.config.batch_size} images ({self.steps / self.epoch_steps:.3g} epochs); "
+            f"{self.config.optimizer.type} at {self.peak_rate:.3g}, {self.warmup_steps} warm-up steps, {decay}"
+        )

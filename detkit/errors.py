@@ -1,0 +1,47 @@
+"""The errors that detkit raises for faults in what it was given."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DetkitError(Exception):
+    """A fault that the user can mend: it says what is wrong, where, and the fix."""
+
+    def __init__(self, what: str, where: object = "", fix: str = "") -> None:
+        super().__init__(what, str(where), fix)
+        self.what, self.where, self.fix = what, str(where), fix
+
+    def __str__(self) -> str:
+        details = (("where", self.where), ("fix", self.fix))
+        return "\n".join([self.what, *(f"  {name}: {text}" for name, text in details if text)])
+
+
+class ConfigError(DetkitError):
+    """A setting is unknown, of the wrong type, or contradicts another."""
+
+
+class DataError(DetkitError):
+    """Images, labels or tensors cannot be used as they are."""
+
+
+class WeightsError(DetkitError):
+    """Weights cannot be fetched or read, or do not fit the model."""
+
+
+class RunError(DetkitError):
+    """A run cannot start or go on: its folder, its device or its losses are at fault."""
+
+
+def suggest(name: str, valid: Iterable[str], most: int = 20) -> str:
+    """A fix for a misspelt name: the nearest valid one, or else the choice."""
+    names = list(valid)
+    if nearest := get_close_matches(name, names, n=1, cutoff=0.5):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from: {abridge(names, most)}"
+
+
+def abridge(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest

@@ -1,0 +1,1 @@
+"""COCO scores for a model or for a results file."""

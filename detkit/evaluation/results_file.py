@@ -1,0 +1,79 @@
+"""Scores a COCO results file."""
+
+import logging
+from collections import Counter
+from pathlib import Path
+
+from detkit.data.annotations import Annotations, ImageEntry
+from detkit.data.formats import coco_values as values
+from detkit.errors import DataError, abridge
+from detkit.evaluation.scoring import Kind, Metrics, Result, score
+from detkit.structures.category import Id
+from detkit.structures.masks import Rle
+
+log = logging.getLogger(__name__)
+FORMAT = "give a JSON list of {image_id, category_id, score, and bbox or segmentation}"
+
+
+def score_results_file(path: Path, truth: Annotations) -> Metrics:
+    try:
+        rows = values.read_json(path)
+    except ValueError as error:
+        raise DataError(f"the detections cannot be read: {error}", path, FORMAT) from None
+    if not isinstance(rows, list):
+        raise DataError("the detections are not a list", path, FORMAT)
+    images = {image.id: image for image in truth.images}
+    results = []
+    for position, row in enumerate(rows):
+        try:
+            results.append(_parse(row, images))
+        except ValueError as error:
+            fix = f"{FORMAT}, made for the images of {truth.path}"
+            raise DataError(f"a detection cannot be scored: {error}", f"{path}, row {position}", fix) from None
+    kinds = _kinds(rows, results, truth, path)
+    return score(truth, _of_known_categories(results, truth, path), kinds)
+
+
+def _parse(row: object, images: dict[Id, ImageEntry]) -> Result:
+    if not isinstance(row, dict):
+        raise ValueError("it is not a JSON object")
+    if (image := images.get(values.parse_id(row.get("image_id"), "image_id"))) is None:
+        raise ValueError(f"image {row['image_id']!r} is not in the dataset")
+    segmentation = row.get("segmentation")
+    mask = values.parse_rle(segmentation) if isinstance(segmentation, dict) else values.parse_mask(segmentation)[0]
+    if isinstance(mask, Rle):
+        image.size = image.size or mask.size
+        if mask.size != image.size:
+            raise ValueError(f"its mask has size {list(mask.size)}, and image {image.id} {list(image.size)}")
+    box = values.box_of(mask) if mask and not row.get("bbox") else values.parse_box(row.get("bbox"))
+    if min(box[2:]) < 0:
+        raise ValueError(f"its box {list(box)} has a negative size")
+    if mask and not image.size:
+        raise ValueError(f"image {image.id} has no listed size to draw polygons at")
+    category, confidence = values.parse_id(row.get("category_id"), "category_id"), row.get("score")
+    encoded = mask.encode(image.size) if mask and image.size else None
+    return Result(image.id, category, values.parse_number(confidence, "score"), box, encoded)
+
+
+def _kinds(rows: list[dict[str, object]], results: list[Result], truth: Annotations, path: Path) -> list[Kind]:
+    kinds: list[Kind] = ["bbox"] if not rows or any(row.get("bbox") for row in rows) else []
+    masked = [result.mask is not None for result in results]
+    if any(masked) and not all(masked):
+        where = f"{path}, row {masked.index(False)}"
+        raise DataError("only some detections have a mask", where, "give every row a segmentation, or none")
+    if all(masked) and truth.has_masks():
+        kinds.append("segm")
+    elif any(masked):
+        log.warning("%s has no masks, so only the boxes are scored", truth.path)
+    return kinds or ["bbox"]
+
+
+def _of_known_categories(results: list[Result], truth: Annotations, path: Path) -> list[Result]:
+    known = [result for result in results if result.category in truth.categories]
+    if unknown := Counter(result.category for result in results if result.category not in truth.categories):
+        what = f"{unknown.total()} detections have category ids that {truth.path} lacks ({abridge(unknown)})"
+        fix = f"write the dataset's own category ids ({abridge(truth.categories)}), not the model's labels"
+        if not known:
+            raise DataError(what, path, fix)
+        log.warning("%s, and are not scored; if they should be, %s", what, fix)
+    return known

@@ -1,0 +1,121 @@
+"""COCO's box and mask AP, equal to pycocotools' but without its traps.
+
+Images, categories and objects are renumbered from 1, because pycocotools counts a match with annotation 0 as a
+miss, and fails on ids of mixed types. The matching itself is hotcoco's.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import hotcoco
+import numpy as np
+from pycocotools import mask as codec
+
+from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh
+from detkit.structures.category import Id
+from detkit.structures.masks import Polygons
+
+Kind = Literal["bbox", "segm"]
+Metrics = dict[str, dict[str, Any]]
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """One detection, by the scored file's own ids."""
+
+    image: Id
+    category: Id
+    score: float
+    box: Xywh
+    mask: Row | None = None  # compressed RLE
+
+
+def score(truth: Annotations, results: Sequence[Result], kinds: Iterable[Kind]) -> Metrics:
+    """For each kind: the twelve COCO figures from 0 to 100, None where undefined, and `per_class`."""
+    return {kind: _score(truth, results, kind) for kind in kinds}
+
+
+def _score(truth: Annotations, results: Sequence[Result], kind: Kind) -> dict[str, Any]:
+    # Equal scores rank by image id, so the new numbers keep the ids' order.
+    images = sorted(truth.images, key=lambda image: (isinstance(image.id, str), image.id))
+    image_number = {image.id: number for number, image in enumerate(images, 1)}
+    category_number = {id: number for number, id in enumerate(truth.categories, 1)}
+
+    def dataset(rows: Iterable[tuple[Id, Id, Row]]) -> hotcoco.COCO:
+        annotations = [
+            {"id": id, "image_id": image_number[image], "category_id": category_number[category], **row}
+            for id, (image, category, row) in enumerate(rows, 1)
+        ]
+        return hotcoco.COCO(
+            {
+                "images": [_image_row(image, image_number[image.id]) for image in images],
+                "categories": [{"id": number, "name": str(number)} for number in category_number.values()],
+                "annotations": annotations,
+            }
+        )
+
+    evaluation = hotcoco.COCOeval(
+        dataset((image.id, entry.category, _truth_row(entry, image, kind)) for image, entry in truth.objects()),
+        dataset((result.image, result.category, _result_row(result, kind)) for result in results),
+        kind,
+    )
+    evaluation.evaluate()
+    evaluation.accumulate()
+    assert evaluation.eval is not None
+    precision, recall = np.asarray(evaluation.eval["precision"]), np.asarray(evaluation.eval["recall"])
+    return _summary(precision, recall) | {"per_class": _per_class(truth, results, precision)}
+
+
+def _image_row(image: ImageEntry, number: int) -> Row:
+    height, width = image.size or (0, 0)
+    return {"id": number, "file_name": image.file_name, "height": height, "width": width}
+
+
+def _truth_row(entry: ObjectEntry, image: ImageEntry, kind: Kind) -> Row:
+    row: Row = {"bbox": list(entry.box), "area": entry.area, "iscrowd": int(entry.crowd)}
+    if kind == "segm" and image.size:
+        x, y, width, height = entry.box
+        # An object without a mask can be neither hit nor missed, so its box becomes a region to ignore.
+        mask = entry.mask or Polygons.of_box(x, y, x + width, y + height)
+        row |= {"segmentation": mask.encode(image.size), "iscrowd": int(entry.crowd or entry.mask is None)}
+    return row
+
+
+def _result_row(result: Result, kind: Kind) -> Row:
+    row = {"score": result.score, "bbox": list(result.box), "area": result.box[2] * result.box[3], "iscrowd": 0}
+    if kind == "segm" and result.mask:
+        row |= {"segmentation": result.mask, "area": float(codec.area(result.mask))}
+    return row
+
+
+def _summary(precision: np.ndarray, recall: np.ndarray) -> dict[str, Any]:
+    """From precision [IoUs, recalls, classes, sizes, caps] and recall [IoUs, classes, sizes, caps]."""
+    sizes = {"s": 1, "m": 2, "l": 3}
+    cells = {"AP": precision[..., 0, -1], "AP50": precision[0, ..., 0, -1], "AP75": precision[5, ..., 0, -1]}
+    cells |= {f"AP{size}": precision[..., index, -1] for size, index in sizes.items()}
+    cells |= {f"AR{cap}": recall[..., 0, index] for index, cap in enumerate((1, 10, 100))}
+    cells |= {f"AR{size}": recall[..., index, -1] for size, index in sizes.items()}
+    return {name: _percent(values) for name, values in cells.items()}
+
+
+def _per_class(truth: Annotations, results: Sequence[Result], precision: np.ndarray) -> dict[str, Row]:
+    objects = Counter(entry.category for _, entry in truth.objects() if not entry.crowd)
+    detections = Counter(result.category for result in results)
+    uses = Counter(truth.categories.values())
+    return {
+        name if uses[name] == 1 else f"{name} (id {id})": {
+            "AP": _percent(precision[:, :, index, 0, -1]),
+            "AP50": _percent(precision[0, :, index, 0, -1]),
+            "objects": objects[id],
+            "detections": detections[id],
+        }
+        for index, (id, name) in enumerate(truth.categories.items())
+    }
+
+
+def _percent(values: np.ndarray) -> float | None:
+    defined = values[values > -1]
+    return 100 * float(defined.mean()) if defined.size else None

@@ -1,0 +1,41 @@
+"""Scores as text."""
+
+from detkit.evaluation.scoring import Metrics
+
+KIND_NAMES = {"bbox": "box", "segm": "mask"}
+
+
+def headline(metrics: Metrics) -> str:
+    return ", ".join(
+        f"{KIND_NAMES[kind]} AP {_cell(figures['AP'])} (AP50 {_cell(figures['AP50'])})"
+        for kind, figures in metrics.items()
+    )
+
+
+def format_metrics(metrics: Metrics) -> str:
+    """The twelve COCO figures, then a row for each class that has objects or detections."""
+    first = next(iter(metrics.values()))
+    names = [name for name in first if name != "per_class"]
+    overall = [["", *names]]
+    overall += [[KIND_NAMES[kind], *(_cell(figures[name]) for name in names)] for kind, figures in metrics.items()]
+    columns = [(kind, figure) for kind in metrics for figure in ("AP", "AP50")]
+    classes = [["class", "objects", "detections", *(f"{KIND_NAMES[kind]} {figure}" for kind, figure in columns)]]
+    for name, counts in first["per_class"].items():
+        if counts["objects"] or counts["detections"]:
+            cells = (_cell(metrics[kind]["per_class"][name][figure]) for kind, figure in columns)
+            classes.append([name, str(counts["objects"]), str(counts["detections"]), *cells])
+    undefined = any("n/a" in row[1:] for row in overall + classes)
+    note = ["n/a: the data has no objects of that size or class"] if undefined else []
+    return "\n\n".join([_align(overall), _align(classes), *note])
+
+
+def _cell(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.1f}"
+
+
+def _align(rows: list[list[str]]) -> str:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))])
+        for name, *cells in rows
+    )

@@ -1,0 +1,75 @@
+"""Faster R-CNN, and with a mask head Mask R-CNN."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from detkit.config.model import PYRAMID_STRIDES, InputConfig, ModelConfig
+from detkit.models.box_head import BoxHead
+from detkit.models.fpn import FPN
+from detkit.models.mask_head import MaskHead
+from detkit.models.resnet import ResNet
+from detkit.models.rpn import RPN
+from detkit.structures.batch import Batch, Detections
+from detkit.structures.category import Category
+from detkit.structures.pyramid import Pyramid
+
+
+class Detector(nn.Module):
+    def __init__(self, config: ModelConfig, classes: Sequence[Category]) -> None:
+        super().__init__()
+        self.config, self.classes = config, tuple(classes)
+        channels, count = config.neck.channels, len(classes)
+        self.normalise = Normalise(config.input)
+        self.backbone = ResNet(config.backbone)
+        self.neck = FPN(config.neck, self.backbone.channels)
+        self.rpn = RPN(config.rpn, channels)
+        self.box_head = BoxHead(config.box_head, config.roi_align, channels, count)
+        self.mask_head = MaskHead(config.mask_head, config.roi_align, channels, count) if config.mask_head else None
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @property
+    def device(self) -> torch.device:
+        return self.backbone.stem.weight.device
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """The losses, by name: the same ones for every batch."""
+        maps, pyramid = self._features(batch)
+        proposals, rpn_losses = self.rpn(maps, pyramid, batch)
+        rois, box_losses = self.box_head(pyramid, proposals, batch)
+        mask_losses = self.mask_head(pyramid, rois, batch) if self.mask_head else {}
+        return rpn_losses | box_losses | mask_losses
+
+    @torch.no_grad()
+    def detect(self, batch: Batch, threshold: float | None = None) -> Detections:
+        """The detections that score above `threshold`, by default the config's. Call `eval()` first."""
+        threshold = self.config.box_head.score_threshold if threshold is None else threshold
+        maps, pyramid = self._features(batch)
+        proposals = self.rpn.propose(maps, pyramid, batch)
+        detections = self.box_head.detect(pyramid, proposals, batch.sizes, threshold)
+        if self.mask_head is None:
+            return detections
+        return replace(detections, masks=self.mask_head.detect(pyramid, detections))
+
+    def _features(self, batch: Batch) -> tuple[list[Tensor], Pyramid]:
+        maps = self.neck(self.backbone(self.normalise(batch.images, batch.sizes)))
+        return maps, Pyramid.of(maps, [1 / stride for stride in PYRAMID_STRIDES])
+
+
+class Normalise(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: InputConfig) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(config.mean, dtype=torch.float32), persistent=False)
+        self.register_buffer("std", torch.tensor(config.std, dtype=torch.float32), persistent=False)
+
+    def forward(self, images: Tensor, sizes: Tensor) -> Tensor:
+        """uint8 [B, H, W, 3] -> float32 [B, 3, H, W], channels last, and zero in the padding."""
+        rows = torch.arange(images.shape[1], device=images.device) < sizes[:, :1]
+        columns = torch.arange(images.shape[2], device=images.device) < sizes[:, 1:]
+        inside = rows[:, :, None, None] & columns[:, None, :, None]
+        return (images - self.mean).div_(self.std).mul_(inside).permute(0, 3, 1, 2)

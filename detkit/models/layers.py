@@ -1,0 +1,101 @@
+"""A convolution with its norm, as every part of the model uses it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detkit.config.model import Norm
+
+
+class FrozenBatchNorm(nn.Module):
+    """BatchNorm that never changes: a scale and a shift for each channel, which ConvNorm folds in.
+
+    They are worked out when weights are loaded, so change the four buffers through `load_state_dict`.
+    """
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, channels: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        for name, value in (("weight", 1.0), ("bias", 0.0), ("running_mean", 0.0), ("running_var", 1.0)):
+            self.register_buffer(name, torch.full((channels,), value))
+        self._fold()
+
+    def _fold(self) -> None:
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        self.register_buffer("scale", scale, persistent=False)
+        self.register_buffer("shift", self.bias - self.running_mean * scale, persistent=False)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._fold()
+
+
+class ConvNorm(nn.Conv2d):
+    """Keeps the size, apart from its stride. It has a bias only where it has no norm."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, stride: int = 1, norm: Norm = "none", eps: float = 1e-5
+    ) -> None:
+        super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2, bias=norm == "none")
+        self.norm = _make_norm(norm, outputs, eps)
+        nn.init.kaiming_normal_(self.weight, mode="fan_out", nonlinearity="relu")
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether an output pixel depends on nothing but the input pixels under the kernel."""
+        return self.norm is None or isinstance(self.norm, FrozenBatchNorm)
+
+    def forward(self, input: Tensor, pad: bool = True) -> Tensor:
+        padding = self.padding if pad else 0
+        if isinstance(self.norm, FrozenBatchNorm):
+            # Scaling the weights is far cheaper than another pass over the activations.
+            weight = self.weight * self.norm.scale.view(-1, 1, 1, 1)
+            return F.conv2d(input, weight, self.norm.shift, self.stride, padding)
+        output = F.conv2d(input, self.weight, self.bias, self.stride, padding)
+        return output if self.norm is None else self.norm(output)
+
+
+class ConvStack(nn.ModuleList):
+    """`count` 3x3 convolutions, each with its ReLU."""
+
+    def __init__(self, count: int, inputs: int, channels: int, norm: Norm) -> None:
+        super().__init__(ConvNorm(channels if i else inputs, channels, 3, norm=norm) for i in range(count))
+        self.channels = channels if count else inputs
+
+    def forward(self, features: Tensor) -> Tensor:
+        for conv in self:
+            features = conv(features).relu_()
+        return features
+
+
+def predictor(inputs: int, outputs: int, std: float) -> nn.Linear:
+    """An output layer. Small weights make the first predictions even, and the first box deltas near zero."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=std)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _make_norm(norm: Norm, channels: int, eps: float) -> nn.Module | None:
+    match norm:
+        case "frozen_bn":
+            return FrozenBatchNorm(channels, eps)
+        case "bn":
+            return nn.BatchNorm2d(channels, eps or 1e-5)
+        case "gn":
+            # The usual 32 groups, or fewer, so that a group of a 1 x 1 map still has two values.
+            return nn.GroupNorm(math.gcd(32, channels // 2 if channels % 2 == 0 else 1), channels, eps or 1e-5)
+        case "none":
+            return None

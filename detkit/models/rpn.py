@@ -1,0 +1,62 @@
+"""The region proposal network."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detkit.config.model import ProposalConfig, RpnConfig
+from detkit.models.anchors import Anchors
+from detkit.models.losses import masked_mean, regression_loss
+from detkit.models.proposals import Proposals, select_proposals
+from detkit.models.rpn_head import RpnHead
+from detkit.models.sampling import sample
+from detkit.ops.matching import MatchRule, match_boxes
+from detkit.structures.batch import Batch
+from detkit.structures.boxes import encode, take
+from detkit.structures.pyramid import Pyramid
+
+
+class RPN(nn.Module):
+    def __init__(self, config: RpnConfig, channels: int) -> None:
+        super().__init__()
+        self.config = config
+        self.anchors = Anchors(config.anchors)
+        self.head = RpnHead(config, channels, self.anchors.per_cell)
+
+    def forward(self, maps: Sequence[Tensor], pyramid: Pyramid, batch: Batch) -> tuple[Proposals, dict[str, Tensor]]:
+        """The proposals to train the RoI heads on, and the RPN's two losses."""
+        config, targets = self.config, batch.targets
+        anchors = self.anchors(pyramid.levels)
+        rule = MatchRule(config.positive_iou, config.negative_iou, low_quality=True)
+        objects, state = match_boxes(anchors[None], targets.boxes, targets.valid, targets.crowd, rule)
+        samples = sample(state, config.samples, config.positive_fraction, batch.seed)
+
+        if config.sparse_backward and self.head.is_local:
+            # In this order: autocast caches the weights' casts, and a cast made without gradients keeps none.
+            sampled = self.head.at(pyramid, samples.index)
+            with torch.no_grad():
+                outputs = self.head(maps)
+        else:
+            outputs = self.head(maps)
+            sampled = take(outputs, samples.index)
+
+        errors = F.binary_cross_entropy_with_logits(sampled[..., 0].float(), samples.positive.float(), reduction="none")
+        wanted = encode(take(targets.boxes, objects.gather(1, samples.index)), anchors[samples.index])
+        losses = {
+            "rpn_objectness": masked_mean(errors, samples.valid),
+            "rpn_box": regression_loss(sampled[..., 1:], wanted, samples, config.smooth_l1_beta),
+        }
+        return self._select(outputs.detach(), anchors, pyramid, batch, config.train_proposals), losses
+
+    def propose(self, maps: Sequence[Tensor], pyramid: Pyramid, batch: Batch) -> Proposals:
+        """The proposals to detect from."""
+        anchors = self.anchors(pyramid.levels)
+        return self._select(self.head(maps), anchors, pyramid, batch, self.config.test_proposals)
+
+    def _select(
+        self, outputs: Tensor, anchors: Tensor, pyramid: Pyramid, batch: Batch, limits: ProposalConfig
+    ) -> Proposals:
+        counts = [level.height * level.width * self.anchors.per_cell for level in pyramid.levels]
+        return select_proposals(outputs, anchors, counts, batch.sizes, limits, self.config.nms_iou)

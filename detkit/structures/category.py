@@ -1,0 +1,12 @@
+"""A class of objects."""
+
+from typing import NamedTuple
+
+Id = int | str
+
+
+class Category(NamedTuple):
+    """A class is known by its name; `id` is what the file that it came from called it."""
+
+    id: Id
+    name: str

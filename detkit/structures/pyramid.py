@@ -1,0 +1,49 @@
+"""Feature maps of several resolutions as one table, so that one lookup serves all levels and images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Level(NamedTuple):
+    start: int  # the pixel (image, y, x) is row `start + (image * height + y) * width + x`
+    height: int
+    width: int
+    scale: float  # feature pixels per image pixel
+
+
+@dataclass(frozen=True, eq=False)
+class Pyramid:
+    pixels: Tensor  # [rows, C]
+    levels: tuple[Level, ...]
+    images: int
+
+    @classmethod
+    def of(cls, maps: Sequence[Tensor], scales: Sequence[float]) -> Pyramid:
+        """From maps [B, C, H, W], finest first."""
+        tables = [feature.permute(0, 2, 3, 1).flatten(0, 2) for feature in maps]
+        levels, start = [], 0
+        for feature, table, scale in zip(maps, tables, scales, strict=True):
+            levels.append(Level(start, feature.shape[2], feature.shape[3], scale))
+            start += len(table)
+        pixels = torch.cat(tables) if len(tables) > 1 else tables[0].contiguous()
+        return cls(pixels, tuple(levels), len(maps[0]))
+
+    def describe(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The start, height, width and scale of the level at each index in `level` [...]."""
+        starts, heights, widths, scales = zip(*self.levels, strict=True)
+        precision = torch.promote_types(self.pixels.dtype, torch.float32)
+        return pick(starts, level), pick(heights, level), pick(widths, level), pick(scales, level, precision)
+
+
+def pick(values: Sequence[float], index: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
+    """`values[index]` for a few Python numbers, without the copy from the host that would stall a GPU."""
+    picked = torch.full_like(index, values[0], dtype=dtype)
+    for position in range(1, len(values)):
+        picked.masked_fill_(index == position, values[position])
+    return picked

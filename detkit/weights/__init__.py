@@ -1,0 +1,1 @@
+"""Where a model gets its weights from, and the file that it keeps them in."""

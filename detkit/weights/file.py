@@ -1,0 +1,66 @@
+"""detkit's weight file: plain tensors in safetensors, with the config and classes that rebuild the model."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from detkit.config.layer import Layer
+from detkit.config.load import validate
+from detkit.config.schema import Config
+from detkit.errors import WeightsError
+from detkit.files import atomic_write
+from detkit.structures.category import Category
+
+FORMAT_VERSION = 1
+METADATA_KEY = "detkit"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    tensors: dict[str, Tensor]
+    config: Config
+    classes: tuple[Category, ...]
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in checkpoint.tensors.items()}
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise WeightsError(f"{name} is not finite, so the weights were not saved", path, "lower the rate")
+    header = {
+        "format_version": FORMAT_VERSION,
+        "config": checkpoint.config.model_dump(mode="json"),
+        "classes": [category._asdict() for category in checkpoint.classes],
+    }
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(save(tensors, {METADATA_KEY: json.dumps(header)}))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    tensors, metadata = read_safetensors(path)
+    if METADATA_KEY not in metadata:
+        raise WeightsError("this is not a detkit weight file", path, "give a run's best.safetensors")
+    try:
+        header = json.loads(metadata[METADATA_KEY])
+        if (version := header["format_version"]) > FORMAT_VERSION:
+            what = f"the weights have format {version}, and this detkit reads up to {FORMAT_VERSION}"
+            raise WeightsError(what, path, "upgrade detkit")
+        classes = tuple(Category(row["id"], row["name"]) for row in header["classes"])
+        return Checkpoint(tensors, validate(Layer(header["config"])), classes)
+    except (ValueError, KeyError, TypeError) as error:
+        raise WeightsError(f"the weights' header is damaged: {error!r}", path, "copy the file again") from None
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    if not path.is_file():
+        raise WeightsError("there is no such weight file", path.absolute(), "give a run's best.safetensors")
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        what = f"the weights cannot be read ({error})"
+        raise WeightsError(what, path, "copy the file again: it is cut short, or is no safetensors file") from None
