@@ -98,7 +98,8 @@ def _override_value(text: str, key: str, origins: dict[str, str], origin: str) -
     if not text.startswith(("[", "{", '"', "'")):
         return None if text in NULLS else text
     try:
-        return _value(yaml.compose(text, Loader=yaml.BaseLoader), key, origins, origin)
+        node = yaml.compose(text, Loader=yaml.BaseLoader)
+        return node and _value(node, key, origins, origin)
     except yaml.YAMLError:
         raise ConfigError(
             f"the value of {key} is not valid YAML", origin, "write a list like '[0.8, 1.0]', in shell quotes"

@@ -58,10 +58,18 @@ def make_optimizer(parameters: list[nn.Parameter], config: OptimizerConfig) -> t
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
+    optimizer: torch.optim.Optimizer
     if config.type == "adamw":
-        return torch.optim.AdamW(groups, config.lr, betas=(config.momentum, 0.999), fused=True)
-    optimizer = torch.optim.SGD(groups, config.lr, config.momentum, fused=True)
-    # Fused SGD leaves its momentum uninitialised if it skips its first step, which is routine in float16.
-    for parameter in parameters if config.momentum else ():
-        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        optimizer = torch.optim.AdamW(groups, config.lr, betas=(config.momentum, 0.999), fused=True)
+    else:
+        optimizer = torch.optim.SGD(groups, config.lr, config.momentum, fused=True)
+    # The state is made up front. Fused SGD leaves it uninitialised if it skips its first step, which is routine
+    # in float16; and made between a step's activations, it would fragment the memory for the whole run.
+    for parameter in parameters:
+        state = optimizer.state[parameter]
+        if config.type == "adamw":
+            state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+            state["step"] = parameter.new_zeros(())
+        elif config.momentum:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer

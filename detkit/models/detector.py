@@ -28,7 +28,7 @@ class Detector(nn.Module):
         self.rpn = RPN(config.rpn, channels)
         self.box_head = BoxHead(config.box_head, config.roi_align, channels, count)
         self.mask_head = MaskHead(config.mask_head, config.roi_align, channels, count) if config.mask_head else None
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     @property
     def device(self) -> torch.device:

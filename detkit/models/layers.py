@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detkit.config.model import Norm
+from detkit.ops import winograd
 
 
 class FrozenBatchNorm(nn.Module):
@@ -29,6 +30,9 @@ class FrozenBatchNorm(nn.Module):
         for name, value in (("weight", 1.0), ("bias", 0.0), ("running_mean", 0.0), ("running_var", 1.0)):
             self.register_buffer(name, torch.full((channels,), value))
         self._fold()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.addcmul(self.shift[:, None, None], input, self.scale[:, None, None]).to(input.dtype)
 
     def _fold(self) -> None:
         scale = self.weight * (self.running_var + self.eps).rsqrt()
@@ -58,13 +62,17 @@ class ConvNorm(nn.Conv2d):
         return self.norm is None or isinstance(self.norm, FrozenBatchNorm)
 
     def forward(self, input: Tensor, pad: bool = True) -> Tensor:
-        padding = self.padding if pad else 0
-        if isinstance(self.norm, FrozenBatchNorm):
-            # Scaling the weights is far cheaper than another pass over the activations.
-            weight = self.weight * self.norm.scale.view(-1, 1, 1, 1)
-            return F.conv2d(input, weight, self.norm.shift, self.stride, padding)
-        output = F.conv2d(input, self.weight, self.bias, self.stride, padding)
+        if isinstance(self.norm, FrozenBatchNorm) and self.weight.numel() < input.numel():
+            # The scale goes to whichever is smaller, the weights or the activations: nearly always the weights.
+            return self._convolve(input, self.weight * self.norm.scale.view(-1, 1, 1, 1), self.norm.shift, pad)
+        output = self._convolve(input, self.weight, self.bias, pad)
         return output if self.norm is None else self.norm(output)
+
+    def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None, pad: bool) -> Tensor:
+        same_3x3 = pad and self.kernel_size == (3, 3) and self.stride == (1, 1)
+        if self.training and same_3x3 and winograd.is_worthwhile(input, weight):
+            return winograd.conv3x3(input, weight, bias)
+        return F.conv2d(input, weight, bias, self.stride, self.padding if pad else 0)
 
 
 class ConvStack(nn.ModuleList):

@@ -54,11 +54,15 @@ class MaskHead(nn.Module):
 
     def _predict(self, pyramid: Pyramid, boxes: Tensor, image: Tensor, labels: Tensor) -> Tensor:
         """Logits [R, M, M] in float32, of each box's own class alone."""
-        features = self.upsample(self.convs(self.pooler(pyramid, boxes, image))).relu_()
-        pixels = features.permute(0, 2, 3, 1).flatten(1, 2)
-        weight, bias = (self.predictor.weight.index_select(0, labels), self.predictor.bias.index_select(0, labels))
-        logits = torch.baddbmm(bias[:, None, None], pixels, weight[:, :, None])
-        return logits.view(-1, self.size, self.size).float()
+        features = self.convs(self.pooler(pyramid, boxes, image)).permute(0, 2, 3, 1)
+        count, side = features.shape[:2]
+        # The upsampling's kernels do not overlap, so it is a matrix product, which gives each cell its 2 x 2 pixels.
+        assert self.upsample.bias is not None
+        kernel = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
+        pixels = F.linear(features.flatten(0, 2), kernel, self.upsample.bias.repeat(4)).relu_()
+        weight, bias = self.predictor.weight.index_select(0, labels), self.predictor.bias.index_select(0, labels)
+        logits = torch.baddbmm(bias[:, None, None], weight[:, None], pixels.view(count, self.size**2, -1).mT)
+        return logits.view(count, side, side, 2, 2).transpose(2, 3).reshape(count, self.size, self.size).float()
 
 
 def _compact(wanted: Tensor) -> tuple[Tensor, Tensor]:

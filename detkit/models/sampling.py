@@ -1,6 +1,7 @@
 """Sampling anchors and RoIs by random keys and top-k, which gives the same shapes at every step."""
 
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from detkit.ops.matching import NEGATIVE, POSITIVE
 Integers = TypeVar("Integers", int, Tensor)
 
 
-class Samples(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Samples:
     """S slots for each image: the positives first, then the negatives, then whatever stays empty."""
 
     index: Tensor  # int64 [B, S]

@@ -1,7 +1,6 @@
 """ImageNet weights for the backbone, by timm name or from a file with timm's and torchvision's key names."""
 
 import logging
-import re
 from pathlib import Path
 
 import torch
@@ -10,6 +9,8 @@ from torch import Tensor, nn
 
 from detkit.errors import WeightsError, abridge
 from detkit.weights.file import read_safetensors
+from detkit.weights.foreign.tensors import rename
+from detkit.weights.foreign.torchvision import RESNET_RULES
 
 log = logging.getLogger(__name__)
 WHERE = "model.backbone.weights"
@@ -17,7 +18,7 @@ WHERE = "model.backbone.weights"
 
 def load_backbone(backbone: nn.Module, source: str) -> None:
     """Fill every tensor of the backbone from `source`, or refuse."""
-    found = {new: tensor for name, tensor in _read(source).items() if (new := resnet_name(name))}
+    found = {rename(name, RESNET_RULES): tensor for name, tensor in _read(source).items() if not name.startswith("fc.")}
     wanted = {name: t for name, t in backbone.state_dict().items() if not name.endswith("num_batches_tracked")}
     misfits = [name for name, tensor in wanted.items() if name not in found or found[name].shape != tensor.shape]
     left_over = [name for name in found if name not in wanted and ".norm." not in name]
@@ -30,16 +31,6 @@ def load_backbone(backbone: nn.Module, source: str) -> None:
     if "stem.norm.running_mean" in found and "stem.norm.running_mean" not in wanted:
         log.warning("%s was trained with BatchNorm; under GroupNorm its features have to be relearnt", source)
     backbone.load_state_dict({name: found[name] for name in wanted}, strict=False)
-
-
-def resnet_name(name: str) -> str | None:
-    """detkit's name for a tensor of timm's or torchvision's ResNet; None for its classifier."""
-    name = re.sub(r"^conv1\.", "stem.", re.sub(r"^bn1\.", "stem.norm.", name))
-    name = re.sub(r"^layer(\d)", lambda match: f"stages.{int(match[1]) - 1}", name)
-    name = re.sub(r"\.conv(\d)\.", lambda match: f".convs.{int(match[1]) - 1}.", name)
-    name = re.sub(r"\.bn(\d)\.", lambda match: f".convs.{int(match[1]) - 1}.norm.", name)
-    name = name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
-    return None if name.startswith("fc.") else name
 
 
 def _read(source: str) -> dict[str, Tensor]:

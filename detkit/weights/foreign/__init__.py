@@ -1,0 +1,1 @@
+"""One adapter for each other framework's weights."""
