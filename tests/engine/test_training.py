@@ -1,0 +1,140 @@
+import json
+import shutil
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import detkit
+from detkit.config.load import load_config
+from detkit.engine.stepper import Stepper
+from detkit.evaluation.evaluator import Evaluator
+from detkit.weights.file import read_checkpoint
+from tests.helpers import SHARED, coco, needs_shared, write_dataset
+
+
+def rows_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_the_run_folder(run, shapes):
+    rows = rows_of(run.folder)
+    assert [row["step"] for row in rows] == [1, 10, 20, 30, 40, 50, 60]
+    assert [row["step"] for row in rows if "segm/AP" in row] == [20, 40, 60]
+    assert rows[-1]["loss_rpn_objectness"] < rows[0]["loss_rpn_objectness"] / 2
+    assert json.loads((run.folder / "metrics.json").read_text()) == run.metrics
+    assert load_config(run.folder / "config.yaml").data.train == str(shapes)
+    assert {"train/loss", "bbox/AP"} <= set(EventAccumulator(str(run.folder)).Reload().Tags()["scalars"])
+
+
+def test_the_weight_file_alone_gives_the_runs_scores(run, tmp_path):
+    assert run.metrics["segm"]["AP50"] > 5
+    assert detkit.evaluate(shutil.copy(run.checkpoint, tmp_path)) == run.metrics
+
+
+def test_classes_meet_by_name_whatever_their_ids_and_order(run, shapes, tmp_path):
+    document = json.loads((shapes / "val.json").read_text())
+    document["categories"] = [row | {"id": 90 - row["id"]} for row in reversed(document["categories"])]
+    document["categories"].append({"id": 0, "name": "circle"})
+    for row in document["annotations"]:
+        row["category_id"] = 0 if row["category_id"] == 3 and row["id"] % 2 else 90 - row["category_id"]
+    (tmp_path / "val.json").write_text(json.dumps(document))
+    metrics = detkit.evaluate(run.checkpoint, tmp_path, overrides=[f"data.images={shapes / 'images'}"])
+    assert metrics["segm"]["per_class"] == run.metrics["segm"]["per_class"]
+
+
+def test_data_with_other_classes_is_refused(run, tmp_path):
+    with pytest.raises(detkit.DetkitError, match=r"triangle.*cat, dog"):
+        detkit.evaluate(run.checkpoint, write_dataset(tmp_path))
+
+
+def test_no_detections_is_ap_zero_with_the_highest_score(run, caplog):
+    metrics = detkit.evaluate(run.checkpoint, overrides=["model.box_head.score_threshold=0.9999"])
+    assert metrics["segm"]["AP"] == 0 and "the highest score was 0." in caplog.text
+
+
+def test_a_run_repeats_exactly_with_or_without_workers(shapes, tmp_path):
+    runs = [
+        detkit.train("quickstart", shapes, tmp_path / str(workers), ["train.max_steps=3", "device=cpu", workers])
+        for workers in ("data.workers=0", "data.workers=2")
+    ]
+    torch.testing.assert_close(*(read_checkpoint(run.checkpoint).tensors for run in runs), atol=0, rtol=0)
+
+
+def test_a_worse_model_does_not_replace_the_best(shapes, tmp_path, monkeypatch):
+    scores = iter([30.0, 50.0, 40.0])
+    monkeypatch.setattr(Evaluator, "__call__", lambda _: {"bbox": {"AP": next(scores), "AP50": None}})
+    run = detkit.train("quickstart", shapes, tmp_path, ["train.epochs=3", "train.eval_every=1"])
+    assert run.metrics["bbox"]["AP"] == 50
+    assert run.checkpoint.read_bytes() != (tmp_path / "last.safetensors").read_bytes()
+
+
+def test_an_earlier_run_is_never_overwritten(run, shapes):
+    with pytest.raises(detkit.DetkitError, match="overwrite"):
+        detkit.train("quickstart", shapes, run.folder)
+
+
+def test_an_interrupted_run_keeps_its_weights(shapes, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Stepper, "__call__", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        detkit.train("quickstart", shapes, tmp_path)
+    assert len(detkit.load(tmp_path / "last.safetensors").classes) == 3
+
+
+def test_a_diverging_run_stops_and_saves_no_nan(shapes, tmp_path):
+    with pytest.raises(detkit.DetkitError, match="diverged"):
+        detkit.train("quickstart", shapes, tmp_path, ["train.optimizer.lr=1e12", "train.eval_every=1"])
+    for path in tmp_path.glob("*.safetensors"):
+        assert all(tensor.isfinite().all() for tensor in read_checkpoint(path).tensors.values())
+
+
+def test_a_mask_head_needs_masks(tmp_path):
+    document = coco()
+    for row in document["annotations"]:
+        del row["segmentation"]
+    write_dataset(tmp_path, document)
+    with pytest.raises(detkit.DetkitError, match=r"model\.mask_head=null"):
+        detkit.train("quickstart", tmp_path, tmp_path / "run")
+    run = detkit.train("quickstart", tmp_path, tmp_path / "run", ["model.mask_head=null", "train.max_steps=1"])
+    assert "loss_mask" not in rows_of(run.folder)[0] and run.checkpoint.is_file()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["train.precision=bf16"],
+        ["model.backbone.norm=bn", "model.neck.norm=gn", "model.box_head.convs=1", "model.box_head.norm=bn"],
+        ["train.optimizer={type: sgd, weight_decay: 1e-4}", "train.schedule.type=step"],
+    ],
+)
+def test_other_recipes_train_and_reload(shapes, tmp_path, overrides):
+    run = detkit.train("quickstart", shapes, tmp_path, ["train.max_steps=2", "train.batch_size=2", *overrides])
+    assert rows_of(run.folder)[-1]["skipped"] == 0
+    assert detkit.evaluate(run.checkpoint) == run.metrics
+
+
+def test_a_gpu_that_is_not_there_is_refused(shapes, tmp_path):
+    with pytest.raises(detkit.DetkitError, match="cuda:99 cannot be used"):
+        detkit.train("quickstart", shapes, tmp_path, ["device=cuda:99"])
+
+
+def test_several_processes_are_refused(shapes, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(detkit.DetkitError, match="one process"):
+        detkit.train("quickstart", shapes, tmp_path)
+
+
+@needs_shared
+def test_real_coco_records_train(tmp_path):
+    overrides = ["train.max_steps=19", "model.box_head.max_detections=5"]
+    run = detkit.train("quickstart", SHARED / "data/sets/coco-mini", tmp_path, overrides)
+    assert sum(row["skipped"] for row in rows_of(run.folder)) == 0
+    assert run.metrics["segm"]["per_class"]["person"]["objects"] > 100
+
+
+@pytest.mark.slow
+def test_quickstart_learns(tmp_path):
+    assert detkit.train("quickstart", out=tmp_path).metrics["segm"]["AP50"] >= 70

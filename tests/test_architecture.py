@@ -1,0 +1,43 @@
+import re
+import subprocess
+import sys
+
+from tests.helpers import ROOT, write_dataset
+
+LAYERS = [
+    "errors",
+    "files",
+    "structures",
+    "config",
+    "ops",
+    "data",
+    "models",
+    "weights",
+    "inference",
+    "evaluation",
+    "engine",
+    "cli",
+]
+
+
+def test_a_layer_imports_only_from_those_before_it():
+    for path in (ROOT / "detkit").rglob("*.py"):
+        layer = path.relative_to(ROOT / "detkit").parts[0].removesuffix(".py")
+        text = path.read_text()
+        assert "torchvision.models" not in text, path
+        if not layer.startswith("__"):
+            allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - ({"data"} if layer == "models" else set())
+            assert set(re.findall(r"^\s*(?:from|import) detkit\.(\w+)", text, re.MULTILINE)) <= allowed, path
+
+
+def test_importing_help_and_check_do_without_torch(tmp_path):
+    code = """
+import contextlib, sys, detkit
+from detkit.cli.main import main
+with contextlib.suppress(SystemExit):
+    main(["train", "--help"])
+assert main(["check", sys.argv[1]]) == 0
+assert "torch" not in sys.modules
+"""
+    result = subprocess.run([sys.executable, "-c", code, write_dataset(tmp_path)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
