@@ -8,7 +8,7 @@ model:
     norm: frozen_bn
     frozen_stages: 2
   neck: {type: fpn, channels: 256}
-  box_head: {type: standard, fcs: 2, fc_channels: 1024, samples: 512}
+  box_head: {type: standard, fc_channels: 1024, samples: 512}
   mask_head: {type: standard, convs: 4, channels: 256}
 
 augment:

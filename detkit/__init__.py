@@ -10,16 +10,28 @@ if TYPE_CHECKING:
     from detkit.data.inspection import check
     from detkit.data.tensor_lists import make_batch, validate_targets
     from detkit.engine.building import build_model
-    from detkit.engine.trained import evaluate, load
+    from detkit.engine.trained import evaluate, import_weights, load
     from detkit.engine.training import train
 
-__all__ = ["DetkitError", "build_model", "check", "evaluate", "load", "make_batch", "ops", "train", "validate_targets"]
+__all__ = [
+    "DetkitError",
+    "build_model",
+    "check",
+    "evaluate",
+    "import_weights",
+    "load",
+    "make_batch",
+    "ops",
+    "train",
+    "validate_targets",
+]
 
 # Imported on first use, because torch takes seconds to load and `check` and `--help` do without it.
 _HOMES = {
     "build_model": "engine.building",
     "check": "data.inspection",
     "evaluate": "engine.trained",
+    "import_weights": "engine.trained",
     "load": "engine.trained",
     "make_batch": "data.tensor_lists",
     "train": "engine.training",

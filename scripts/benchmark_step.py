@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from detkit.cli.allocator import keep_freed_memory
-from detkit.config.load import load_config
+from detkit.config.load import gather
 from detkit.config.schema import Config
 from detkit.data.batches import TrainingBatches
 from detkit.data.dataset import Dataset
@@ -28,7 +28,8 @@ from detkit.data.inspection import Inspection, training_files
 from detkit.engine.device import choose_device, choose_dtype, describe_device
 from detkit.engine.stepper import Stepper
 from detkit.structures.batch import Batch
-from detkit.weights.build import initial_model
+from detkit.weights.build import initial_model, with_weights
+from detkit.weights.file import Checkpoint
 from scripts import peer
 
 SIDES = ("detkit", "torchvision")
@@ -44,20 +45,20 @@ def main() -> None:
     parser.add_argument("--same-allocator", action="store_true", help="give torchvision detkit's malloc settings")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    config = load_config(options.config, options.overrides, options.data)
+    config, weights = with_weights(gather(options.config, options.overrides, options.data))
     with tempfile.TemporaryDirectory() as folder:
-        prepare(config, Path(folder), options.warmup + options.steps)
+        prepare(config, weights, Path(folder), options.warmup + options.steps)
         times, peaks = race(config, Path(folder), options.warmup + options.steps, options.same_allocator)
     report(config, {side: values[options.warmup :] for side, values in times.items()}, peaks)
 
 
-def prepare(config: Config, folder: Path, steps: int) -> None:
+def prepare(config: Config, weights: Checkpoint | None, folder: Path, steps: int) -> None:
     """Save both models and the batches, so that neither side's memory peaks while it sets up."""
     inspection = Inspection(config.data)
     inspection.check_all(training_files(config.data))
     inspection.findings.refuse_errors()
     train = inspection.repaired["train"]
-    model = initial_model(config, train.classes())
+    model = initial_model(config, train.classes(), weights)
     torch.save(model, folder / "detkit")
     torch.save(peer.twin(model), folder / "torchvision")
     batches = TrainingBatches(Dataset(train, model.classes), config, len(model.classes), steps)

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from detkit.cli import check, eval, train
+from detkit.cli import check, eval, import_, train
 from detkit.errors import DetkitError
 
-VERBS = {"train": train, "eval": eval, "check": check}
+VERBS = {"train": train, "eval": eval, "check": check, "import": import_}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ a string, a class called `no` false and `010` eight.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,11 @@ MAX_DEPTH = 16
 class Layer:
     tree: Tree = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)  # dotted key -> "file:line"
+
+    @classmethod
+    def of(cls, tree: Tree, origin: str) -> Layer:
+        """Settings that all come from one place."""
+        return cls(tree, dict.fromkeys(_dotted_keys(tree), origin))
 
     def over(self, below: Layer) -> Layer:
         return Layer(merge(below.tree, self.tree), below.origins | self.origins)
@@ -58,6 +63,13 @@ def merge(below: Tree, above: Tree) -> Tree:
         both_sections = isinstance(value, dict) and isinstance(below.get(key), dict)
         merged[key] = merge(below[key], value) if both_sections else value
     return merged
+
+
+def _dotted_keys(tree: Tree, prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        yield prefix + name
+        if isinstance(value, dict):
+            yield from _dotted_keys(value, f"{prefix}{name}.")
 
 
 def read_file(path: Path) -> Layer:

@@ -16,11 +16,18 @@ REPLACES = {"train.max_steps": "train.epochs", "train.optimizer.lr": "train.opti
 
 
 def load_config(config: str | Path, overrides: Sequence[str] = (), data: str | Path | None = None) -> Config:
-    """`config` is a file or the name of a shipped config. `data` replaces its whole dataset."""
-    return override(read_config(config), overrides, data)
+    return validate(gather(config, overrides, data))
 
 
-def read_config(config: str | Path) -> Layer:
+def gather(config: str | Path | None, overrides: Sequence[str] = (), data: str | Path | None = None) -> Layer:
+    """What the user has set. `config` is a file or a shipped name, and `data` replaces its whole dataset."""
+    layer = _read_with_base(config) if config else Layer()
+    if data is not None:
+        layer = Layer.of({"data": {"train": str(data), "val": None, "images": None}}, "--data").over(layer)
+    return _with_replacements(read_overrides(overrides)).over(layer)
+
+
+def _read_with_base(config: str | Path) -> Layer:
     """A file's settings over those of its base."""
     path = _find(str(config), Path())
     layer = _with_replacements(read_file(path))
@@ -38,15 +45,6 @@ def read_config(config: str | Path) -> Layer:
             f"use base: {below.tree['base']}, and copy the settings of {base_path.name} into {path.name}",
         )
     return layer.over(below)
-
-
-def override(layer: Layer, overrides: Sequence[str] = (), data: str | Path | None = None) -> Config:
-    if data is not None:
-        dataset = Layer()
-        for key, value in (("data.train", str(data)), ("data.val", None), ("data.images", None)):
-            dataset.set(key, value, "--data")
-        layer = dataset.over(layer)
-    return validate(_with_replacements(read_overrides(overrides)).over(layer))
 
 
 def validate(layer: Layer) -> Config:

@@ -33,6 +33,7 @@ class InputConfig(Section):
     short_side: Annotated[int, Field(ge=32)] = 800
     max_side: Annotated[int, Field(ge=32)] = 1333
     resize: Literal["pillow", "torchvision"] = "pillow"
+    channels: Literal["rgb", "bgr"] = "rgb"
     mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (58.395, 57.12, 57.375)
     white_level: PositiveFloat | None = None
@@ -164,6 +165,7 @@ class MaskHeadConfig(Section):
     pool_size: PositiveInt = 14
     convs: NonNegativeInt = 4
     channels: PositiveInt = 256
+    upsample_channels: PositiveInt | None = None
     norm: Norm = "none"
     targets: Literal["exact", "torchvision"] = "exact"
     paste: Literal["exact", "torchvision"] = "exact"
@@ -171,6 +173,7 @@ class MaskHeadConfig(Section):
 
 class ModelConfig(Section):
     weights: Text | None = None
+    weights_classes: tuple[Text, ...] | Text | None = None
     input: InputConfig = InputConfig()
     backbone: BackboneConfig = BackboneConfig()
     neck: NeckConfig = NeckConfig()

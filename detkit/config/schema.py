@@ -131,6 +131,10 @@ class Config(Section):
     def _consistent(self) -> Self:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise Contradiction(f"{self.device!r} is no device", ("device",), "use auto, cpu, cuda or cuda:N")
+        return self
+
+    @model_validator(mode="after")
+    def _norms_can_train(self) -> Self:
         backbone = self.model.backbone
         if backbone.norm == "bn" and self.train.batch_size == 1:
             raise Contradiction(
@@ -146,4 +150,11 @@ class Config(Section):
                 "give model.weights or model.backbone.weights; or, to train from scratch, "
                 "set model.backbone.norm=gn model.backbone.frozen_stages=0",
             )
+        for name in ("neck", "rpn", "box_head", "mask_head") if self.model.weights is None else ():
+            if (part := getattr(self.model, name)) and part.norm == "frozen_bn":
+                raise Contradiction(
+                    f"the {name} has no pretrained weights, so its frozen BatchNorm would have no statistics",
+                    (f"model.{name}.norm", "model.weights"),
+                    "give model.weights, or use none, gn or bn",
+                )
         return self

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from detkit.config.load import load_config
+from detkit.config.load import gather
 from detkit.errors import ConfigError
 from detkit.models.detector import Detector
 from detkit.structures.category import Category
-from detkit.weights.build import initial_model
+from detkit.weights.build import initial_model, with_weights
 
 
 def build_model(config: str | Path, classes: Sequence[str], overrides: Sequence[str] = ()) -> Detector:
@@ -15,4 +15,5 @@ def build_model(config: str | Path, classes: Sequence[str], overrides: Sequence[
     names = list(classes) if isinstance(classes, Sequence) and not isinstance(classes, str) else []
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ConfigError(f"classes is {classes!r}", "build_model", "give a list of distinct names, no background")
-    return initial_model(load_config(config, overrides), [Category(id, name) for id, name in enumerate(names, 1)])
+    settings, weights = with_weights(gather(config, overrides))
+    return initial_model(settings, [Category(id, name) for id, name in enumerate(names, 1)], weights)

@@ -5,27 +5,44 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from detkit.config.layer import Layer
-from detkit.config.load import override, read_config
+from detkit.config.load import gather, validate
 from detkit.config.schema import Config, DataConfig
 from detkit.data.annotations import Annotations
 from detkit.data.checks.splits import check_split
 from detkit.data.inspection import Inspection, validation_file
 from detkit.engine.device import choose_device
-from detkit.errors import DataError, DetkitError, abridge
+from detkit.errors import DataError, DetkitError, WeightsError, abridge
 from detkit.evaluation.evaluator import Evaluator
 from detkit.evaluation.results_file import score_results_file
 from detkit.evaluation.scoring import Metrics
 from detkit.inference.predictor import Predictor
 from detkit.models.detector import Detector
-from detkit.weights.build import restore_model
-from detkit.weights.file import read_checkpoint
+from detkit.weights.build import open_weights, restore_model
+from detkit.weights.file import Checkpoint, write_checkpoint
 
 log = logging.getLogger(__name__)
 
 
 def load(path: str | Path, overrides: Sequence[str] = ()) -> Predictor:
-    """A weight file as a function from an image to its Prediction. `overrides` are KEY=VALUE texts."""
-    return Predictor(_restore(path, None, overrides, None)[0])
+    """Weights as a function from an image to its Prediction. `overrides` are KEY=VALUE texts."""
+    model, settings = _restore(path, overrides)
+    return Predictor(model.to(choose_device(settings.device)))
+
+
+def import_weights(
+    source: str | Path,
+    out: str | Path,
+    classes: Sequence[str] | str | Path | None = None,
+    overrides: Sequence[str] = (),
+) -> Path:
+    """Write another framework's weights as a detkit weight file, as `detkit import` does."""
+    out = Path(out).expanduser()
+    if out.suffix != ".safetensors" or out.exists():
+        what = "this would overwrite a file" if out.exists() else "a weight file's name ends in .safetensors"
+        raise WeightsError(what, out, "choose another --out")
+    model, settings = _restore(source, overrides, class_names=str(classes) if isinstance(classes, Path) else classes)
+    write_checkpoint(Checkpoint(model.state_dict(), settings, model.classes), out)
+    return out
 
 
 def evaluate(
@@ -42,7 +59,8 @@ def evaluate(
         return score_results_file(Path(detections).expanduser(), truth)
     if detections or not checkpoint:
         raise DetkitError("it is not clear what to score", fix="give a checkpoint, or just detections and data")
-    model, settings = _restore(checkpoint, config, overrides, data)
+    model, settings = _restore(checkpoint, overrides, config, data)
+    model.to(choose_device(settings.device))
     source = settings.data.val or settings.data.train
     if source is None:
         raise DataError("the weights name no dataset to score", checkpoint, "give --data")
@@ -56,13 +74,20 @@ def evaluate(
 
 
 def _restore(
-    path: str | Path, config: str | Path | None, overrides: Sequence[str], data: str | Path | None
+    path: str | Path,
+    overrides: Sequence[str],
+    config: str | Path | None = None,
+    data: str | Path | None = None,
+    class_names: object = None,
 ) -> tuple[Detector, Config]:
-    checkpoint = read_checkpoint(Path(path).expanduser())
+    """The model on the CPU, and its settings."""
+    chosen = gather(config, overrides, data)
+    # A config file's class names are those of the weights that its run started from, not of these.
+    checkpoint = open_weights(str(path), class_names or gather(None, overrides).get("model.weights_classes"))
     # The device that trained the model need not exist where it is used.
-    layer = Layer(checkpoint.config.model_dump(mode="json", exclude={"device"}))
-    settings = override(read_config(config).over(layer) if config else layer, overrides, data)
-    return restore_model(checkpoint, settings).to(choose_device(settings.device)), settings
+    own = checkpoint.config.model_dump(mode="json", exclude={"device"})
+    settings = validate(chosen.over(Layer.of(own, f"the weights {path}")))
+    return restore_model(checkpoint, settings, str(path)), settings
 
 
 def _read_truth(path: str | Path, inspection: Inspection) -> Annotations:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from detkit.config.load import load_config
+from detkit.config.load import gather
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.batches import TrainingBatches
@@ -26,7 +26,7 @@ from detkit.errors import DataError, RunError, abridge
 from detkit.evaluation.evaluator import Evaluator
 from detkit.evaluation.scoring import Metrics
 from detkit.structures.category import Category
-from detkit.weights.build import initial_model
+from detkit.weights.build import initial_model, with_weights
 
 log = logging.getLogger(__name__)
 DEFAULT_CONFIG = "faster_rcnn_r18_small"
@@ -50,12 +50,14 @@ def train(
 ) -> Run:
     """Train as `detkit train` does: `config` is a file or a shipped name, `overrides` are KEY=VALUE texts."""
     config = config or DEFAULT_CONFIG
-    settings = _with_absolute_paths(load_config(config, overrides, data))
+    settings, weights = with_weights(gather(config, overrides, data))
+    settings = _with_absolute_paths(settings)
     _check_launch(settings)
     path, device = choose_folder(out, Path(config).stem), choose_device(settings.device)
     dataset, classes, held_out, has_val = _checked_data(settings)
 
-    model = initial_model(settings, classes).to(device)
+    model = initial_model(settings, classes, weights).to(device)
+    del weights  # or a second copy would stay in memory for the whole run
     evaluator = Evaluator(model, held_out, settings.data.workers)
     evaluator.rehearse()
 
@@ -106,7 +108,15 @@ def _check_launch(config: Config) -> None:
 
 
 def _with_absolute_paths(config: Config) -> Config:
-    """The saved config must find its data from any folder."""
+    """The saved config must find its data and its weights from any folder."""
     paths = {key: getattr(config.data, key) for key in ("train", "val", "images")}
     absolute = {key: str(Path(p).expanduser().absolute()) for key, p in paths.items() if p not in (None, SHAPES)}
-    return config.model_copy(update={"data": config.data.model_copy(update=absolute)})
+    model = config.model.model_copy(update={"weights": _absolute_if_file(config.model.weights)})
+    backbone = model.backbone.model_copy(update={"weights": _absolute_if_file(model.backbone.weights)})
+    model = model.model_copy(update={"backbone": backbone})
+    return config.model_copy(update={"data": config.data.model_copy(update=absolute), "model": model})
+
+
+def _absolute_if_file(source: str | None) -> str | None:
+    is_file = source and "://" not in source and Path(source).expanduser().is_file()
+    return str(Path(source).expanduser().absolute()) if source and is_file else source

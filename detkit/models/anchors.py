@@ -17,9 +17,11 @@ class Anchors(nn.Module):
         self.like_torchvision = config.placement == "torchvision"
         sizes = torch.tensor(config.sizes, dtype=torch.float32)[:, None, :]
         stretch = torch.tensor(config.ratios, dtype=torch.float32).sqrt()[:, None]
-        width, height = (sizes / stretch).flatten(1), (sizes * stretch).flatten(1)
-        shapes = torch.stack([-width, -height, width, height], -1) / 2
-        self.register_buffer("shapes", shapes.round() if self.like_torchvision else shapes, persistent=False)
+        width, height = sizes / stretch, sizes * stretch
+        shapes = torch.stack([-width, -height, width, height], -1) / 2  # [levels, ratios, sizes, 4]
+        # torchvision orders a cell's anchors by ratio, and detectron2 by size.
+        shapes = (shapes.round() if self.like_torchvision else shapes.transpose(1, 2)).flatten(1, 2)
+        self.register_buffer("shapes", shapes, persistent=False)
         self.per_cell = shapes.shape[1]
 
     def forward(self, levels: Sequence[Level]) -> Tensor:

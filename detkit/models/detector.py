@@ -64,6 +64,7 @@ class Normalise(nn.Module):
 
     def __init__(self, config: InputConfig) -> None:
         super().__init__()
+        self.bgr = config.channels == "bgr"
         self.register_buffer("mean", torch.tensor(config.mean, dtype=torch.float32), persistent=False)
         self.register_buffer("std", torch.tensor(config.std, dtype=torch.float32), persistent=False)
 
@@ -72,4 +73,5 @@ class Normalise(nn.Module):
         rows = torch.arange(images.shape[1], device=images.device) < sizes[:, :1]
         columns = torch.arange(images.shape[2], device=images.device) < sizes[:, 1:]
         inside = rows[:, :, None, None] & columns[:, None, :, None]
+        images = images.flip(3) if self.bgr else images
         return (images - self.mean).div_(self.std).mul_(inside).permute(0, 3, 1, 2)

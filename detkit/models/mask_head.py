@@ -25,9 +25,10 @@ class MaskHead(nn.Module):
         self.config, self.size = config, 2 * config.pool_size
         self.pooler = Pooler(roi_align, config.pool_size)
         self.convs = ConvStack(config.convs, channels, config.channels, config.norm)
-        self.upsample = nn.ConvTranspose2d(self.convs.channels, config.channels, 2, stride=2)
+        width = config.upsample_channels or config.channels
+        self.upsample = nn.ConvTranspose2d(self.convs.channels, width, 2, stride=2)
         nn.init.kaiming_normal_(self.upsample.weight, mode="fan_out", nonlinearity="relu")
-        self.predictor = predictor(config.channels, classes, std=0.001)
+        self.predictor = predictor(width, classes, std=0.001)
 
     def forward(self, pyramid: Pyramid, rois: Rois, batch: Batch) -> dict[str, Tensor]:
         """The mask loss, on the positive RoIs whose object has a mask."""

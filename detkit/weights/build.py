@@ -1,35 +1,70 @@
 """Builds a detector with the weights that its config names."""
 
+import logging
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 
+from detkit.config.layer import Layer
+from detkit.config.load import validate
 from detkit.config.schema import Config
-from detkit.errors import WeightsError
+from detkit.errors import WeightsError, abridge
 from detkit.models.detector import Detector
 from detkit.structures.category import Category
 from detkit.weights.backbone import load_backbone
-from detkit.weights.file import Checkpoint, read_checkpoint
+from detkit.weights.class_names import are_unnamed, rename_classes
+from detkit.weights.file import Checkpoint, is_checkpoint, read_checkpoint
+from detkit.weights.fit import misfits
+from detkit.weights.foreign.adapt import adapt
+from detkit.weights.sources import locate
+from detkit.weights.transfer import transfer
+
+log = logging.getLogger(__name__)
 
 
-def initial_model(config: Config, classes: Sequence[Category]) -> Detector:
+def open_weights(source: str, class_names: object = None) -> Checkpoint:
+    """A trained detector from anywhere that `locate` knows, in detkit's format or another framework's."""
+    path = locate(source)
+    checkpoint = read_checkpoint(path) if is_checkpoint(path) else adapt(path, source)
+    if class_names is not None:
+        return replace(checkpoint, classes=rename_classes(checkpoint.classes, class_names))
+    if are_unnamed(checkpoint.classes):
+        names = abridge((category.name for category in checkpoint.classes), 3)
+        log.warning("%s has no class names, so they are %s; give them with model.weights_classes", source, names)
+    return checkpoint
+
+
+def with_weights(layer: Layer) -> tuple[Config, Checkpoint | None]:
+    """The config and its `model.weights`, whose own model settings fill in for those that `layer` leaves out."""
+    source = layer.get("model.weights")
+    if not isinstance(source, str) or not source:
+        return validate(layer), None
+    weights = open_weights(source, layer.get("model.weights_classes"))
+    own = weights.config.model.model_dump(mode="json", exclude={"weights_classes": True, "backbone": {"weights"}})
+    return validate(layer.over(Layer.of({"model": own}, f"the weights {source}"))), weights
+
+
+def initial_model(config: Config, classes: Sequence[Category], weights: Checkpoint | None) -> Detector:
     """The model that training starts from."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.train.seed)
         model = Detector(config.model, classes)
-    if config.model.weights:
-        model.load_state_dict(read_checkpoint(Path(config.model.weights)).tensors)
+    if weights:
+        transfer(weights, model)
     elif config.model.backbone.weights:
         load_backbone(model.backbone, config.model.backbone.weights)
     return model
 
 
-def restore_model(checkpoint: Checkpoint, config: Config) -> Detector:
+def restore_model(checkpoint: Checkpoint, config: Config, source: str) -> Detector:
     """The trained model, ready to detect. Strict: every tensor must be there and fit."""
-    model = Detector(config.model, checkpoint.classes)
-    try:
-        model.load_state_dict(checkpoint.tensors)
-    except RuntimeError as error:
-        raise WeightsError(str(error)) from None
+    with torch.random.fork_rng(devices=[]):
+        model = Detector(config.model, checkpoint.classes)
+    if faults := misfits(model, checkpoint.tensors):
+        fix = "leave out the settings that change the architecture: the weights bring their own"
+        if all(name.startswith("rpn.head.predictor") for name in faults):
+            fix = "set model.rpn.anchors.sizes and model.rpn.anchors.ratios to those that they were trained with"
+        raise WeightsError(f"the weights do not fit the model: {abridge(faults.values(), 2)}", source, fix)
+    model.load_state_dict(checkpoint.tensors, strict=False)  # only BatchNorm's counters may differ
     return model.eval()

@@ -1,6 +1,8 @@
 """detkit's weight file: plain tensors in safetensors, with the config and classes that rebuild the model."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,10 +42,21 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         temporary.write_bytes(save(tensors, {METADATA_KEY: json.dumps(header)}))
 
 
+def is_safetensors(path: Path) -> bool:
+    """By content: the header's length in eight bytes, then its JSON."""
+    with path.open("rb") as file:
+        return file.read(9)[5:] == b"\0\0\0{"
+
+
+def is_checkpoint(path: Path) -> bool:
+    if not is_safetensors(path):
+        return False
+    with _opened(path) as file:
+        return METADATA_KEY in (file.metadata() or {})
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
     tensors, metadata = read_safetensors(path)
-    if METADATA_KEY not in metadata:
-        raise WeightsError("this is not a detkit weight file", path, "give a run's best.safetensors")
     try:
         header = json.loads(metadata[METADATA_KEY])
         if (version := header["format_version"]) > FORMAT_VERSION:
@@ -56,11 +69,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    if not path.is_file():
-        raise WeightsError("there is no such weight file", path.absolute(), "give a run's best.safetensors")
+    with _opened(path) as file:
+        return {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata() or {}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[safe_open]:
     try:
         with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata() or {}
+            yield file
     except (SafetensorError, OSError) as error:
         what = f"the weights cannot be read ({error})"
-        raise WeightsError(what, path, "copy the file again: it is cut short, or is no safetensors file") from None
+        raise WeightsError(what, path, "copy the file again: it is cut short or damaged") from None

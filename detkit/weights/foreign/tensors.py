@@ -7,23 +7,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from detkit.weights.fit import without_counters
+
 Tensors = dict[str, Tensor]
 Rules = Sequence[tuple[str, str]]  # (pattern, replacement), applied one after another
 
 
 def rename(name: str, rules: Rules) -> str:
-    """In a replacement, `<n-1>` stands for the pattern's first group less one: peers often count from 1."""
+    """In a replacement, `<n-1>` stands for the pattern's first group less 1: peers count from 1 or 2."""
     for pattern, replacement in rules:
         if match := re.search(pattern, name):
-            if "<n-1>" in replacement:
-                replacement = replacement.replace("<n-1>", str(int(match[1]) - 1))
+            if offset := re.search(r"<n-(\d)>", replacement):
+                replacement = replacement.replace(offset[0], str(int(match[1]) - int(offset[1])))
             name = name[: match.start()] + match.expand(replacement) + name[match.end() :]
     return name
 
 
 def to_detkit_layout(tensors: Tensors) -> Tensors:
     """From tensors that have detkit's names but a peer's shapes, with the RPN's `logits` and `deltas` apart."""
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("num_batches_tracked")}
+    tensors = without_counters(tensors)
     for part in ("weight", "bias"):
         logits, deltas = tensors.pop(f"rpn.head.logits.{part}"), tensors.pop(f"rpn.head.deltas.{part}")
         anchors = len(logits)

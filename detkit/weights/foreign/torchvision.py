@@ -1,9 +1,12 @@
 """torchvision's ResNet, and its Faster and Mask R-CNN, in today's key names and in those before 0.13."""
 
 import re
+from pathlib import Path
+from typing import Any
 
 from detkit.weights.foreign.tensors import Rules, Tensors, rename, to_detkit_layout
 
+NAME, FIRST_LABEL = "torchvision", 1
 # timm's ResNets have the same names.
 RESNET_RULES: Rules = [
     (r"^(backbone\.)?conv1\.", r"\1stem."),
@@ -36,6 +39,30 @@ RULES: Rules = [
     (r"^(?!backbone)(.*\.\d+)\.0\.", r"\1."),
     (r"^(?!backbone)(.*\.\d+)\.1\.", r"\1.norm."),
 ]
+CONVENTIONS = {
+    "input.resize": "torchvision",
+    "rpn.anchors.placement": "torchvision",
+    "roi_align.aligned": False,
+    "mask_head.targets": "torchvision",
+    "mask_head.paste": "torchvision",
+}
+
+
+def recognises(state: Tensors) -> bool:
+    return "rpn.head.cls_logits.weight" in state
+
+
+def conventions(state: Tensors, path: Path) -> dict[str, Any]:
+    """The `model` settings that the shapes do not show."""
+    # torchvision runs its COCO v1 models, and so whatever was fine-tuned from them, with an epsilon of 0.
+    # They are ResNet-50s with no norm in the FPN and with frozen BatchNorm, which has no step counters.
+    is_v1 = (
+        {"backbone.body.layer3.5.conv3.weight", "backbone.body.bn1.running_var"} <= state.keys()
+        and not {"backbone.body.layer3.6.conv3.weight", "backbone.fpn.inner_blocks.0.1.weight"} & state.keys()
+        and "backbone.body.bn1.num_batches_tracked" not in state
+        and all(tensor.min() > 0 for name, tensor in state.items() if name.endswith("running_var"))
+    )
+    return CONVENTIONS | {"backbone.norm_eps": 0 if is_v1 else 1e-5}
 
 
 def convert(state: Tensors) -> Tensors:

@@ -1,0 +1,179 @@
+"""Finding and downloading weights, against a server on loopback."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import detkit
+from detkit.weights import sources
+from detkit.weights.sources import locate
+
+CONTENT = bytes(range(256)) * 4096
+CHECKSUM = hashlib.sha256(CONTENT).hexdigest()
+NAME, FILE = "torchvision/maskrcnn_resnet50_fpn_v2", f"model-{CHECKSUM[:8]}.pth"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Plays the server's `script`, one entry a request, and after that behaves."""
+
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        act = self.server.script.pop(0) if self.server.script else "whole"
+        self.send_response(404 if act == "missing" else 200)
+        self.send_header("Content-Length", str(len(CONTENT)))
+        self.send_header("Content-Type", "text/html" if act == "page" else "application/octet-stream")
+        self.end_headers()
+        if act == "slow":
+            time.sleep(1)
+        self.wfile.write(
+            {"half": CONTENT[:500_000], "wrong": CONTENT[::-1], "missing": b"", "page": b""}.get(act, CONTENT)
+        )
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.script, server.requests, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("DETKIT_CACHE", str(tmp_path))
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(sources, "TORCHVISION_HOME", server.url)
+        monkeypatch.setitem(sources.PUBLISHED, NAME, FILE)
+        yield server
+        server.shutdown()
+
+
+def kept_files(folder):
+    return [path.name for path in (folder / "weights").iterdir() if path.suffix != ".lock"]
+
+
+def test_a_name_is_downloaded_once_with_a_progress_bar(server, capsys):
+    assert locate(NAME).read_bytes() == locate(NAME).read_bytes() == CONTENT
+    assert server.requests == [f"/{FILE}"] and f"{FILE}: 100%" in capsys.readouterr().err
+
+
+def test_an_interrupted_download_is_tried_again(server, tmp_path):
+    server.script = ["half", "half"]
+    assert locate(f"{server.url}/model.pth").read_bytes() == CONTENT
+    assert len(kept_files(tmp_path)) == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (["half"] * 3, "closed after 500000"),
+        (["wrong"], "checksum is wrong"),
+        (["missing"], "Not Found"),
+        (["page"], "web page"),
+    ],
+)
+def test_a_failed_download_leaves_nothing_and_the_next_succeeds(script, message, server, tmp_path):
+    server.script = script
+    with pytest.raises(detkit.DetkitError, match=message):
+        locate(NAME)
+    assert kept_files(tmp_path) == []
+    assert locate(NAME).read_bytes() == CONTENT
+
+
+def test_a_damaged_copy_and_a_killed_download_are_replaced(server, tmp_path):
+    locate(NAME).write_bytes(b"damaged")
+    (tmp_path / f"weights/.{FILE}.0123.part").write_bytes(CONTENT[:10])
+    assert locate(NAME).read_bytes() == CONTENT and kept_files(tmp_path) == [FILE]
+
+
+def test_an_address_can_carry_its_checksum(server):
+    assert locate(f"{server.url}/a/model.pkl#sha256={CHECKSUM.upper()}") != locate(f"{server.url}/b/model.pkl")
+    assert locate(f"{server.url}/model-20240131.pth").is_file()
+    for wrong in ("c.pth#sha256=0123", "c-0123abcd.pth"):
+        with pytest.raises(detkit.DetkitError, match="checksum"):
+            locate(f"{server.url}/{wrong}")
+
+
+def test_two_processes_at_once_download_once(server, tmp_path):
+    server.script = ["slow"]
+    code = "import sys; from detkit.weights.download import *; download(sys.argv[1], Path(sys.argv[2]), sys.argv[3])"
+    command = [sys.executable, "-c", code, f"{server.url}/{FILE}", tmp_path / "weights" / FILE, CHECKSUM]
+    ranks = [subprocess.Popen(command) for _ in range(2)]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    assert len(server.requests) == 1 and (tmp_path / "weights" / FILE).read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize("place", ["weights", "torch/hub/checkpoints"])
+def test_offline_the_error_says_which_file_to_put_where(place, server, shapes, tmp_path):
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(detkit.DetkitError) as caught:
+        detkit.train("finetune_mask_rcnn", shapes, tmp_path / "run")
+    assert caught.value.where == f"{server.url}/{FILE}" and caught.value.fix.endswith(f"{tmp_path}/weights/{FILE}")
+    assert not (tmp_path / "run").exists()
+    (tmp_path / place).mkdir(parents=True, exist_ok=True)
+    (tmp_path / place / FILE).write_bytes(CONTENT)
+    assert locate(NAME) == tmp_path / place / FILE
+
+
+class Hub(Handler):
+    """Has `me/one`, with one weight file, and `me/two`, with two."""
+
+    def do_HEAD(self):
+        self.do_GET(body=False)
+
+    def do_GET(self, body=True):
+        files = ["a.pth", "b.pth"] if "me/two" in self.path else ["a.pth"]
+        listing = str([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]).replace("'", '"')
+        content = listing.encode() if "/tree/" in self.path else CONTENT
+        found = "/tree/" in self.path or self.path.endswith(tuple(files))
+        self.send_response(200 if found else 404)
+        headers = {"Content-Length": len(content) * found, "ETag": CHECKSUM, "X-Repo-Commit": "0" * 40}
+        for name, value in (headers | ({} if found else {"X-Error-Code": "EntryNotFound"})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(content * (body and found))
+
+
+def test_hugging_face_repositories(server, tmp_path):
+    server.RequestHandlerClass = Hub
+    code = """
+import huggingface_hub, detkit
+from detkit.weights.sources import locate
+for offline, source in enumerate(["me/one", "hf://me/two/b.pth", "hf://me/two", "hf://me/two/b.pth", "timm/x.a1"], -2):
+    huggingface_hub.constants.HF_HUB_OFFLINE = offline > 0
+    try:
+        print(locate(source).name)
+    except detkit.DetkitError as error:
+        print(error.what, error.fix)
+"""
+    environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub")}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    only, named, several, cached, offline = result.stdout.splitlines()
+    assert (only, named, cached) == ("a.pth", "b.pth", "b.pth") and "its weight files are: a.pth, b.pth" in several
+    assert offline.endswith(f"put it at {tmp_path}/weights/timm/x.a1/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("torchvision/maskrcnn_resnet50_v2", "did you mean 'torchvision/maskrcnn_resnet50_fpn_v2'"),
+        ("maskrcnn_resnet50_fpn", "did you mean 'torchvision/maskrcnn_resnet50_fpn'"),
+        ("nowhere/best.safetensors", "no such weight file"),
+        ("runs/mine", "no such weight file"),
+        ("runs", "name a file in it: best.safetensors"),
+        ("hf://me/../../x", "no Hugging Face repository"),
+    ],
+)
+def test_a_mistyped_source_is_refused_without_the_network(source, message, tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/best.safetensors").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sources, "hf_hub_download", pytest.fail)
+    with pytest.raises(detkit.DetkitError, match=message):
+        locate(source)

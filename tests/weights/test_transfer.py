@@ -1,0 +1,112 @@
+"""Fine-tuning keeps what it can, and says what."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+from torchvision.models import detection
+
+import detkit
+from detkit.config.load import load_config
+from detkit.inference.predictor import Predictor
+from detkit.weights.file import read_checkpoint
+from tests.weights.seeded import seed_weights
+
+CLASSES = ["circle", "hexagon", "Triangle"]  # the run knows triangle, square and circle
+
+
+@pytest.fixture
+def start(run, caplog):
+    def start(*overrides, config="finetune_mask_rcnn", classes=CLASSES):
+        with caplog.at_level(logging.INFO, "detkit"):
+            return detkit.build_model(config, classes, [f"model.weights={run.checkpoint}", *overrides])
+
+    return start
+
+
+def test_shared_classes_keep_their_boxes_and_masks(run, shapes, start):
+    # The softmax now runs over other classes, so scores change; without NMS and limits, nothing else may.
+    keep_all = ["model.box_head.nms_iou=1", "model.box_head.max_detections=300", "device=cpu"]
+    predictors = detkit.load(run.checkpoint, keep_all), Predictor(start(*keep_all).eval())
+    old, new = (predictor(shapes / "images/train_0001.png", threshold=0) for predictor in predictors)
+    for name in ("circle", "Triangle"):
+        lots = [
+            sorted(
+                (*box, mask.pixels.tobytes())
+                for box, mask, its in zip(p.boxes, p.masks, p.names, strict=True)
+                if its.lower() == name.lower()
+            )
+            for p in (old, new)
+        ]
+        assert len(lots[0]) > 50 and lots[0] == lots[1]
+
+
+def test_the_same_classes_in_another_order_keep_their_scores_too(run, shapes, start):
+    predictors = (
+        detkit.load(run.checkpoint, ["device=cpu"]),
+        Predictor(start(classes=["circle", "triangle", "square"]).eval()),
+    )
+    old, new = (predictor(shapes / "images/train_0001.png") for predictor in predictors)
+    assert old.names == new.names and np.array_equal(old.boxes, new.boxes)
+    np.testing.assert_allclose(old.scores, new.scores, atol=1e-6)
+
+
+def test_a_new_class_starts_fresh_and_the_report_has_three_lines(run, start, caplog):
+    model, fresh = start(), detkit.build_model("quickstart", CLASSES)
+    assert torch.equal(model.box_head.regressor.weight[4:8], fresh.box_head.regressor.weight[4:8])
+    assert torch.equal(model.mask_head.predictor.weight[1], fresh.mask_head.predictor.weight[1])
+    count = len(model.state_dict())
+    assert caplog.messages == [
+        f"loaded: {count} of the model's {count} tensors, from {run.checkpoint}",
+        "resized: the heads, from 3 classes to 3; kept by name: circle, Triangle; new: hexagon",
+        "skipped: nothing",
+    ]
+
+
+def test_the_weights_fill_in_what_the_config_leaves_out(start):
+    config = start("model.box_head.samples=8").config
+    assert (config.backbone.depth, config.input.short_side, config.box_head.samples) == (10, 128, 8)
+
+
+def test_what_does_not_fit_is_reported(start, caplog):
+    model = start("model.rpn.anchors.ratios=[1]", config="finetune_faster_rcnn")
+    assert model.mask_head is None and caplog.records[-1].levelname == "WARNING"
+    assert caplog.messages[-1].startswith("skipped: rpn.head.predictor (starting fresh); mask_head.convs.0, ")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.backbone.depth=18", "backbone is not the one in"),
+        ("model.backbone.norm=frozen_bn", "no statistics"),
+        ("model.neck.norm=frozen_bn", r"model\.neck\.norm"),
+    ],
+)
+def test_a_random_backbone_or_frozen_layer_is_refused(override, message, start):
+    with pytest.raises(detkit.DetkitError, match=message):
+        start(override)
+
+
+def test_torchvisions_v2_fine_tunes_straight_from_its_file_on_the_fast_path(shapes, tmp_path, monkeypatch):
+    state = seed_weights(detection.maskrcnn_resnet50_fpn_v2()).state_dict()
+    torch.save(state, tmp_path / "v2.pth")
+    monkeypatch.chdir(tmp_path)
+    small = [
+        "input.short_side=64",
+        "box_head.samples=8",
+        "rpn.test_proposals.per_image=10",
+        "box_head.max_detections=4",
+    ]
+    overrides = ["model.weights=v2.pth", "train.max_steps=1", *(f"model.{setting}" for setting in small)]
+    run = detkit.train("finetune_mask_rcnn", shapes, "run", overrides)
+    assert json.loads((run.folder / "metrics.jsonl").read_text())["skipped"] == 0
+    assert load_config(run.folder / "config.yaml").model.weights == str(tmp_path / "v2.pth")
+
+    (tmp_path / "v2.pth").unlink()
+    model = detkit.load(run.checkpoint).model
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules()) and model.rpn.head.is_local
+    tensors = read_checkpoint(run.checkpoint).tensors
+    assert torch.equal(tensors["mask_head.convs.3.norm.running_var"], state["roi_heads.mask_head.3.1.running_var"])
+    assert 0 < (tensors["mask_head.convs.3.weight"] - state["roi_heads.mask_head.3.0.weight"]).abs().max() < 1e-3
