@@ -28,6 +28,10 @@ class WeightsError(DetkitError):
     """Weights cannot be fetched or read, or do not fit the model."""
 
 
+class KernelError(DetkitError):
+    """A CUDA kernel cannot be compiled or launched, or gives wrong results."""
+
+
 class RunError(DetkitError):
     """A run cannot start or go on: its folder, its device or its losses are at fault."""
 

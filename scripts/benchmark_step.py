@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--same-allocator", action="store_true", help="give torchvision detkit's malloc settings")
     parser.add_argument("overrides", nargs="*")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     config, weights = with_weights(gather(options.config, options.overrides, options.data))
     with tempfile.TemporaryDirectory() as folder:
         prepare(config, weights, Path(folder), options.warmup + options.steps)
@@ -61,7 +61,8 @@ def prepare(config: Config, weights: Checkpoint | None, folder: Path, steps: int
     model = initial_model(config, train.classes(), weights)
     torch.save(model, folder / "detkit")
     torch.save(peer.twin(model), folder / "torchvision")
-    batches = TrainingBatches(Dataset(train, model.classes), config, len(model.classes), steps)
+    few_shapes = choose_device(config.device).type == "cuda" or config.train.compile
+    batches = TrainingBatches(Dataset(train, model.classes), config, len(model.classes), steps, few_shapes)
     for step in range(steps):
         torch.save(batches[step], folder / str(step))
 

@@ -39,6 +39,7 @@ def twin(model: Detector) -> Any:
         "box_head": TwoMLPHead(channels * box.pool_size**2, box.fc_channels),
         "box_predictor": FastRCNNPredictor(box.fc_channels, classes),
         "box_batch_size_per_image": box.samples,
+        "box_positive_fraction": box.positive_fraction,
     }
     if mask:
         parts["mask_head"] = MaskRCNNHeads(channels, [mask.channels] * mask.convs, 1)

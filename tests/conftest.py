@@ -1,7 +1,18 @@
+import shutil
+
 import pytest
+import torch
 
 import detkit
 from detkit.data.shapes import draw_shapes
+from detkit.ops import forms
+from detkit.ops.cuda import kernel
+from tests.kernels.host import Host
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,3 +35,38 @@ def run(shapes, tmp_path_factory):
     """A finished run, long enough to detect something."""
     overrides = ["train.max_steps=60", "train.batch_size=2", "train.eval_every=5", "device=cpu"]
     return detkit.train("quickstart", shapes, tmp_path_factory.mktemp("run"), overrides)
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    return tmp_path_factory.mktemp("libraries")
+
+
+@pytest.fixture
+def forget_trials():
+    """The verdicts on the kernels last for the process, and these tests change what they would be."""
+    caches = forms.kernel_fault, forms._say_once
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.fixture
+def host(libraries, forget_trials, monkeypatch):
+    """While it lasts, the kernels take CPU tensors."""
+    host = Host(libraries)
+    monkeypatch.setattr(kernel, "launch", host.launch)
+    return host
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Each place where the kernels can run."""
+    if request.param == "gpu":
+        return torch.device("cuda", torch.cuda.device_count() - 1)
+    request.getfixturevalue("host")
+    return torch.device("cpu")

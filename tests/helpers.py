@@ -14,6 +14,7 @@ from detkit.models.layers import FrozenBatchNorm
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shared data folder")
+needs_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch, but no GPU")
 
 
 def coco():

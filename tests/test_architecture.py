@@ -16,6 +16,7 @@ LAYERS = [
     "inference",
     "evaluation",
     "engine",
+    "doctor",
     "cli",
 ]
 

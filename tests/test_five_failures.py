@@ -12,6 +12,7 @@ from detkit.engine.stepper import Stepper
 from detkit.models.mask_head import MaskHead
 from detkit.models.postprocess import select_detections
 from detkit.models.sampling import sample
+from detkit.ops.forms import Ops
 from detkit.structures.instances import Instances
 from tests.helpers import coco, random_batch, random_lists, tiny_model, write_dataset
 
@@ -32,7 +33,7 @@ def test_2_a_position_in_the_class_table_is_never_used_as_an_roi_row():
     boxes = torch.tensor([0.0, 0, 5, 5]) + 10 * torch.arange(3 * 50.0).view(1, 3, 50, 1)
     scores = torch.zeros(1, 3, 50)
     scores[0, 2, 49], scores[0, 1, 7] = 0.9, 0.8
-    found = select_detections(boxes, scores, 0.05, BoxHeadConfig())
+    found = select_detections(boxes, scores, 0.05, BoxHeadConfig(), Ops())
     assert found.labels[found.valid].tolist() == [49, 7]
     assert torch.equal(found.boxes[found.valid], boxes[0, [2, 1], [49, 7]])
 

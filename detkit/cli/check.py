@@ -4,7 +4,6 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from detkit.cli.arguments import add_json
-from detkit.data.inspection import inspect
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,6 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, parser: ArgumentParser) -> int:
+    from detkit.data.inspection import inspect
+
     inspection = inspect(options.path, options.images, options.labels_only)
     summary, errors = inspection.summary(), inspection.findings.errors()
     if options.json:

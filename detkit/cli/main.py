@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from detkit.cli import check, eval, import_, train
+from detkit.cli import check, doctor, eval, import_, train
 from detkit.errors import DetkitError
 
-VERBS = {"train": train, "eval": eval, "check": check, "import": import_}
+VERBS = {"train": train, "eval": eval, "check": check, "import": import_, "doctor": doctor}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,6 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return VERBS[name].run(options, parser)
     except (DetkitError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except ImportError as error:
+        print(f"error: {DetkitError('a package does not import', error, 'run detkit doctor')}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

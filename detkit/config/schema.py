@@ -9,6 +9,7 @@ from detkit.config.model import ModelConfig
 from detkit.config.section import Contradiction, Fraction, Section, Text
 
 CONFIG_VERSION = 1
+DEVICE_NAME = r"auto|cpu|cuda(:\d+)?"
 
 
 class DataConfig(Section):
@@ -93,6 +94,7 @@ class TrainConfig(Section):
     batch_size: PositiveInt = 2
     seed: NonNegativeInt = 0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: bool = False
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     clip_norm: PositiveFloat | None = None
@@ -109,6 +111,7 @@ class TrainConfig(Section):
 class Config(Section):
     version: PositiveInt = CONFIG_VERSION
     device: str = "auto"
+    ops: Literal["auto", "cuda", "portable"] = "auto"
     data: DataConfig = DataConfig()
     augment: AugmentConfig = AugmentConfig()
     model: ModelConfig = ModelConfig()
@@ -129,7 +132,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+        if not re.fullmatch(DEVICE_NAME, self.device):
             raise Contradiction(f"{self.device!r} is no device", ("device",), "use auto, cpu, cuda or cuda:N")
         return self
 

@@ -1,13 +1,15 @@
 """A run's batches as sequences: each is a pure function of its position, whichever process makes it."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from detkit.config.model import InputConfig
 from detkit.config.schema import Config
-from detkit.data.collate import collate, padded
+from detkit.data.collate import collate
 from detkit.data.dataset import Dataset
+from detkit.data.padding import padded, padded_to_few_shapes
 from detkit.data.sampler import epoch_batches, equal_size_batches, steps_per_epoch
 from detkit.data.transforms import augment, resize, resized_size
 from detkit.structures.batch import Batch
@@ -15,8 +17,9 @@ from detkit.structures.instances import Sample
 
 
 class TrainingBatches:
-    def __init__(self, dataset: Dataset, config: Config, classes: int, steps: int) -> None:
+    def __init__(self, dataset: Dataset, config: Config, classes: int, steps: int, few_shapes: bool = False) -> None:
         self.dataset, self.config, self.classes, self.steps = dataset, config, classes, steps
+        self._pad = partial(padded_to_few_shapes, config=config.model.input) if few_shapes else padded
         self._epoch: tuple[int, np.ndarray] | None = None
 
     def __len__(self) -> int:
@@ -27,7 +30,7 @@ class TrainingBatches:
         random = np.random.default_rng([config.train.seed, step, 1])
         samples = [self._sample(index) for index in self._indices(step)]
         samples = [augment(sample, config.model.input, config.augment, random) for sample in samples]
-        return collate(samples, self.classes, seed=int(random.integers(2**32)))
+        return collate(samples, self.classes, int(random.integers(2**32)), self._pad)
 
     def _indices(self, step: int) -> list[int]:
         train = self.config.train

@@ -1,28 +1,23 @@
 """Samples into one padded Batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from detkit.data.checks.targets import check_sample
+from detkit.data.padding import padded
 from detkit.structures.batch import Batch, PackedMasks, Targets
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size
 
-PAD_TO = 32  # the backbone's coarsest stride
 
-
-def padded(size: Size, multiple: int = PAD_TO) -> Size:
-    return -(-size[0] // multiple) * multiple, -(-size[1] // multiple) * multiple
-
-
-def collate(samples: Sequence[Sample], classes: int, seed: int = 0) -> Batch:
+def collate(samples: Sequence[Sample], classes: int, seed: int = 0, pad: Callable[[Size], Size] = padded) -> Batch:
     """The only way to a Batch, so no batch escapes the check."""
     for sample in samples:
         check_sample(sample, classes)
     sizes = np.array([sample.size for sample in samples], dtype=np.int64)
-    images = np.zeros((len(samples), *padded(tuple(sizes.max(0))), 3), dtype=np.uint8)
+    images = np.zeros((len(samples), *pad(tuple(sizes.max(0))), 3), dtype=np.uint8)
     for canvas, sample in zip(images, samples, strict=True):
         canvas[: sample.size[0], : sample.size[1]] = sample.image
     names = tuple(sample.name for sample in samples)

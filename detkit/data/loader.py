@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from detkit.data.batches import EvaluationBatches, TrainingBatches
+from detkit.data.prefetch import copied_ahead
 from detkit.errors import DetkitError
 from detkit.structures.batch import Batch
 
@@ -31,10 +32,17 @@ def load(batches: Batches, device: torch.device, workers: int | None) -> Iterato
         worker_init_fn=_single_threaded,
         generator=torch.Generator(),  # or it would draw from the global one
     )
-    for batch in loader:
+    if device.type != "cuda":
+        return _raising_errors(iter(loader))
+    with torch.cuda.device(device):  # the pinning thread takes the current GPU, and would otherwise start up the first
+        return copied_ahead(_raising_errors(iter(loader)), device)
+
+
+def _raising_errors(batches: Iterator[Batch | DetkitError]) -> Iterator[Batch]:
+    for batch in batches:
         if isinstance(batch, DetkitError):
             raise batch
-        yield batch.to(device)
+        yield batch
 
 
 class _ErrorsAsValues(Dataset[Batch | DetkitError]):

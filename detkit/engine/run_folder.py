@@ -10,7 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 from detkit.config.load import dump_config
 from detkit.config.schema import Config
 from detkit.errors import RunError
-from detkit.evaluation.scoring import Metrics
+from detkit.evaluation.metrics import Metrics
 from detkit.files import atomic_write
 from detkit.models.detector import Detector
 from detkit.weights.file import Checkpoint, write_checkpoint

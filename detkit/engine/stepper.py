@@ -14,6 +14,8 @@ class Stepper:
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.optimizer = make_optimizer(self.parameters, config.optimizer)
         self.loss_scale = LossScale(model.device, dynamic=dtype == torch.float16)
+        for part in model.static_parts() if config.compile else ():
+            part.compile()
 
     def __call__(self, batch: Batch, rate: float) -> dict[str, Tensor]:
         """Returns scalars on the device: each loss, their sum `loss`, `grad_norm` and `skipped`."""

@@ -13,8 +13,8 @@ from detkit.data.inspection import Inspection, validation_file
 from detkit.engine.device import choose_device
 from detkit.errors import DataError, DetkitError, WeightsError, abridge
 from detkit.evaluation.evaluator import Evaluator
+from detkit.evaluation.metrics import Metrics
 from detkit.evaluation.results_file import score_results_file
-from detkit.evaluation.scoring import Metrics
 from detkit.inference.predictor import Predictor
 from detkit.models.detector import Detector
 from detkit.weights.build import open_weights, restore_model
@@ -85,7 +85,7 @@ def _restore(
     # A config file's class names are those of the weights that its run started from, not of these.
     checkpoint = open_weights(str(path), class_names or gather(None, overrides).get("model.weights_classes"))
     # The device that trained the model need not exist where it is used.
-    own = checkpoint.config.model_dump(mode="json", exclude={"device"})
+    own = checkpoint.config.model_dump(mode="json", exclude={"device", "ops"})
     settings = validate(chosen.over(Layer.of(own, f"the weights {path}")))
     return restore_model(checkpoint, settings, str(path)), settings
 

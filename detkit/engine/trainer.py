@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import torch
 from tqdm import tqdm
 
 from detkit.engine.monitor import Monitor
@@ -11,7 +12,7 @@ from detkit.engine.run_folder import RunFolder
 from detkit.engine.schedule import Schedule
 from detkit.engine.stepper import Stepper
 from detkit.evaluation.evaluator import Evaluator
-from detkit.evaluation.scoring import Metrics
+from detkit.evaluation.metrics import Metrics
 from detkit.evaluation.table import headline
 from detkit.structures.batch import Batch
 
@@ -43,7 +44,8 @@ class Trainer:
     def _evaluate_and_save(self, step: int) -> Metrics:
         model = self.stepper.model
         self.folder.save_last(model)
-        metrics = self.evaluator() if self.evaluator else {}
+        with torch.compiler.set_stance("force_eager"):  # evaluation has too many shapes to be worth compiling
+            metrics = self.evaluator() if self.evaluator else {}
         model.train()
         if is_best := _merit(metrics) >= _merit(self.best):
             self.best = metrics

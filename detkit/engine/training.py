@@ -24,7 +24,7 @@ from detkit.engine.stepper import Stepper
 from detkit.engine.trainer import Trainer
 from detkit.errors import DataError, RunError, abridge
 from detkit.evaluation.evaluator import Evaluator
-from detkit.evaluation.scoring import Metrics
+from detkit.evaluation.metrics import Metrics
 from detkit.structures.category import Category
 from detkit.weights.build import initial_model, with_weights
 
@@ -64,7 +64,8 @@ def train(
     schedule, dtype = (Schedule.of(settings.train, len(dataset)), choose_dtype(settings.train.precision, device))
     log.info("schedule: %s", schedule.describe())
     log.info("training on %s in %s, into %s", describe_device(device), str(dtype).removeprefix("torch."), path)
-    batches = TrainingBatches(dataset, settings, len(classes), schedule.steps)
+    few_shapes = device.type == "cuda" or settings.train.compile
+    batches = TrainingBatches(dataset, settings, len(classes), schedule.steps, few_shapes)
     with closing(RunFolder(path, settings)) as folder:
         trainer = Trainer(Stepper(model, settings.train, dtype), schedule, evaluator if has_val else None, folder)
         try:
@@ -76,6 +77,11 @@ def train(
         except torch.OutOfMemoryError:
             fix = "lower train.batch_size, or model.input.short_side and max_side"
             raise RunError("the GPU's memory ran out", describe_device(device), fix) from None
+        except torch._dynamo.exc.TorchDynamoException as error:
+            what = f"torch.compile failed: {' '.join(str(error).strip().splitlines()[:2])}"
+            raise RunError(
+                what, "train.compile", "it needs a C++ compiler, and Triton for a GPU; or turn it off"
+            ) from error
     return Run(path, trainer.best)
 
 

@@ -11,7 +11,8 @@ from detkit.data.batches import EvaluationBatches
 from detkit.data.dataset import Dataset
 from detkit.data.loader import load
 from detkit.errors import DataError, abridge
-from detkit.evaluation.scoring import Kind, Metrics, Result, score
+from detkit.evaluation.metrics import Kind, Metrics
+from detkit.evaluation.scoring import Result, score
 from detkit.inference.predictions import Prediction, predict
 from detkit.models.detector import Detector
 from detkit.structures.category import Id

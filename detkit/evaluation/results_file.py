@@ -7,7 +7,8 @@ from pathlib import Path
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.formats import coco_values as values
 from detkit.errors import DataError, abridge
-from detkit.evaluation.scoring import Kind, Metrics, Result, score
+from detkit.evaluation.metrics import Kind, Metrics
+from detkit.evaluation.scoring import Result, score
 from detkit.structures.category import Id
 from detkit.structures.masks import Rle
 

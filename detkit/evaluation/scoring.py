@@ -7,18 +7,17 @@ miss, and fails on ids of mixed types. The matching itself is hotcoco's.
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import hotcoco
 import numpy as np
 from pycocotools import mask as codec
 
 from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh
+from detkit.evaluation.metrics import Kind, Metrics
 from detkit.structures.category import Id
 from detkit.structures.masks import Polygons
 
-Kind = Literal["bbox", "segm"]
-Metrics = dict[str, dict[str, Any]]
 Row = dict[str, Any]
 
 

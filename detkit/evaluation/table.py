@@ -1,6 +1,6 @@
 """Scores as text."""
 
-from detkit.evaluation.scoring import Metrics
+from detkit.evaluation.metrics import Metrics
 
 KIND_NAMES = {"bbox": "box", "segm": "mask"}
 

@@ -13,7 +13,8 @@ from detkit.models.pooler import Pooler, image_index
 from detkit.models.postprocess import select_detections
 from detkit.models.proposals import Proposals
 from detkit.models.sampling import Samples, sample
-from detkit.ops.matching import IGNORED, MatchRule, match_boxes
+from detkit.ops.forms import Ops
+from detkit.ops.matching import IGNORED, MatchRule
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.boxes import clip, decode, encode, take
 from detkit.structures.pyramid import Pyramid
@@ -32,10 +33,10 @@ class Rois(NamedTuple):
 class BoxHead(nn.Module):
     """Its logits are the K classes and then the background."""
 
-    def __init__(self, config: BoxHeadConfig, roi_align: RoiAlignConfig, channels: int, classes: int) -> None:
+    def __init__(self, config: BoxHeadConfig, roi_align: RoiAlignConfig, channels: int, classes: int, ops: Ops) -> None:
         super().__init__()
-        self.config, self.background = config, classes
-        self.pooler = Pooler(roi_align, config.pool_size)
+        self.config, self.background, self.ops = config, classes, ops
+        self.pooler = Pooler(roi_align, config.pool_size, ops)
         self.convs = ConvStack(config.convs, channels, config.conv_channels, config.norm)
         inputs, width = self.convs.channels * config.pool_size**2, config.fc_channels
         self.fcs = nn.ModuleList(nn.Linear(width if i else inputs, width) for i in range(config.fcs))
@@ -60,14 +61,14 @@ class BoxHead(nn.Module):
         logits, deltas = self._predict(pyramid, proposals.boxes)
         scores = torch.where(proposals.valid[..., None], logits.softmax(-1)[..., : self.background], 0)
         boxes = clip(decode(deltas, proposals.boxes[:, :, None], DELTA_WEIGHTS), sizes)
-        return select_detections(boxes, scores, threshold, self.config)
+        return select_detections(boxes, scores, threshold, self.config, self.ops)
 
     def _sample(self, proposals: Proposals, batch: Batch) -> Rois:
         config, targets = self.config, batch.targets
         # The objects' own boxes join in, so that there are positives before the RPN has learnt anything.
         boxes = torch.cat([proposals.boxes, targets.boxes], 1)
         rule = MatchRule(config.positive_iou, config.positive_iou, low_quality=False)
-        objects, state = match_boxes(boxes, targets.boxes, targets.valid, targets.crowd, rule)
+        objects, state = self.ops.match_boxes(boxes, targets.boxes, targets.valid, targets.crowd, rule)
         state = torch.where(torch.cat([proposals.valid, targets.valid], 1), state, IGNORED)
         samples = sample(state, config.samples, config.positive_fraction, batch.seed + 1)
         return Rois(take(boxes, samples.index), objects.gather(1, samples.index), samples)

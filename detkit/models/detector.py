@@ -12,27 +12,33 @@ from detkit.models.fpn import FPN
 from detkit.models.mask_head import MaskHead
 from detkit.models.resnet import ResNet
 from detkit.models.rpn import RPN
+from detkit.ops.forms import Ops
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.category import Category
 from detkit.structures.pyramid import Pyramid
 
 
 class Detector(nn.Module):
-    def __init__(self, config: ModelConfig, classes: Sequence[Category]) -> None:
+    def __init__(self, config: ModelConfig, classes: Sequence[Category], ops: Ops) -> None:
         super().__init__()
         self.config, self.classes = config, tuple(classes)
         channels, count = config.neck.channels, len(classes)
         self.normalise = Normalise(config.input)
         self.backbone = ResNet(config.backbone)
         self.neck = FPN(config.neck, self.backbone.channels)
-        self.rpn = RPN(config.rpn, channels)
-        self.box_head = BoxHead(config.box_head, config.roi_align, channels, count)
-        self.mask_head = MaskHead(config.mask_head, config.roi_align, channels, count) if config.mask_head else None
+        self.rpn = RPN(config.rpn, channels, ops)
+        self.box_head = BoxHead(config.box_head, config.roi_align, channels, count, ops)
+        mask = config.mask_head
+        self.mask_head = MaskHead(mask, config.roi_align, channels, count, ops) if mask else None
         self.to(memory_format=torch.channels_last)
 
     @property
     def device(self) -> torch.device:
         return self.backbone.stem.weight.device
+
+    def static_parts(self) -> list[nn.Module]:
+        """The parts whose shapes depend on nothing but the padded images', so that they can be compiled."""
+        return [self.normalise, self.backbone, self.neck, self.rpn.head]
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The losses, by name: the same ones for every batch."""

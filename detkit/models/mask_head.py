@@ -10,7 +10,7 @@ from detkit.models.layers import ConvStack, predictor
 from detkit.models.losses import masked_mean
 from detkit.models.pooler import Pooler
 from detkit.ops.bilinear import Grid
-from detkit.ops.mask_targets import crop_masks
+from detkit.ops.forms import Ops
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.boxes import take
 from detkit.structures.pyramid import Pyramid
@@ -20,10 +20,12 @@ GPU_ROI_STEP = 64
 
 
 class MaskHead(nn.Module):
-    def __init__(self, config: MaskHeadConfig, roi_align: RoiAlignConfig, channels: int, classes: int) -> None:
+    def __init__(
+        self, config: MaskHeadConfig, roi_align: RoiAlignConfig, channels: int, classes: int, ops: Ops
+    ) -> None:
         super().__init__()
-        self.config, self.size = config, 2 * config.pool_size
-        self.pooler = Pooler(roi_align, config.pool_size)
+        self.config, self.size, self.ops = config, 2 * config.pool_size, ops
+        self.pooler = Pooler(roi_align, config.pool_size, ops)
         self.convs = ConvStack(config.convs, channels, config.channels, config.norm)
         width = config.upsample_channels or config.channels
         self.upsample = nn.ConvTranspose2d(self.convs.channels, width, 2, stride=2)
@@ -42,7 +44,7 @@ class MaskHead(nn.Module):
 
         exact = self.config.targets == "exact"
         grid = Grid(self.size, self.size, sampling_ratio=2 if exact else 0, aligned=exact)
-        cover = crop_masks(masks.pixels, windows[image, slot], batch.sizes[image], boxes, grid)
+        cover = self.ops.crop_masks(masks.pixels, windows[image, slot], batch.sizes[image], boxes, grid)
         errors = F.binary_cross_entropy_with_logits(logits, cover, reduction="none")
         return {"mask": masked_mean(errors.mean((1, 2)), wanted[image, slot])}
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from detkit.config.model import RoiAlignConfig
 from detkit.ops.bilinear import Grid
-from detkit.ops.pooling import pool_rois
+from detkit.ops.forms import Ops
 from detkit.structures.boxes import area
 from detkit.structures.pyramid import Pyramid
 
@@ -16,14 +16,19 @@ from detkit.structures.pyramid import Pyramid
 class Pooler:
     config: RoiAlignConfig
     size: int
+    ops: Ops
 
     def __call__(self, pyramid: Pyramid, boxes: Tensor, image: Tensor) -> Tensor:
         """Boxes [R, 4] in their `image` [R] -> [R, C, size, size], channels last."""
-        # The FPN paper's rule: a 224 px box reads stride 16. The coarsest level serves the RPN alone.
-        level = torch.floor(4 + torch.log2(area(boxes).sqrt() / 224) + 1e-6) - 2
-        level = level.nan_to_num(0).clamp(0, len(pyramid.levels) - 2).long()
+        level = pyramid_level(boxes, len(pyramid.levels))
         grid = Grid(self.size, self.size, self.config.sampling_ratio, self.config.aligned)
-        return pool_rois(pyramid, boxes, image, level, grid).permute(0, 3, 1, 2)
+        return self.ops.pool_rois(pyramid, boxes, image, level, grid).permute(0, 3, 1, 2)
+
+
+def pyramid_level(boxes: Tensor, levels: int) -> Tensor:
+    """The FPN paper's rule for boxes [R, 4]: one of 224 px reads stride 16. The coarsest level serves the RPN alone."""
+    level = torch.floor(4 + torch.log2(area(boxes).sqrt() / 224) + 1e-6) - 2
+    return level.nan_to_num(0).clamp(0, levels - 2).long()
 
 
 def image_index(boxes: Tensor) -> Tensor:

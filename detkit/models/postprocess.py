@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from detkit.config.model import BoxHeadConfig
-from detkit.ops.nms import suppress
+from detkit.ops.forms import Ops
 from detkit.structures.batch import Detections
 from detkit.structures.boxes import sides, take
 
 
-def select_detections(boxes: Tensor, scores: Tensor, threshold: float, config: BoxHeadConfig) -> Detections:
+def select_detections(boxes: Tensor, scores: Tensor, threshold: float, config: BoxHeadConfig, ops: Ops) -> Detections:
     """Class-wise NMS on boxes [B, R, K, 4] with scores [B, R, K], then each image's best.
 
     An RoI's row, a class and a position in the class-by-rank table are three different indices; mixing them
@@ -19,7 +19,7 @@ def select_detections(boxes: Tensor, scores: Tensor, threshold: float, config: B
     scores, roi_row = scores.nan_to_num(0).transpose(1, 2).sort(dim=2, descending=True, stable=True)
     boxes = boxes.transpose(1, 2).gather(2, roi_row[..., None].expand(-1, -1, -1, 4))
     valid = (scores > threshold) & (sides(boxes) >= config.min_size).all(-1)
-    keep = suppress(boxes.flatten(0, 1), valid.flatten(0, 1), config.nms_iou).reshape(images, classes * rois)
+    keep = ops.suppress(boxes.flatten(0, 1), valid.flatten(0, 1), config.nms_iou).reshape(images, classes * rois)
     boxes, scores = boxes.flatten(1, 2), scores.flatten(1)
     # Survivors rank above all others; the others still rank by score, to show how near a model has come.
     table_position = torch.where(keep, scores, scores - 2).topk(min(config.max_detections, classes * rois))[1]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from detkit.config.model import ProposalConfig
-from detkit.ops.nms import suppress
+from detkit.ops.forms import Ops
 from detkit.structures.boxes import clip, decode, sides, take
 
 MIN_SIDE = 1e-3
@@ -20,7 +20,13 @@ class Proposals(NamedTuple):
 
 
 def select_proposals(
-    outputs: Tensor, anchors: Tensor, counts: Sequence[int], sizes: Tensor, limits: ProposalConfig, nms_iou: float
+    outputs: Tensor,
+    anchors: Tensor,
+    counts: Sequence[int],
+    sizes: Tensor,
+    limits: ProposalConfig,
+    nms_iou: float,
+    ops: Ops,
 ) -> Proposals:
     """`outputs` [B, N, 5] belong to `anchors` [N, 4], of which the levels have `counts`; `sizes` is [B, 2]."""
     index, logits = _best_of_each_level(outputs[..., 0].float(), counts, limits.per_level)
@@ -28,7 +34,7 @@ def select_proposals(
     # A diverging RPN makes NaN from clean data, and NaN fails both comparisons.
     valid = (logits > -torch.inf) & (sides(boxes) >= MIN_SIDE).all(-1)
     groups = len(outputs) * len(counts)
-    keep = suppress(boxes.view(groups, -1, 4), valid.view(groups, -1), nms_iou).view_as(valid)
+    keep = ops.suppress(boxes.view(groups, -1, 4), valid.view(groups, -1), nms_iou).view_as(valid)
     best = torch.where(keep, logits, -torch.inf).topk(min(limits.per_image, keep.shape[1])).indices
     valid = keep.gather(1, best)
     return Proposals(torch.where(valid[..., None], take(boxes, best), 0), valid)

@@ -12,16 +12,17 @@ from detkit.models.losses import masked_mean, regression_loss
 from detkit.models.proposals import Proposals, select_proposals
 from detkit.models.rpn_head import RpnHead
 from detkit.models.sampling import sample
-from detkit.ops.matching import MatchRule, match_boxes
+from detkit.ops.forms import Ops
+from detkit.ops.matching import MatchRule
 from detkit.structures.batch import Batch
 from detkit.structures.boxes import encode, take
 from detkit.structures.pyramid import Pyramid
 
 
 class RPN(nn.Module):
-    def __init__(self, config: RpnConfig, channels: int) -> None:
+    def __init__(self, config: RpnConfig, channels: int, ops: Ops) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.ops = config, ops
         self.anchors = Anchors(config.anchors)
         self.head = RpnHead(config, channels, self.anchors.per_cell)
 
@@ -30,7 +31,7 @@ class RPN(nn.Module):
         config, targets = self.config, batch.targets
         anchors = self.anchors(pyramid.levels)
         rule = MatchRule(config.positive_iou, config.negative_iou, low_quality=True)
-        objects, state = match_boxes(anchors[None], targets.boxes, targets.valid, targets.crowd, rule)
+        objects, state = self.ops.match_boxes(anchors[None], targets.boxes, targets.valid, targets.crowd, rule)
         samples = sample(state, config.samples, config.positive_fraction, batch.seed)
 
         if config.sparse_backward and self.head.is_local:
@@ -59,4 +60,4 @@ class RPN(nn.Module):
         self, outputs: Tensor, anchors: Tensor, pyramid: Pyramid, batch: Batch, limits: ProposalConfig
     ) -> Proposals:
         counts = [level.height * level.width * self.anchors.per_cell for level in pyramid.levels]
-        return select_proposals(outputs, anchors, counts, batch.sizes, limits, self.config.nms_iou)
+        return select_proposals(outputs, anchors, counts, batch.sizes, limits, self.config.nms_iou, self.ops)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from detkit.errors import DataError
 from detkit.ops.bilinear import Grid
-from detkit.ops.pooling import pool_rois
+from detkit.ops.forms import Ops
 from detkit.structures.pyramid import Pyramid
 
 
@@ -33,7 +33,7 @@ def roi_align(
     table = _roi_table(rois, input)
     _check_rois(table, input, spatial_scale)
     image = table[:, 0].long()
-    pooled = pool_rois(Pyramid.of([input], [spatial_scale]), table[:, 1:], image, torch.zeros_like(image), grid)
+    pooled = Ops().pool_rois(Pyramid.of([input], [spatial_scale]), table[:, 1:], image, torch.zeros_like(image), grid)
     return pooled.permute(0, 3, 1, 2).contiguous()
 
 

@@ -46,7 +46,8 @@ MIN_CHANNELS, MIN_PIXELS = 128, 1024
 
 def is_worthwhile(input: Tensor, weight: Tensor) -> bool:
     """With few channels the tiles' transforms cost more than they save, and with few pixels the kernel's."""
-    plain_cpu = input.is_cpu and input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_plain = not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+    plain_cpu = input.is_cpu and input.dtype == torch.float32 and is_plain
     return plain_cpu and min(weight.shape[:2]) >= MIN_CHANNELS and input[:, 0].numel() >= MIN_PIXELS
 
 

@@ -11,6 +11,7 @@ from detkit.config.load import validate
 from detkit.config.schema import Config
 from detkit.errors import WeightsError, abridge
 from detkit.models.detector import Detector
+from detkit.ops.forms import Ops
 from detkit.structures.category import Category
 from detkit.weights.backbone import load_backbone
 from detkit.weights.class_names import are_unnamed, rename_classes
@@ -49,7 +50,7 @@ def initial_model(config: Config, classes: Sequence[Category], weights: Checkpoi
     """The model that training starts from."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.train.seed)
-        model = Detector(config.model, classes)
+        model = Detector(config.model, classes, Ops(config.ops))
     if weights:
         transfer(weights, model)
     elif config.model.backbone.weights:
@@ -60,7 +61,7 @@ def initial_model(config: Config, classes: Sequence[Category], weights: Checkpoi
 def restore_model(checkpoint: Checkpoint, config: Config, source: str) -> Detector:
     """The trained model, ready to detect. Strict: every tensor must be there and fit."""
     with torch.random.fork_rng(devices=[]):
-        model = Detector(config.model, checkpoint.classes)
+        model = Detector(config.model, checkpoint.classes, Ops(config.ops))
     if faults := misfits(model, checkpoint.tensors):
         fix = "leave out the settings that change the architecture: the weights bring their own"
         if all(name.startswith("rpn.head.predictor") for name in faults):

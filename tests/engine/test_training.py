@@ -138,3 +138,15 @@ def test_real_coco_records_train(tmp_path):
 @pytest.mark.slow
 def test_quickstart_learns(tmp_path):
     assert detkit.train("quickstart", out=tmp_path).metrics["segm"]["AP50"] >= 70
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "ops"), [("bf16", "cuda"), ("fp16", "cuda"), ("fp32", "portable")])
+def test_a_gpu_trains_and_its_weights_score_the_same_on_the_cpu(precision, ops, shapes, tmp_path):
+    device = f"device=cuda:{torch.cuda.device_count() - 1}"
+    overrides = ["train.max_steps=80", "train.eval_every=99", f"train.precision={precision}", f"ops={ops}", device]
+    run = detkit.train("quickstart", shapes, tmp_path, [*overrides, "data.workers=2"])
+    on_the_cpu = detkit.evaluate(run.checkpoint, overrides=["device=cpu"])
+    assert run.metrics["segm"]["AP50"] > 5 and on_the_cpu["segm"]["AP50"] == pytest.approx(
+        run.metrics["segm"]["AP50"], abs=3
+    )

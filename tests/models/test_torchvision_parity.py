@@ -7,6 +7,7 @@ from detkit.config.load import load_config
 from detkit.inference.predictions import predict
 from detkit.models.detector import Detector
 from detkit.models.sampling import sample
+from detkit.ops.forms import Ops
 from detkit.structures.category import Category
 from detkit.weights.foreign.torchvision import convert
 from scripts import peer
@@ -26,7 +27,7 @@ def models(request):
     overrides = [*peer.CONVENTIONS, "model.rpn.train_proposals.per_image=300", *request.param]
     config = load_config("mask_rcnn_r18_small", overrides).model
     torch.manual_seed(0)
-    model = liven(Detector(config, [Category(id, str(id)) for id in range(5)]))
+    model = liven(Detector(config, [Category(id, str(id)) for id in range(5)], Ops()))
     return model, peer.twin(model)
 
 

@@ -11,6 +11,7 @@ from detkit.config.layer import Layer
 from detkit.config.load import validate
 from detkit.errors import ConfigError, WeightsError, abridge
 from detkit.models.detector import Detector
+from detkit.ops.forms import Ops
 from detkit.weights.class_names import default_classes
 from detkit.weights.file import Checkpoint
 from detkit.weights.fit import misfits
@@ -64,7 +65,7 @@ def _checkpoint(adapter: ModuleType, state: Tensors, path: Path, source: str) ->
     config = validate(layer)
     classes = default_classes(len(tensors["box_head.classifier.bias"]) - 1, adapter.FIRST_LABEL)
     with torch.device("meta"):
-        model = Detector(config.model, classes)
+        model = Detector(config.model, classes, Ops())
     # How many anchors there are is no fault of the file: the user's settings can still name them.
     if faults := [fault for name, fault in misfits(model, tensors).items() if "rpn.head.predictor" not in name]:
         raise ValueError(abridge(faults, 3))

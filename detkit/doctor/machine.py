@@ -1,0 +1,64 @@
+"""Checks on the packages and the machine. This file works even if torch does not import."""
+
+import platform
+import shutil
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from importlib import import_module, metadata
+from pathlib import Path
+
+from detkit.doctor.verdict import Verdict, attempt
+from detkit.errors import DetkitError
+from detkit.files import cache_folder
+
+REINSTALL_TORCH = "pip install --force-reinstall torch torchvision, in one command, so that their builds match"
+# module: the package that pip knows it by
+PACKAGES = {
+    "numpy": "numpy",
+    "torch": "torch",
+    "torchvision": "torchvision",
+    "cv2": "opencv-python-headless",
+    "PIL.Image": "pillow",
+    "pycocotools.mask": "pycocotools",
+    "hotcoco": "hotcoco",
+    "safetensors": "safetensors",
+    "huggingface_hub": "huggingface-hub",
+    "tensorboard": "tensorboard",
+}
+FIXES = {
+    "torch": REINSTALL_TORCH,
+    "torchvision": REINSTALL_TORCH,
+    "cv2": "pip uninstall opencv-python, which needs libGL; then pip install --force-reinstall opencv-python-headless",
+}
+SHARED_MEMORY, ENOUGH_SHARED_MEMORY = Path("/dev/shm"), 2 << 30
+
+
+def check_packages() -> Iterator[Verdict]:
+    yield Verdict("Python", "ok", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    for module, package in PACKAGES.items():
+        fix = FIXES.get(module, f"pip install --force-reinstall {package}")
+        yield attempt(package, partial(_version, module, package), fix)
+
+
+def check_storage() -> Iterator[Verdict]:
+    if SHARED_MEMORY.is_dir():
+        yield attempt("shared memory", _shared_memory, "in Docker, add --shm-size=8g or --ipc=host", "warning")
+    yield attempt("cache", _cache, "set DETKIT_CACHE to a folder that you can write to", "warning")
+
+
+def _version(module: str, package: str) -> str:
+    return str(getattr(import_module(module), "__version__", None) or metadata.version(package))
+
+
+def _shared_memory() -> str:
+    free = shutil.disk_usage(SHARED_MEMORY).free
+    if free < ENOUGH_SHARED_MEMORY:
+        raise DetkitError(f"{free >> 20} MiB free, so the loader may have to use fewer workers")
+    return f"{free / 2**30:.1f} GiB free"
+
+
+def _cache() -> str:
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_folder()):
+        return str(cache_folder())
