@@ -7,6 +7,7 @@ from detkit.errors import DetkitError
 
 if TYPE_CHECKING:
     from detkit import ops
+    from detkit.data.conversion import convert
     from detkit.data.inspection import check
     from detkit.data.tensor_lists import make_batch, validate_targets
     from detkit.engine.building import build_model
@@ -17,6 +18,7 @@ __all__ = [
     "DetkitError",
     "build_model",
     "check",
+    "convert",
     "evaluate",
     "import_weights",
     "load",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "build_model": "engine.building",
     "check": "data.inspection",
+    "convert": "data.conversion",
     "evaluate": "engine.trained",
     "import_weights": "engine.trained",
     "load": "engine.trained",

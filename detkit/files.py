@@ -9,8 +9,11 @@ from pathlib import Path
 
 
 def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes())
+
+
+def decode_text(raw: bytes) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark, or else Windows-1252."""
-    raw = path.read_bytes()
     if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return raw.decode("utf-32")
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

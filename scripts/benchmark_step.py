@@ -23,8 +23,7 @@ from detkit.cli.allocator import keep_freed_memory
 from detkit.config.load import gather
 from detkit.config.schema import Config
 from detkit.data.batches import TrainingBatches
-from detkit.data.dataset import Dataset
-from detkit.data.inspection import Inspection, training_files
+from detkit.data.preparation import prepare_files
 from detkit.engine.device import choose_device, choose_dtype, describe_device
 from detkit.engine.stepper import Stepper
 from detkit.structures.batch import Batch
@@ -54,15 +53,12 @@ def main() -> None:
 
 def prepare(config: Config, weights: Checkpoint | None, folder: Path, steps: int) -> None:
     """Save both models and the batches, so that neither side's memory peaks while it sets up."""
-    inspection = Inspection(config.data)
-    inspection.check_all(training_files(config.data))
-    inspection.findings.refuse_errors()
-    train = inspection.repaired["train"]
-    model = initial_model(config, train.classes(), weights)
+    data = prepare_files(config)
+    model = initial_model(config, data.classes, weights)
     torch.save(model, folder / "detkit")
     torch.save(peer.twin(model), folder / "torchvision")
     few_shapes = choose_device(config.device).type == "cuda" or config.train.compile
-    batches = TrainingBatches(Dataset(train, model.classes), config, len(model.classes), steps, few_shapes)
+    batches = TrainingBatches(data.train, config, len(model.classes), steps, few_shapes)
     for step in range(steps):
         torch.save(batches[step], folder / str(step))
 

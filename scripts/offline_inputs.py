@@ -11,6 +11,7 @@ import torch
 import torchvision
 from PIL import Image
 
+from detkit.config.model import InputConfig
 from detkit.data.images import read_image
 from detkit.data.shapes import SIZE, draw_shapes
 
@@ -32,7 +33,7 @@ def resnet_for(images: Path) -> torch.nn.Module:
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
             torch.nn.init.constant_(module.weight, 0.2 if name.endswith("bn3") else 1)
-    pixels = torch.stack([torch.tensor(read_image(path)) for path in sorted(images.iterdir())[:16]])
+    pixels = torch.stack([torch.tensor(read_image(path, InputConfig())) for path in sorted(images.iterdir())[:16]])
     with torch.no_grad():
         resnet((pixels.permute(0, 3, 1, 2) - 115.0) / 58)
     return resnet
@@ -43,7 +44,7 @@ def stretch(path: Path) -> None:
     document, scale = json.loads(path.read_text()), (WIDTH / SIZE[1], HEIGHT / SIZE[0])
     for row in document["images"]:
         small = path.parent / "images" / row["file_name"]
-        Image.fromarray(read_image(small)).resize((WIDTH, HEIGHT)).save(small.with_suffix(".jpg"))
+        Image.fromarray(read_image(small, InputConfig())).resize((WIDTH, HEIGHT)).save(small.with_suffix(".jpg"))
         small.unlink()
         row.update(file_name=small.with_suffix(".jpg").name, height=HEIGHT, width=WIDTH)
     for row in document["annotations"]:

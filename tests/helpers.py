@@ -50,6 +50,10 @@ def write_dataset(folder, document=None, file="train.json", images="images", see
     return folder
 
 
+def findings(path, **options):
+    return {finding["code"]: finding for finding in detkit.check(path, **options)["findings"]}
+
+
 def random_boxes(count, size, generator, smallest=2):
     """[count, 4], inside an image of (height, width)."""
     limits = torch.tensor(size[::-1], dtype=torch.float32)

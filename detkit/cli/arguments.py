@@ -3,6 +3,14 @@
 import argparse
 
 
+def add_dataset(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a dataset folder or an annotation file")
+    parser.add_argument("--images", metavar="DIR", help="the images' folder, if it is not found")
+    parser.add_argument("--labels-only", action="store_true", help="do not ask that the images exist")
+    parser.add_argument("--config", metavar="NAME|FILE", help="for its class rules, input size and anchors")
+    add_overrides(parser, "data.box_format=xyxy")
+
+
 def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
     parser.add_argument("overrides", nargs="*", type=_override, metavar="KEY=VALUE", help=f"such as {example}")
 

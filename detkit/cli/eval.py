@@ -20,8 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace, parser: ArgumentParser) -> int:
     if bool(options.checkpoint) == bool(options.detections):
         parser.error("give either --checkpoint or --detections")
-    if options.detections and (not options.data or options.config or options.overrides):
-        parser.error("--detections needs --data, and takes no config")
+    if options.detections and not options.data:
+        parser.error("--detections needs --data")
     metrics = detkit.evaluate(
         options.checkpoint,
         options.data,

@@ -1,6 +1,7 @@
 """Parses the verb, runs it, and turns errors into messages and exit statuses."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,10 +9,10 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from detkit.cli import check, doctor, eval, import_, train
+from detkit.cli import check, convert, doctor, eval, import_, train
 from detkit.errors import DetkitError
 
-VERBS = {"train": train, "eval": eval, "check": check, "import": import_, "doctor": doctor}
+VERBS = {"train": train, "eval": eval, "check": check, "convert": convert, "import": import_, "doctor": doctor}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name = arguments[0] if arguments and arguments[0] in VERBS else top.parse_args(arguments).verb
     parser = verbs.choices[name]
     options = parser.parse_intermixed_args(arguments[1:])  # KEY=VALUE may stand between the flags
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not be in the terminal's encoding
     try:
         with _messages_to_stderr():
             return VERBS[name].run(options, parser)

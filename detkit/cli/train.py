@@ -1,4 +1,4 @@
-"""Train a model on a COCO dataset."""
+"""Train a model on a dataset."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -11,7 +11,9 @@ from detkit.evaluation.table import format_metrics
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--config", metavar="NAME|FILE", help=f"a YAML file, or: {', '.join(shipped_configs())}")
-    parser.add_argument("--data", metavar="PATH", help="a dataset folder or a COCO annotation file")
+    parser.add_argument(
+        "--data", metavar="PATH", action="append", help="a dataset folder or annotation file; repeat it to merge"
+    )
     parser.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     add_overrides(parser, "train.epochs=20")
 

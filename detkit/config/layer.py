@@ -18,7 +18,7 @@ from detkit.files import read_text
 
 Tree = dict[str, Any]
 NULLS = ("", "~", "null", "Null", "NULL")
-MAX_DEPTH = 16
+MAX_DEPTH, MAX_VALUES, MAX_BYTES = 16, 100_000, 1 << 20
 
 
 @dataclass
@@ -74,7 +74,9 @@ def _dotted_keys(tree: Tree, prefix: str = "") -> Iterator[str]:
 
 def read_file(path: Path) -> Layer:
     try:
-        node = yaml.compose(read_text(path), Loader=yaml.BaseLoader)
+        if path.stat().st_size > MAX_BYTES:
+            raise OSError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        node = _compose(read_text(path), path)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"the config cannot be read: {error}", path, "give a YAML text file") from None
     except yaml.YAMLError as error:
@@ -110,7 +112,7 @@ def _override_value(text: str, key: str, origins: dict[str, str], origin: str) -
     if not text.startswith(("[", "{", '"', "'")):
         return None if text in NULLS else text
     try:
-        node = yaml.compose(text, Loader=yaml.BaseLoader)
+        node = _compose(text, origin)
         return node and _value(node, key, origins, origin)
     except yaml.YAMLError:
         raise ConfigError(
@@ -118,23 +120,41 @@ def _override_value(text: str, key: str, origins: dict[str, str], origin: str) -
         ) from None
 
 
-def _value(node: yaml.Node, key: str, origins: dict[str, str], source: str, depth: int = 0) -> Any:
+def _compose(text: str, where: object) -> yaml.Node | None:
+    """Aliases can make a small text stand for an endless or a vast tree, so it is measured before it is built."""
+    fix = "remove the YAML aliases or brackets that repeat"
+    try:
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+    except RecursionError:
+        raise ConfigError("the settings are nested too deeply", where, fix) from None
+    level, count = [root], 0
+    for _ in range(MAX_DEPTH):
+        count += sum(len(node.value) for node in level if isinstance(node, yaml.CollectionNode))
+        if count > MAX_VALUES:
+            raise ConfigError(f"the settings expand to more than {MAX_VALUES:,} values", where, fix)
+        items = (item for node in level if isinstance(node, yaml.CollectionNode) for item in node.value)
+        level = [inner for item in items for inner in (item if isinstance(item, tuple) else [item])]
+    if level:
+        raise ConfigError("the settings contain themselves, or are nested too deeply", where, fix)
+    return root
+
+
+def _value(node: yaml.Node, key: str, origins: dict[str, str], source: str) -> Any:
     def place(at: yaml.Node) -> str:
         return source.replace("{line}", str(at.start_mark.line + 1))
 
-    if depth > MAX_DEPTH:
-        raise ConfigError("the settings contain themselves", place(node), "remove the circular YAML alias")
     if isinstance(node, yaml.ScalarNode):
         return None if not node.style and node.value in NULLS else node.value
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, f"{key}.{i}", origins, source, depth + 1) for i, item in enumerate(node.value)]
+        return [_value(item, f"{key}.{i}", origins, source) for i, item in enumerate(node.value)]
     tree: Tree = {}
     for name_node, value_node in node.value:
-        name = str(name_node.value)
+        if not isinstance(name := name_node.value, str):
+            raise ConfigError("a key is a list or a section", place(name_node), "write one `key: value` a line")
         inner = f"{key}.{name}" if key else name
         if name in tree:
             where = f"{origins[inner]} and {place(name_node)}"
             raise ConfigError(f"{inner} is set twice", where, "keep one of them")
         origins[inner] = place(name_node)
-        tree[name] = _value(value_node, inner, origins, source, depth + 1)
+        tree[name] = _value(value_node, inner, origins, source)
     return tree

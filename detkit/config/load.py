@@ -11,19 +11,21 @@ from detkit.config.layer import Layer, read_file, read_overrides
 from detkit.config.schema import Config
 from detkit.errors import ConfigError, suggest
 
+Data = str | Path | Sequence[str | Path] | None
 # A layer that sets the key on the left means it: what it would inherit for the key on the right is dropped.
 REPLACES = {"train.max_steps": "train.epochs", "train.optimizer.lr": "train.optimizer.lr_batch_size"}
 
 
-def load_config(config: str | Path, overrides: Sequence[str] = (), data: str | Path | None = None) -> Config:
+def load_config(config: str | Path, overrides: Sequence[str] = (), data: Data = None) -> Config:
     return validate(gather(config, overrides, data))
 
 
-def gather(config: str | Path | None, overrides: Sequence[str] = (), data: str | Path | None = None) -> Layer:
+def gather(config: str | Path | None, overrides: Sequence[str] = (), data: Data = None) -> Layer:
     """What the user has set. `config` is a file or a shipped name, and `data` replaces its whole dataset."""
     layer = _read_with_base(config) if config else Layer()
     if data is not None:
-        layer = Layer.of({"data": {"train": str(data), "val": None, "images": None}}, "--data").over(layer)
+        paths = [str(path) for path in ([data] if isinstance(data, str | Path) else data)]
+        layer = Layer.of({"data": {"train": paths, "val": None, "images": None}}, "--data").over(layer)
     return _with_replacements(read_overrides(overrides)).over(layer)
 
 

@@ -36,6 +36,7 @@ class InputConfig(Section):
     channels: Literal["rgb", "bgr"] = "rgb"
     mean: tuple[float, float, float] = (123.675, 116.28, 103.53)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (58.395, 57.12, 57.375)
+    exif: Literal["apply", "ignore"] = "apply"
     white_level: PositiveFloat | None = None
 
     @model_validator(mode="after")

@@ -3,21 +3,42 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from detkit.config.model import ModelConfig
 from detkit.config.section import Contradiction, Fraction, Section, Text
 
 CONFIG_VERSION = 1
 DEVICE_NAME = r"auto|cpu|cuda(:\d+)?"
+Format = Literal["coco", "voc", "yolo", "labelme", "via", "bdd100k", "masks"]
+# One path, or a list of them.
+Paths = Annotated[tuple[Text, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given or ())]
 
 
 class DataConfig(Section):
-    train: Text | None = None
-    val: Text | None = None
+    train: Paths = ()
+    val: Paths = ()
     images: Text | None = None
+    val_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.15
+    split_seed: NonNegativeInt = 0
+    keep_classes: tuple[Text, ...] = ()
     drop_classes: tuple[Text, ...] = ()
     rename_classes: dict[Text, Text] = Field(default_factory=dict)
+    drop_bad_records: bool = False
+    format: Format | None = None
+    box_format: Literal["xywh", "xyxy", "cxcywh", "yxyx"] | None = None
+    coordinates: Literal["pixels", "fractions"] | None = None
+    crowds: Literal["ignore", "learn"] = "ignore"
+    default_class: Text | None = None
+    class_attribute: Text | None = None
     workers: NonNegativeInt | None = None
 
     @model_validator(mode="after")
@@ -27,6 +48,10 @@ class DataConfig(Section):
                 f"class {both[0]!r} is both dropped and renamed",
                 ("drop_classes", "rename_classes"),
                 "remove it from one of them",
+            )
+        if self.keep_classes and self.drop_classes:
+            raise Contradiction(
+                "classes are both kept and dropped", ("keep_classes", "drop_classes"), "use one of them"
             )
         return self
 

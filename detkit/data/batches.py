@@ -8,7 +8,7 @@ import numpy as np
 from detkit.config.model import InputConfig
 from detkit.config.schema import Config
 from detkit.data.collate import collate
-from detkit.data.dataset import Dataset
+from detkit.data.dataset import Source
 from detkit.data.padding import padded, padded_to_few_shapes
 from detkit.data.sampler import epoch_batches, equal_size_batches, steps_per_epoch
 from detkit.data.transforms import augment, resize, resized_size
@@ -17,7 +17,7 @@ from detkit.structures.instances import Sample
 
 
 class TrainingBatches:
-    def __init__(self, dataset: Dataset, config: Config, classes: int, steps: int, few_shapes: bool = False) -> None:
+    def __init__(self, dataset: Source, config: Config, classes: int, steps: int, few_shapes: bool = False) -> None:
         self.dataset, self.config, self.classes, self.steps = dataset, config, classes, steps
         self._pad = partial(padded_to_few_shapes, config=config.model.input) if few_shapes else padded
         self._epoch: tuple[int, np.ndarray] | None = None
@@ -48,7 +48,7 @@ class TrainingBatches:
 
 
 class EvaluationBatches:
-    def __init__(self, dataset: Dataset, input: InputConfig, batch_size: int) -> None:
+    def __init__(self, dataset: Source, input: InputConfig, batch_size: int) -> None:
         self.dataset, self.input = dataset, input
         sizes = [padded(resized_size((height, width), input)) for height, width in dataset.sizes.tolist()]
         self.indices = equal_size_batches(sizes, batch_size)

@@ -1,53 +1,52 @@
-"""A checked split, packed so that worker processes share it."""
+"""A checked split, as the loader reads it."""
 
-import pickle
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from detkit.data.annotations import Annotations, ImageEntry
+from detkit.config.model import InputConfig
+from detkit.data.annotations import Annotations
 from detkit.data.images import read_image
 from detkit.errors import DataError
-from detkit.structures.category import Category, Id
+from detkit.structures.category import Category
 from detkit.structures.instances import Instances, Sample
 
 
-class Dataset:
-    """One buffer holds all records. Reading a list of objects would write to their reference counts, and
-    every forked worker would end up with its own copy."""
+class Source(Protocol):
+    sizes: np.ndarray  # int64 [N, 2]: the images' heights and widths
 
-    def __init__(
-        self, annotations: Annotations, classes: Sequence[Category] | None, white_level: float | None = None
-    ) -> None:
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Sample: ...
+
+
+class Dataset:
+    """Nothing but flat arrays. Reading Python objects would write to their reference counts, and every forked
+    worker would end up with its own copy."""
+
+    def __init__(self, annotations: Annotations, classes: Sequence[Category] | None, input: InputConfig) -> None:
         """Labels are positions in `classes`. Without classes, only the images are kept."""
-        by_name = {category.name: label for label, category in enumerate(classes or ())}
-        labels = {id: by_name[name] for id, name in annotations.categories.items() if name in by_name}
-        records = [
-            pickle.dumps((image.path, _instances(image, labels) if classes else Instances.of()))
-            for image in annotations.images
-        ]
-        self._ends = np.cumsum([0, *map(len, records)])
-        self._buffer = np.frombuffer(b"".join(records), dtype=np.uint8)
-        self.sizes = np.array([image.size for image in annotations.images], dtype=np.int64)  # [N, 2]
-        self.white_level = white_level
+        images, labels = annotations.images, annotations.labels([category.name for category in classes or ()])
+        objects = replace(annotations.objects, category=labels)[labels >= 0]
+        ids = objects.ids if objects.ids.dtype != object else objects.ids.astype("U40")
+        self._objects = replace(objects, ids=ids)[np.argsort(objects.image, kind="stable")]
+        self._object_starts = np.searchsorted(self._objects.image, np.arange(len(images) + 1))
+        self._masks, self._input = annotations.masks, input
+        self._paths = np.array([os.fsencode(image.path or "") for image in images], np.bytes_)
+        self.sizes = np.array([image.size for image in images], np.int64)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, index: int) -> Sample:
-        path, instances = pickle.loads(self._buffer[self._ends[index] : self._ends[index + 1]].data)
-        sample = Sample(str(path), read_image(path, self.white_level), instances)
+        path, own = Path(os.fsdecode(self._paths[index])), self._objects[slice(*self._object_starts[index : index + 2])]
+        masks = (None if crowd else self._masks[row] for row, crowd in zip(own.mask, own.crowd, strict=True))
+        instances = Instances.of(own.corners, own.category, own.crowd, masks, own.ids.tolist())
+        sample = Sample(str(path), read_image(path, self._input), instances)
         if sample.size != tuple(self.sizes[index]):
             raise DataError("the image's size has changed since it was checked", path, "restore the file")
         return sample
-
-
-def _instances(image: ImageEntry, labels: dict[Id, int]) -> Instances:
-    entries = image.objects
-    return Instances.of(
-        boxes=[(x, y, x + width, y + height) for x, y, width, height in (entry.box for entry in entries)],
-        labels=[labels[entry.category] for entry in entries],
-        crowd=[entry.crowd for entry in entries],
-        masks=[None if entry.crowd else entry.mask for entry in entries],
-        ids=[entry.id for entry in entries],
-    )

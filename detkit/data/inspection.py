@@ -2,68 +2,73 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from detkit.config.schema import DataConfig
+from detkit.config.load import load_config
+from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
-from detkit.data.checks import splits
-from detkit.data.checks.box_convention import check_box_convention
-from detkit.data.checks.image_files import check_images
-from detkit.data.checks.objects import check_mask_sizes, repair_objects
+from detkit.data.checks import image_files, objects, splits
+from detkit.data.checks.box_convention import check_box_convention, in_pixels
+from detkit.data.checks.sizes import measure_sizes
 from detkit.data.findings import Findings
-from detkit.data.formats.coco import read_coco
-from detkit.data.layout import find_splits
-from detkit.data.shapes import SHAPES, shapes_dataset
-from detkit.errors import DataError, suggest
+from detkit.data.formats.readers import read_labels
+from detkit.data.layout import Labels
+from detkit.data.merge import merge
+from detkit.data.sources import dataset_labels
+from detkit.errors import ConfigError, DataError, suggest
 
 log = logging.getLogger(__name__)
+CHECK_CONFIG = "finetune_mask_rcnn"  # whose input size and anchors the objects are held against, unless one is given
 
 
-@dataclass
 class Inspection:
     """A dataset's splits as written, which scoring uses, and as repaired, which training uses."""
 
-    config: DataConfig
-    white_level: float | None = None
-    labels_only: bool = False
-    written: dict[str, Annotations] = field(default_factory=dict)
-    repaired: dict[str, Annotations] = field(default_factory=dict)
-    findings: Findings = field(default_factory=Findings)
-    _class_keys: set[str] = field(default_factory=set)
+    def __init__(self, config: Config, labels_only: bool = False) -> None:
+        self.config, self.labels_only = config, labels_only
+        self.findings = Findings(drops=config.data.drop_bad_records)
+        self.written: dict[str, Annotations] = {}
+        self.repaired: dict[str, Annotations] = {}
+        self.class_keys: set[str] = set()  # the names and ids that the config's rules may refer to
+        self._sizes: dict[str, dict[str, Any]] = {}
+        self._modes: Counter[str] = Counter()
 
-    def read(self, split: str, path: Path) -> bool:
-        """Read a split and check all that scoring needs. Returns whether its boxes can be read."""
-        result = read_coco(path, self.config, self.findings)
-        if result is None:
-            return False
-        annotations, class_keys = result
-        self.written[split] = annotations
-        self._class_keys |= class_keys
-        if not self.labels_only:
-            folder = Path(self.config.images).expanduser() if self.config.images else None
-            check_images(annotations, folder, self.white_level, self.findings)
-        check_mask_sizes(annotations, self.findings)
-        return check_box_convention(annotations, self.findings)
+    def read(self, labels: Mapping[str, Sequence[Labels]]) -> None:
+        """Each split from its sources."""
+        for split, sources in labels.items():
+            parts, are_legible = zip(*map(self._read_source, sources), strict=True)
+            splits.check_sources(parts, self.findings)
+            self.written[split] = merge(parts)
+            if all(are_legible):
+                self.add(split, self.written[split])
 
-    def check_all(self, files: dict[str, Path], flips: bool = True) -> None:
-        for split, path in files.items():
-            if self.read(split, path):
-                self.repaired[split] = repair_objects(self.written[split], self.findings)
-                # A test split is often published without its labels.
-                if split != "test" or any(self.written[split].objects()):
-                    splits.check_split(self.repaired[split], self.findings)
-        for name in [*self.config.drop_classes, *self.config.rename_classes] if self.written else []:
-            if name not in self._class_keys:
-                self.findings.add("unknown_class_rule", f"{name!r}: {suggest(name, sorted(self._class_keys))}")
+    def add(self, split: str, annotations: Annotations) -> None:
+        """A split whose boxes are in pixels, and whose images are checked."""
+        before = len(self.findings.dropped)
+        self.written[split] = objects.without_bad_objects(annotations, self.findings)
+        self._refuse_mostly_bad(annotations.path, before, len(self.written[split].objects))
+        self.repaired[split] = objects.repair_objects(self.written[split], self.findings)
+        # A test split is often published without its labels.
+        if split != "test" or len(annotations.objects):
+            splits.check_split(self.repaired[split], self.config.model.box_head.max_detections, self.findings)
+
+    def compare(self) -> None:
+        """The checks for training, once all splits are there."""
+        data = self.config.data
+        for name in [*data.keep_classes, *data.drop_classes, *data.rename_classes] if self.class_keys else []:
+            if name not in self.class_keys:
+                self.findings.add("unknown_class_rule", f"{name!r}: {suggest(name, sorted(self.class_keys))}")
         if train := self.repaired.get("train"):
-            splits.check_training_classes(train, flips, self.findings)
+            splits.check_training_classes(train, self.config.augment.flip > 0, self.findings)
             if val := self.repaired.get("val"):
                 splits.check_validation_classes(train, val, self.findings)
             for split, held_out in self.repaired.items():
                 if split != "train":
                     splits.check_leakage(train, held_out, self.findings)
+        if first := train or next(iter(self.repaired.values()), None):
+            self._sizes = measure_sizes(first, self.config.model, self.findings)
 
     def accept(self) -> None:
         """Refuse data with errors, and tell of everything else that was found."""
@@ -73,57 +78,84 @@ class Inspection:
 
     def summary(self) -> dict[str, Any]:
         """What `detkit check --json` prints."""
-        counted = list((self.written | self.repaired).values())
-        classes = Counter({name: 0 for split in counted for name in split.categories.values()})
-        classes.update(split.categories[entry.category] for split in counted for _, entry in split.objects())
+        counted, classes = self.written | self.repaired, Counter[str]()
+        for annotations in counted.values():
+            classes.update(annotations.class_counts())
         return {
-            "images": sum(len(split.images) for split in counted),
+            "images": sum(len(annotations.images) for annotations in counted.values()),
             "objects": classes.total(),
             "classes": dict(classes),
-            "findings": [
-                {"code": f.code, "level": f.level, "count": f.count, "message": f.message, "examples": f.examples}
-                for f in self.findings
-            ],
+            "findings": [finding.as_json() for finding in self.findings],
+            "splits": {name: {"images": len(one.images), "objects": len(one.objects)} for name, one in counted.items()},
+            "sizes": self._sizes,
+            "image_modes": dict(self._modes),
         }
 
+    def _read_source(self, labels: Labels) -> tuple[Annotations, bool]:
+        """The labels in pixels, and whether their boxes can be read."""
+        before = len(self.findings.dropped)
+        builder = read_labels(labels, self.config.data, self.findings)
+        annotations = builder.finish()
+        self.class_keys |= builder.class_keys
+        self._refuse_mostly_bad(labels.path, before, max(len(annotations.objects), len(annotations.images)))
+        if labels.format == "coco":
+            objects.check_ids(annotations, self.findings)
+        annotations = self._with_images_checked(annotations, labels)
+        if builder.in_fractions:
+            annotations = in_pixels(annotations)
+        return annotations, labels.format != "coco" or check_box_convention(
+            annotations, self.config.data, self.findings
+        )
 
-def check(path: str | Path, images: str | Path | None = None, labels_only: bool = False) -> dict[str, Any]:
-    """Check a COCO file or a dataset folder. Returns its counts and findings, as `detkit check --json` does."""
-    return inspect(path, images, labels_only).summary()
+    def _with_images_checked(self, annotations: Annotations, labels: Labels) -> Annotations:
+        images, input, folder = annotations.images, self.config.model.input, self.config.data.images
+        chosen = Path(folder).expanduser() if folder else None
+        if self.labels_only:
+            unsized = [image for image in images if image.size is None or image.file_name.endswith(".*")]
+            image_files.locate_images(unsized, labels, chosen)
+            image_files.read_sizes(unsized, input)
+            return annotations
+        before = len(self.findings.dropped)
+        for image, (code, details) in image_files.locate_images(images, labels, chosen):
+            self.findings.add(code, f"{image.place()}: {details}")
+        self._modes += image_files.check_images(images, labels, input, self.findings)
+        if self.findings.drops:
+            annotations = annotations.with_images([bool(image.digest) for image in images])
+            self._refuse_mostly_bad(labels.path, before, len(annotations.images))
+        return annotations
+
+    def _refuse_mostly_bad(self, path: Path, dropped_before: int, kept: int) -> None:
+        if (dropped := len(self.findings.dropped) - dropped_before) > kept:
+            self.findings.add("mostly_bad", f"{path}: {dropped} records would be dropped, and {kept} kept")
 
 
-def inspect(path: str | Path, images: str | Path | None = None, labels_only: bool = False) -> Inspection:
-    inspection = Inspection(DataConfig(images=str(images) if images else None), labels_only=labels_only)
+def check(
+    path: str | Path,
+    images: str | Path | None = None,
+    labels_only: bool = False,
+    config: str | Path | None = None,
+    overrides: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Check an annotation file or a dataset folder. Returns its counts and findings, as `detkit check --json` does."""
+    return inspect(path, images, labels_only, config, overrides).summary()
+
+
+def inspect(
+    path: str | Path,
+    images: str | Path | None = None,
+    labels_only: bool = False,
+    config: str | Path | None = None,
+    overrides: Sequence[str] = (),
+) -> Inspection:
+    settings = load_config(config or CHECK_CONFIG, overrides, path)
+    if images and settings.data.images:
+        raise ConfigError("the images' folder is given twice", "--images and data.images", "keep one of them")
+    if images:
+        settings = settings.model_copy(update={"data": settings.data.model_copy(update={"images": str(images)})})
+    inspection = Inspection(settings, labels_only)
     try:
-        inspection.check_all(dataset_files(path))
+        inspection.read(dataset_labels(settings.data, inspection.findings))
+        inspection.compare()
     except DataError as error:
-        inspection.findings.add("no_dataset", f"{error.where}: {error.what}")
+        inspection.findings.add("no_dataset", f"{error.where}: {error.what}; {error.fix}")
     return inspection
-
-
-def dataset_files(path: str | Path) -> dict[str, Path]:
-    return find_splits(shapes_dataset() if path == SHAPES else Path(path).expanduser())
-
-
-def training_files(config: DataConfig) -> dict[str, Path]:
-    """The training split's file, and the validation split's if there is one."""
-    if config.train is None:
-        raise DataError("there is no dataset to train on", "data.train", "give --data FOLDER")
-    found = dataset_files(config.train)
-    if "train" not in found:
-        raise DataError("the dataset has no training split", config.train, "name its file with --data FILE")
-    val = validation_file(config.val) if config.val else found.get("val")
-    return {"train": found["train"]} | ({"val": val} if val else {})
-
-
-def validation_file(path: str | Path) -> Path:
-    """A file as it is; of a folder, its validation split, or else its only annotation file."""
-    found = dataset_files(path)
-    if "val" in found:
-        return found["val"]
-    if len(found) > 1:
-        raise DataError("the dataset has no validation split", path, "name the file to score, such as test.json")
-    (file,) = found.values()
-    if Path(path).is_dir():
-        log.warning("%s has no validation split, so its only annotation file, %s, is scored", path, file.name)
-    return file

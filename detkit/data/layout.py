@@ -1,75 +1,182 @@
-"""Finds a dataset's splits in its folder."""
+"""Finds a dataset's label files in its folder, their format, and the split that each belongs to."""
 
-import re
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
+from detkit.config.schema import Format
+from detkit.data.findings import Findings
+from detkit.data.formats.recognise import format_of
+from detkit.data.formats.yolo_settings import NAME_LISTS
+from detkit.data.image_paths import IMAGE_SUFFIXES, SPLIT_WORDS, fold, is_mask_folder, roots_beside, split_of, words_of
+from detkit.data.limits import MAX_FOLDER_DEPTH
+from detkit.data.split_lists import assign_splits, split_in
 from detkit.errors import DataError, abridge
 
-SPLIT_WORDS = {
-    "train": {"train", "training", "trainval"},
-    "val": {"val", "valid", "validation"},
-    "test": {"test", "testing"},
+# Files that lie beside the instances in COCO's and BDD100K's own folders, and in run folders.
+OTHER_TASKS = {
+    "keypoints",
+    "captions",
+    "panoptic",
+    "stuff",
+    "info",
+    "results",
+    "predictions",
+    "metrics",
+    "lane",
+    "drivable",
 }
-# Files that lie beside the instances in COCO's own folder and in run folders.
-OTHER_TASKS = {"keypoints", "captions", "panoptic", "stuff", "info", "results", "predictions", "metrics"}
+WHOLE_FILES = ("coco", "via", "bdd100k")
+FILE_FOR_EACH_IMAGE: dict[Format, str] = {"labelme": ".json", "voc": ".xml", "yolo": ".txt", "masks": ".png"}
+RUN_FILES = ("metrics.jsonl", "held_out.json")
+YOLO_SETTINGS = (".yaml", ".yml", ".names", ".data")
+NAME_THEM = "name the files in place of the folder, with data.train and data.val"
 
 
-def split_of(name: str) -> str | None:
-    """The split that a file or folder is named after: `instances_val2017.json` is `val`."""
-    return next((split for split, words in SPLIT_WORDS.items() if words & _words(name)), None)
+@dataclass(frozen=True)
+class Labels:
+    """One split's."""
+
+    format: Format
+    path: Path  # the file, or the folder of the files
+    files: tuple[Path, ...]
 
 
-def find_splits(path: Path) -> dict[str, Path]:
-    """The annotation file of each split. A file, or a folder's only one, is `train` unless named otherwise."""
+def find_splits(path: Path, findings: Findings, format: Format | None = None) -> dict[str, Labels]:
+    """A file, or labels that are not named after a split, are `train`."""
+    if path.is_file() and path.suffix.lower() not in YOLO_SETTINGS:
+        guess: Format = "voc" if path.suffix.lower() == ".xml" else "coco"
+        return {"train": Labels(format or format_of(path) or guess, path, (path,))}
     if path.is_file():
-        return {"train": path}
+        path, format = path.parent, "yolo"
     if not path.is_dir():
-        raise DataError("the dataset does not exist", path.absolute(), "give a COCO file or a dataset folder")
-    files = _annotation_files(path)
-    by_split: dict[str, list[Path]] = {}
+        raise DataError("the dataset does not exist", path.absolute(), "give an annotation file or a dataset folder")
+    files = list(_walk(path))
+    near = [file for file in files if _is_near(file, path)]
+    searches: list[Callable[[], dict[str, Labels]]] = [
+        lambda: _whole_files(near, path, format),
+        lambda: _file_for_each_image(files, path, format, findings),
+        lambda: _whole_files(files, path, format),
+        lambda: _whole_files(near, path, format, even_unknown=True),  # so that a damaged file is named
+    ]
+    if found := next(filter(None, (search() for search in searches)), None):
+        return found
+    fix = "put train.json beside an images/ folder, or see docs/data.md for the other formats and layouts"
+    raise DataError(f"there are no {f'{format} ' if format else ''}labels in this folder", path.absolute(), fix)
+
+
+def _walk(folder: Path, depth: int = 0, seen: set[Path] | None = None) -> Iterator[Path]:
+    """All files but hidden ones and a run's. Links are followed, once."""
+    seen = set() if seen is None else seen
+    if (
+        depth > MAX_FOLDER_DEPTH
+        or folder.resolve() in seen
+        or (depth and any((folder / name).exists() for name in RUN_FILES))
+    ):
+        return
+    seen.add(folder.resolve())
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted((entry.name, entry.is_dir()) for entry in listing)
+    except OSError:
+        return
+    for name, is_folder in entries:
+        if not name.startswith((".", "__MACOSX")):
+            yield from _walk(folder / name, depth + 1, seen) if is_folder else [folder / name]
+
+
+def _is_near(file: Path, root: Path) -> bool:
+    """A JSON file in the root, or under nothing but folders like `annotations` and `train`."""
+    if file.suffix.lower() != ".json":
+        return False
+    folders = file.relative_to(root).parts[:-1]
+    return all(split_of(name) or words_of(name) & {"annotations", "labels"} for name in folders)
+
+
+def _whole_files(files: list[Path], root: Path, wanted: Format | None, even_unknown: bool = False) -> dict[str, Labels]:
+    """The formats in which one JSON file is a whole split."""
+    formats = {file: format_of(file) for file in files if file.suffix.lower() == ".json"}
+    known = [file for file, format in formats.items() if format in ((wanted,) if wanted else WHOLE_FILES)]
+    if wanted in FILE_FOR_EACH_IMAGE or not (known or even_unknown):
+        return {}
+    # A damaged val.json must be reported, not passed over.
+    files = [
+        file for file in formats if file in known or len(formats) == 1 or (not formats[file] and split_of(file.name))
+    ]
+    files = [file for file in files if not words_of(file.name) & OTHER_TASKS] or files
+    by_split: dict[str | None, list[Path]] = {}
     for file in files:
-        parts = reversed(file.relative_to(path).parts)
-        if split := next(filter(None, map(split_of, parts)), None):
-            by_split.setdefault(split, []).append(file)
-    if "train" not in by_split:
-        named = {file for group in by_split.values() for file in group}
-        if others := [file for file in files if file not in named and (len(files) == 1 or _is_coco(file))]:
-            by_split["train"] = others
-    if not by_split:
-        raise DataError(
-            "there is no COCO annotation file in this folder",
-            path.absolute(),
-            "put train.json and val.json beside an images/ folder, or name the files with data.train and data.val",
-        )
-    return {split: _only(by_split[split], split, path) for split in SPLIT_WORDS if split in by_split}
+        by_split.setdefault(split_in(file.relative_to(root).parts), []).append(file)
+    if "train" not in by_split and None in by_split:
+        by_split["train"] = by_split[None]
+    return {split: _one_split(by_split[split], formats, wanted, split) for split in SPLIT_WORDS if split in by_split}
 
 
-def _annotation_files(folder: Path) -> list[Path]:
-    def holds_labels(inner: Path) -> bool:
-        return inner.is_dir() and bool(split_of(inner.name) or _words(inner.name) & {"annotations", "labels"})
-
-    children = [child for child in folder.iterdir() if holds_labels(child)]
-    folders = [folder, *children, *(inner for child in children for inner in child.iterdir() if holds_labels(inner))]
-    files = sorted(file for inner in folders for file in inner.glob("*.[jJ][sS][oO][nN]") if file.name[0] != ".")
-    return [file for file in files if not _words(file.name) & OTHER_TASKS] or files
-
-
-def _only(files: list[Path], split: str, folder: Path) -> Path:
-    if len(files) > 1:
-        files = [file for file in files if _is_coco(file)] or files
-    if len(files) > 1:
-        raise DataError(
-            f"several files could be the {split} split: {abridge(file.relative_to(folder) for file in files)}",
-            folder.absolute(),
-            "name the files in place of the folder, with data.train and data.val",
-        )
-    return files[0]
+def _one_split(files: list[Path], formats: dict[Path, Format | None], wanted: Format | None, split: str) -> Labels:
+    files = [file for file in files if formats[file]] or files
+    if len(files) == 1:
+        return Labels(wanted or formats[files[0]] or "coco", files[0], (files[0],))
+    folder = Path(os.path.commonpath(files))
+    if all(formats[file] == "bdd100k" and file.parent == folder and not split_of(file.name) for file in files):
+        return Labels("bdd100k", folder, tuple(files))
+    names = abridge(file.relative_to(folder) for file in files)
+    raise DataError(f"several files could be the {split} split: {names}", folder.absolute(), NAME_THEM)
 
 
-def _is_coco(file: Path) -> bool:
-    text = file.read_bytes().replace(b"\0", b"")  # whatever its encoding
-    return b'"images"' in text and b'"annotations"' in text
+def _file_for_each_image(files: list[Path], root: Path, wanted: Format | None, findings: Findings) -> dict[str, Labels]:
+    for format, suffix in FILE_FOR_EACH_IMAGE.items():
+        if wanted not in (None, format):
+            continue
+        own = [file for file in files if file.suffix.lower() == suffix]
+        if own := _masks(own, root) if format == "masks" else _with_their_neighbours(own, format):
+            by_split = assign_splits(own + (_unlabelled(own) if format == "yolo" else []), files, root, findings)
+            return {split: _of_files(format, lot) for split, lot in by_split.items()}
+    return {}
 
 
-def _words(name: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+def _of_files(format: Format, files: list[Path]) -> Labels:
+    labelled = [file for file in files if file.suffix == files[0].suffix]
+    return Labels(format, Path(os.path.commonpath([file.parent for file in labelled])), tuple(files))
+
+
+def _with_their_neighbours(files: list[Path], format: str) -> list[Path]:
+    """All files in the folders that hold the format: an empty or damaged one must not vanish in silence."""
+    folders: set[Path] = set()
+    for file in files:
+        if file.parent not in folders and format_of(file) == format:
+            folders.add(file.parent)
+    return [file for file in files if file.parent in folders and not _is_about_the_dataset(file, format)]
+
+
+def _is_about_the_dataset(file: Path, format: str) -> bool:
+    is_list = file.stem.lower() in {"default", *(word for words in SPLIT_WORDS.values() for word in words)}
+    is_note = file.name.lower().startswith(("readme", "license", "notes.")) or any(
+        fnmatch(file.name, p) for p in NAME_LISTS
+    )
+    return (is_list or is_note) and format_of(file) != format
+
+
+def _masks(files: list[Path], root: Path) -> list[Path]:
+    return [
+        file for file in files if any(map(is_mask_folder, (root.absolute().name, *file.relative_to(root).parts[:-1])))
+    ]
+
+
+def _unlabelled(labels: list[Path]) -> list[Path]:
+    """The images that lie among the labelled ones and have no label file."""
+    stems: dict[Path, set[str]] = {}
+    for label in labels:
+        stems.setdefault(label.parent, set()).add(fold(label.stem))
+    images = []
+    for folder, own in stems.items():
+        for root in roots_beside(folder, None):
+            here = sorted(
+                path for path in root.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES and path.name[0] != "."
+            )
+            if any(fold(path.stem) in own for path in here):
+                images += [(path, fold(path.stem) in own) for path in here]
+                break
+    labelled = {path for path, has_label in images if has_label}
+    return list(dict.fromkeys(path for path, _ in images if path not in labelled))

@@ -27,16 +27,9 @@ def validate_targets(
     `num_classes` - 1 (0 is the background) and perhaps `masks` [N, H, W] of 0 and 1. The inputs are never
     changed; the result is a copy with float32 boxes, int64 labels and uint8 masks.
     """
-    if not isinstance(num_classes, int | np.integer) or num_classes < 2:
-        raise DataError(f"num_classes is {num_classes!r}", fix="count the classes, and one for the background")
-    if not isinstance(images, Sequence | Tensor) or not isinstance(targets, Sequence):
-        raise DataError("images and targets are not lists", fix="give a list of each, even for one image")
-    if len(images) != len(targets) or len(targets) == 0:
-        raise DataError(f"there are {len(images)} images and {len(targets)} targets", fix="give one for each image")
-    return [
-        _validate(image, target, num_classes, position)
-        for position, (image, target) in enumerate(zip(images, targets, strict=True))
-    ]
+    _check_lists(images, targets, num_classes)
+    pairs = enumerate(zip(images, targets, strict=True))
+    return [_validate(image, target, num_classes, f"image {position}") for position, (image, target) in pairs]
 
 
 def make_batch(images: Sequence[Tensor], targets: Sequence[Target], num_classes: int, seed: int) -> Batch:
@@ -45,27 +38,43 @@ def make_batch(images: Sequence[Tensor], targets: Sequence[Target], num_classes:
     Images are RGB, uint8 or float from 0 to 1, and are not resized. `iscrowd` marks regions to ignore.
     `seed` decides which anchors and RoIs are sampled, so change it at every step.
     """
-    samples = []
-    for position, target in enumerate(validate_targets(images, targets, num_classes)):
-        name, count = f"image {position}", len(target["boxes"])
-        instances = Instances.of(
-            boxes=target["boxes"].tolist(),
-            labels=(target["labels"] - 1).tolist(),
-            crowd=torch.as_tensor(target.get("iscrowd", [0] * count)).tolist(),
-            masks=map(Bitmap.crop, target["masks"].cpu().numpy()) if "masks" in target else [None] * count,
-            ids=range(count),
-        )
-        samples.append(Sample(name, _uint8_pixels(images[position], name), instances))
+    _check_lists(images, targets, num_classes)
+    pairs = enumerate(zip(images, targets, strict=True))
+    samples = [as_sample(image, target, num_classes, f"image {position}") for position, (image, target) in pairs]
     return collate(samples, num_classes - 1, seed)
 
 
-def _validate(image: Tensor, target: Target, num_classes: int, position: int) -> dict[str, Any]:
-    where = f"image {position}"
+def as_sample(image: Tensor, target: Target, num_classes: int, name: str) -> Sample:
+    """One validated pair, with its labels counted from 0."""
+    target = _validate(image, target, num_classes, name)
+    count = len(target["boxes"])
+    instances = Instances.of(
+        boxes=target["boxes"].tolist(),
+        labels=(target["labels"] - 1).tolist(),
+        crowd=torch.as_tensor(target.get("iscrowd", [0] * count)).flatten().tolist(),
+        masks=map(Bitmap.crop, target["masks"].cpu().numpy()) if "masks" in target else [None] * count,
+        ids=range(count),
+    )
+    return Sample(name, _uint8_pixels(image, name), instances)
+
+
+def _check_lists(images: Sequence[Tensor] | Tensor, targets: Sequence[Target], num_classes: int) -> None:
+    if not isinstance(num_classes, int | np.integer) or num_classes < 2:
+        raise DataError(f"num_classes is {num_classes!r}", fix="count the classes, and one for the background")
+    if not isinstance(images, Sequence | Tensor) or not isinstance(targets, Sequence):
+        raise DataError("images and targets are not lists", fix="give a list of each, even for one image")
+    if len(images) != len(targets) or len(targets) == 0:
+        raise DataError(f"there are {len(images)} images and {len(targets)} targets", fix="give one for each image")
+
+
+def _validate(image: Tensor, target: Target, num_classes: int, where: str) -> dict[str, Any]:
     if not isinstance(target, Mapping):
         raise DataError(f"the target is a {type(target).__name__}", where, "give a dict with boxes and labels")
     where += f" (image_id {target['image_id']})" if "image_id" in target else ""
     size = _image_size(image, where)
     boxes, labels = _field(target, "boxes", (4,), where), _field(target, "labels", (), where)
+    if (format := getattr(getattr(boxes, "format", None), "name", "XYXY")) != "XYXY":  # torchvision's BoundingBoxes
+        raise DataError(f"the boxes are {format}", where, "add ConvertBoundingBoxFormat('XYXY') to the transforms")
     for name in ("labels", "iscrowd"):
         if name in target and (count := torch.as_tensor(target[name]).numel()) != len(boxes):
             raise DataError(f"there are {len(boxes)} boxes but {count} {name}", where, SAME_LENGTH)
@@ -138,6 +147,8 @@ def _label_rules(labels: np.ndarray, num_classes: int) -> list[Rule]:
 def _uint8_pixels(image: Tensor, where: str) -> np.ndarray:
     if image.is_floating_point() and image.min() >= 0 and image.max() <= 1:
         image = (image * 255).round().to(torch.uint8)
-    if image.dtype != torch.uint8 or len(image) != 3:
-        raise DataError("the image is not RGB, as uint8 or from 0 to 1", where, "leave normalising to the model")
-    return image.permute(1, 2, 0).cpu().numpy()
+    if image.dtype != torch.uint8 or len(image) not in (1, 3):
+        raise DataError(
+            "the image is not RGB or gray, as uint8 or from 0 to 1", where, "leave normalising to the model"
+        )
+    return image.expand(3, -1, -1).permute(1, 2, 0).contiguous().cpu().numpy()

@@ -22,6 +22,7 @@ PACKAGES = {
     "PIL.Image": "pillow",
     "pycocotools.mask": "pycocotools",
     "hotcoco": "hotcoco",
+    "msgspec": "msgspec",
     "safetensors": "safetensors",
     "huggingface_hub": "huggingface-hub",
     "tensorboard": "tensorboard",

@@ -9,6 +9,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from detkit.config.load import dump_config
 from detkit.config.schema import Config
+from detkit.data.preparation import TrainingData
+from detkit.data.write_coco import write_coco
 from detkit.errors import RunError
 from detkit.evaluation.metrics import Metrics
 from detkit.files import atomic_write
@@ -37,6 +39,14 @@ class RunFolder:
         self._write("config.yaml", dump_config(config))
         self._tensorboard = SummaryWriter(str(path))
 
+    def record_data(self, data: TrainingData) -> None:
+        """What was decided about the data: the records that were dropped, and the images that were held out."""
+        if data.dropped:
+            self._write("dropped.txt", "".join(f"{line}\n" for line in data.dropped))
+        if data.is_held_out:
+            names = [str(image.path.absolute()) if image.path else image.file_name for image in data.truth.images]
+            write_coco(data.truth, names, self.path / "held_out.json")
+
     def log(self, step: int, figures: dict[str, Any], metrics: Metrics) -> None:
         """One row of metrics.jsonl, and the same to TensorBoard. Scores get keys like `bbox/AP`."""
         scores = {f"{kind}/{name}": value for kind, row in metrics.items() for name, value in row.items()}
@@ -63,4 +73,4 @@ class RunFolder:
 
     def _write(self, name: str, text: str) -> None:
         with atomic_write(self.path / name) as temporary:
-            temporary.write_text(text, encoding="utf-8")
+            temporary.write_text(text, encoding="utf-8", errors="backslashreplace")

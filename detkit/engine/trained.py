@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from detkit.config.layer import Layer
-from detkit.config.load import gather, validate
+from detkit.config.load import gather, load_config, validate
 from detkit.config.schema import Config, DataConfig
-from detkit.data.annotations import Annotations
-from detkit.data.checks.splits import check_split
-from detkit.data.inspection import Inspection, validation_file
+from detkit.data.dataset import Dataset
+from detkit.data.inspection import CHECK_CONFIG
+from detkit.data.preparation import read_truth
 from detkit.engine.device import choose_device
 from detkit.errors import DataError, DetkitError, WeightsError, abridge
 from detkit.evaluation.evaluator import Evaluator
@@ -21,11 +21,12 @@ from detkit.weights.build import open_weights, restore_model
 from detkit.weights.file import Checkpoint, write_checkpoint
 
 log = logging.getLogger(__name__)
+CLASS_RULES = ("keep_classes", "drop_classes", "rename_classes", "default_class")
 
 
 def load(path: str | Path, overrides: Sequence[str] = ()) -> Predictor:
     """Weights as a function from an image to its Prediction. `overrides` are KEY=VALUE texts."""
-    model, settings = _restore(path, overrides)
+    model, settings, _ = _restore(path, overrides)
     return Predictor(model.to(choose_device(settings.device)))
 
 
@@ -40,7 +41,7 @@ def import_weights(
     if out.suffix != ".safetensors" or out.exists():
         what = "this would overwrite a file" if out.exists() else "a weight file's name ends in .safetensors"
         raise WeightsError(what, out, "choose another --out")
-    model, settings = _restore(source, overrides, class_names=str(classes) if isinstance(classes, Path) else classes)
+    model, settings, _ = _restore(source, overrides, class_names=str(classes) if isinstance(classes, Path) else classes)
     write_checkpoint(Checkpoint(model.state_dict(), settings, model.classes), out)
     return out
 
@@ -54,19 +55,23 @@ def evaluate(
     detections: str | Path | None = None,
 ) -> Metrics:
     """Score a weight file, or else a results file, as `detkit eval --json` does."""
-    if detections and data and not (checkpoint or config or overrides):
-        truth = _read_truth(data, Inspection(DataConfig(), labels_only=True))
-        return score_results_file(Path(detections).expanduser(), truth)
+    if detections and data and not checkpoint:
+        settings = load_config(config or CHECK_CONFIG, overrides, data)
+        truth = read_truth(settings, labels_only=True)
+        return score_results_file(Path(detections).expanduser(), truth, settings.model.box_head.max_detections)
     if detections or not checkpoint:
         raise DetkitError("it is not clear what to score", fix="give a checkpoint, or just detections and data")
-    model, settings = _restore(checkpoint, overrides, config, data)
+    model, settings, trained_on = _restore(checkpoint, overrides, config, data)
     model.to(choose_device(settings.device))
-    source = settings.data.val or settings.data.train
-    if source is None:
+    if not settings.data.val and not settings.data.train:
         raise DataError("the weights name no dataset to score", checkpoint, "give --data")
-    truth = _read_truth(source, Inspection(settings.data, settings.model.input.white_level))
+    # A file that is named is scored whole. A folder means its validation split, also one that the run held out.
+    is_a_named_file = data is not None and Path(data).is_file()
+    truth = read_truth(
+        settings, was_trained_on=_same_paths(settings.data.train, trained_on.train) and not is_a_named_file
+    )
     log.info("scoring %d images of %s", len(truth.images), truth.path)
-    evaluator = Evaluator(model, truth, settings.data.workers)
+    evaluator = Evaluator(model, truth, Dataset(truth, None, settings.model.input), settings.data.workers)
     known = {category.name for category in model.classes}
     if unknown := [category.name for category in truth.classes() if category.name not in known]:
         log.warning("the model does not know these classes, which score 0: %s", abridge(unknown))
@@ -79,19 +84,20 @@ def _restore(
     config: str | Path | None = None,
     data: str | Path | None = None,
     class_names: object = None,
-) -> tuple[Detector, Config]:
-    """The model on the CPU, and its settings."""
+) -> tuple[Detector, Config, DataConfig]:
+    """The model on the CPU, its settings, and the data that it was trained on."""
     chosen = gather(config, overrides, data)
     # A config file's class names are those of the weights that its run started from, not of these.
     checkpoint = open_weights(str(path), class_names or gather(None, overrides).get("model.weights_classes"))
     # The device that trained the model need not exist where it is used.
     own = checkpoint.config.model_dump(mode="json", exclude={"device", "ops"})
+    if not _same_paths(
+        validate(chosen.over(Layer.of(own, f"the weights {path}"))).data.train, checkpoint.config.data.train
+    ):
+        own["data"] = {key: own["data"][key] for key in CLASS_RULES}  # how other files are read is their own matter
     settings = validate(chosen.over(Layer.of(own, f"the weights {path}")))
-    return restore_model(checkpoint, settings, str(path)), settings
+    return restore_model(checkpoint, settings, str(path)), settings, checkpoint.config.data
 
 
-def _read_truth(path: str | Path, inspection: Inspection) -> Annotations:
-    if inspection.read("val", validation_file(path)):
-        check_split(inspection.written["val"], inspection.findings)
-    inspection.accept()
-    return inspection.written["val"]
+def _same_paths(these: Sequence[str], those: Sequence[str]) -> bool:
+    return [Path(path).expanduser().resolve() for path in these] == [Path(path).resolve() for path in those]

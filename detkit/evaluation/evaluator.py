@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from detkit.data.annotations import Annotations
 from detkit.data.batches import EvaluationBatches
-from detkit.data.dataset import Dataset
+from detkit.data.dataset import Source
 from detkit.data.loader import load
 from detkit.errors import DataError, abridge
 from detkit.evaluation.metrics import Kind, Metrics
@@ -24,13 +24,12 @@ GPU_BATCH_SIZE = 8
 class Evaluator:
     """The model's classes meet the file's categories by name, whatever their order and ids."""
 
-    def __init__(self, model: Detector, truth: Annotations, workers: int | None = None) -> None:
-        self.model, self.truth, self.workers = model, truth.merged_by_name(), workers
-        self._category_ids = {name: id for id, name in self.truth.categories.items()}
+    def __init__(self, model: Detector, truth: Annotations, images: Source, workers: int | None = None) -> None:
+        self._category_ids = truth.first_ids()
+        self.model, self.truth, self.workers = model, truth.with_categories(self._category_ids), workers
         self.kinds: list[Kind] = ["bbox", "segm"] if model.mask_head and truth.has_masks() else ["bbox"]
-        input = model.config.input
         batch_size = GPU_BATCH_SIZE if model.device.type == "cuda" else 1
-        self._batches = EvaluationBatches(Dataset(truth, None, input.white_level), input, batch_size)
+        self._batches = EvaluationBatches(images, model.config.input, batch_size)
         names = [category.name for category in model.classes]
         if not self._category_ids.keys() & set(names):
             raise DataError(
@@ -48,7 +47,7 @@ class Evaluator:
             best_score = max(best_score, prediction.best_score)
         if not results:
             log.warning("there are no detections to score, so AP is 0; the highest score was %.3f", best_score)
-        return score(self.truth, results, self.kinds)
+        return score(self.truth, results, self.kinds, self.model.config.box_head.max_detections)
 
     def rehearse(self) -> None:
         """Take one batch through detection, masks and scoring, so that a fault shows before training.
@@ -58,8 +57,7 @@ class Evaluator:
         first = islice(self._predictions(workers=0, threshold=0.0), len(self._batches.indices[0]))
         by_image = dict(first)
         results = [result for image, found in by_image.items() for result in self._results(image, found)]
-        images = [image for image in self.truth.images if image.id in by_image]
-        score(Annotations(self.truth.path, self.truth.categories, images), results, self.kinds)
+        score(self.truth.with_images([image.id in by_image for image in self.truth.images]), results, self.kinds)
 
     def _predictions(self, workers: int | None, threshold: float | None = None) -> Iterator[tuple[Id, Prediction]]:
         self.model.eval()

@@ -2,5 +2,6 @@
 
 from typing import Any, Literal
 
+COCO_CAP = 100  # the detections of one class in one image that count
 Kind = Literal["bbox", "segm"]
 Metrics = dict[str, dict[str, Any]]  # kind -> the twelve COCO figures, and `per_class`

@@ -4,19 +4,22 @@ import logging
 from collections import Counter
 from pathlib import Path
 
-from detkit.data.annotations import Annotations, ImageEntry
-from detkit.data.formats import coco_values as values
+import numpy as np
+
+from detkit.data.annotations import Annotations, ImageEntry, Xywh
+from detkit.data.formats import values
+from detkit.data.limits import MAX_OUTLINE
 from detkit.errors import DataError, abridge
 from detkit.evaluation.metrics import Kind, Metrics
 from detkit.evaluation.scoring import Result, score
 from detkit.structures.category import Id
-from detkit.structures.masks import Rle
+from detkit.structures.masks import Mask, Polygons, Rle
 
 log = logging.getLogger(__name__)
 FORMAT = "give a JSON list of {image_id, category_id, score, and bbox or segmentation}"
 
 
-def score_results_file(path: Path, truth: Annotations) -> Metrics:
+def score_results_file(path: Path, truth: Annotations, cap: int) -> Metrics:
     try:
         rows = values.read_json(path)
     except ValueError as error:
@@ -32,7 +35,7 @@ def score_results_file(path: Path, truth: Annotations) -> Metrics:
             fix = f"{FORMAT}, made for the images of {truth.path}"
             raise DataError(f"a detection cannot be scored: {error}", f"{path}, row {position}", fix) from None
     kinds = _kinds(rows, results, truth, path)
-    return score(truth, _of_known_categories(results, truth, path), kinds)
+    return score(truth, _of_known_categories(results, truth, path), kinds, cap)
 
 
 def _parse(row: object, images: dict[Id, ImageEntry]) -> Result:
@@ -40,13 +43,12 @@ def _parse(row: object, images: dict[Id, ImageEntry]) -> Result:
         raise ValueError("it is not a JSON object")
     if (image := images.get(values.parse_id(row.get("image_id"), "image_id"))) is None:
         raise ValueError(f"image {row['image_id']!r} is not in the dataset")
-    segmentation = row.get("segmentation")
-    mask = values.parse_rle(segmentation) if isinstance(segmentation, dict) else values.parse_mask(segmentation)[0]
+    mask = _parse_mask(row.get("segmentation"))
     if isinstance(mask, Rle):
         image.size = image.size or mask.size
         if mask.size != image.size:
             raise ValueError(f"its mask has size {list(mask.size)}, and image {image.id} {list(image.size)}")
-    box = values.box_of(mask) if mask and not row.get("bbox") else values.parse_box(row.get("bbox"))
+    box = _box_of(mask) if mask and not row.get("bbox") else values.parse_box(row.get("bbox"))
     if min(box[2:]) < 0:
         raise ValueError(f"its box {list(box)} has a negative size")
     if mask and not image.size:
@@ -54,6 +56,21 @@ def _parse(row: object, images: dict[Id, ImageEntry]) -> Result:
     category, confidence = values.parse_id(row.get("category_id"), "category_id"), row.get("score")
     encoded = mask.encode(image.size) if mask and image.size else None
     return Result(image.id, category, values.parse_number(confidence, "score"), box, encoded)
+
+
+def _parse_mask(segmentation: object) -> Mask | None:
+    written = values.parse_rle(segmentation) if isinstance(segmentation, dict) else values.parse_mask(segmentation)
+    if isinstance(written, Rle):
+        return written
+    polygons = Polygons(tuple(np.reshape(part, (-1, 2)) for part in written if len(part) >= 6))
+    if polygons.outline() > MAX_OUTLINE:
+        raise ValueError("its outline is absurdly long")
+    return polygons if polygons.parts else None
+
+
+def _box_of(mask: Mask) -> Xywh:
+    x0, y0, x1, y1 = mask.extent()
+    return x0, y0, x1 - x0, y1 - y0
 
 
 def _kinds(rows: list[dict[str, object]], results: list[Result], truth: Annotations, path: Path) -> list[Kind]:

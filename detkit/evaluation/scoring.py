@@ -14,7 +14,7 @@ import numpy as np
 from pycocotools import mask as codec
 
 from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh
-from detkit.evaluation.metrics import Kind, Metrics
+from detkit.evaluation.metrics import COCO_CAP, Kind, Metrics
 from detkit.structures.category import Id
 from detkit.structures.masks import Polygons
 
@@ -32,12 +32,15 @@ class Result:
     mask: Row | None = None  # compressed RLE
 
 
-def score(truth: Annotations, results: Sequence[Result], kinds: Iterable[Kind]) -> Metrics:
-    """For each kind: the twelve COCO figures from 0 to 100, None where undefined, and `per_class`."""
-    return {kind: _score(truth, results, kind) for kind in kinds}
+def score(truth: Annotations, results: Sequence[Result], kinds: Iterable[Kind], cap: int = COCO_CAP) -> Metrics:
+    """For each kind: the twelve COCO figures from 0 to 100, None where undefined, and `per_class`.
+
+    A `cap` above COCO's counts that many detections of each class in an image, and renames AR100 to match.
+    """
+    return {kind: _score(truth, results, kind, max(cap, COCO_CAP)) for kind in kinds}
 
 
-def _score(truth: Annotations, results: Sequence[Result], kind: Kind) -> dict[str, Any]:
+def _score(truth: Annotations, results: Sequence[Result], kind: Kind, cap: int) -> dict[str, Any]:
     # Equal scores rank by image id, so the new numbers keep the ids' order.
     images = sorted(truth.images, key=lambda image: (isinstance(image.id, str), image.id))
     image_number = {image.id: number for number, image in enumerate(images, 1)}
@@ -57,15 +60,16 @@ def _score(truth: Annotations, results: Sequence[Result], kind: Kind) -> dict[st
         )
 
     evaluation = hotcoco.COCOeval(
-        dataset((image.id, entry.category, _truth_row(entry, image, kind)) for image, entry in truth.objects()),
+        dataset((image.id, entry.category, _truth_row(entry, image, kind)) for image, entry in truth.entries()),
         dataset((result.image, result.category, _result_row(result, kind)) for result in results),
         kind,
     )
+    evaluation.params.max_dets = [1, 10, cap]
     evaluation.evaluate()
     evaluation.accumulate()
     assert evaluation.eval is not None
     precision, recall = np.asarray(evaluation.eval["precision"]), np.asarray(evaluation.eval["recall"])
-    return _summary(precision, recall) | {"per_class": _per_class(truth, results, precision)}
+    return _summary(precision, recall, cap) | {"per_class": _per_class(truth, results, precision)}
 
 
 def _image_row(image: ImageEntry, number: int) -> Row:
@@ -90,25 +94,25 @@ def _result_row(result: Result, kind: Kind) -> Row:
     return row
 
 
-def _summary(precision: np.ndarray, recall: np.ndarray) -> dict[str, Any]:
+def _summary(precision: np.ndarray, recall: np.ndarray, cap: int) -> dict[str, Any]:
     """From precision [IoUs, recalls, classes, sizes, caps] and recall [IoUs, classes, sizes, caps]."""
     sizes = {"s": 1, "m": 2, "l": 3}
     cells = {"AP": precision[..., 0, -1], "AP50": precision[0, ..., 0, -1], "AP75": precision[5, ..., 0, -1]}
     cells |= {f"AP{size}": precision[..., index, -1] for size, index in sizes.items()}
-    cells |= {f"AR{cap}": recall[..., 0, index] for index, cap in enumerate((1, 10, 100))}
+    cells |= {f"AR{most}": recall[..., 0, index] for index, most in enumerate((1, 10, cap))}
     cells |= {f"AR{size}": recall[..., index, -1] for size, index in sizes.items()}
     return {name: _percent(values) for name, values in cells.items()}
 
 
 def _per_class(truth: Annotations, results: Sequence[Result], precision: np.ndarray) -> dict[str, Row]:
-    objects = Counter(entry.category for _, entry in truth.objects() if not entry.crowd)
+    objects = Counter(truth.objects.category[~truth.objects.crowd].tolist())
     detections = Counter(result.category for result in results)
     uses = Counter(truth.categories.values())
     return {
         name if uses[name] == 1 else f"{name} (id {id})": {
             "AP": _percent(precision[:, :, index, 0, -1]),
             "AP50": _percent(precision[0, :, index, 0, -1]),
-            "objects": objects[id],
+            "objects": objects[index],
             "detections": detections[id],
         }
         for index, (id, name) in enumerate(truth.categories.items())

@@ -1,6 +1,6 @@
 """Scores as text."""
 
-from detkit.evaluation.metrics import Metrics
+from detkit.evaluation.metrics import COCO_CAP, Metrics
 
 KIND_NAMES = {"bbox": "box", "segm": "mask"}
 
@@ -26,14 +26,18 @@ def format_metrics(metrics: Metrics) -> str:
             classes.append([name, str(counts["objects"]), str(counts["detections"]), *cells])
     undefined = any("n/a" in row[1:] for row in overall + classes)
     note = ["n/a: the data has no objects of that size or class"] if undefined else []
-    return "\n\n".join([_align(overall), _align(classes), *note])
+    if f"AR{COCO_CAP}" not in first:
+        note.append(
+            f"These figures count more than COCO's {COCO_CAP} detections an image, so they do not compare with others'."
+        )
+    return "\n\n".join([align(overall), align(classes), *note])
 
 
 def _cell(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1f}"
 
 
-def _align(rows: list[list[str]]) -> str:
+def align(rows: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
         "  ".join([name.ljust(first), *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))])

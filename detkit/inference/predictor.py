@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from detkit.data.collate import collate
-from detkit.data.images import pixels_of, read_image, to_uint8
+from detkit.data.images import pixels_of, read_image
 from detkit.data.transforms import resize
 from detkit.errors import DataError
 from detkit.inference.predictions import Prediction, predict
@@ -32,11 +32,10 @@ class Predictor:
         return predict(self.model, batch, [sample.size], threshold)[0]
 
     def _pixels(self, image: Picture) -> np.ndarray:
-        white_level = self.model.config.input.white_level
         if isinstance(image, str | Path):
-            return read_image(Path(image), white_level)
+            return read_image(Path(image), self.model.config.input)
         if isinstance(image, Image.Image):
-            return to_uint8(pixels_of(image), white_level)
+            return pixels_of(image, self.model.config.input)
         if not isinstance(image, np.ndarray):
             found = f"a {type(image).__name__}"
         elif image.dtype != np.uint8 or image.shape[2:] != (3,) or image.size == 0:

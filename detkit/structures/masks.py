@@ -92,6 +92,10 @@ class Polygons:
         twice = (x @ np.roll(y, 1) - y @ np.roll(x, 1) for x, y in (part.T for part in self.parts))
         return float(sum(abs(value) for value in twice)) / 2
 
+    def outline(self) -> float:
+        """The edges' length, along x plus along y."""
+        return float(sum(abs(part - np.roll(part, 1, 0)).sum() for part in self.parts))
+
     def extent(self) -> Extent:
         points = np.concatenate(self.parts)
         (x0, y0), (x1, y1) = points.min(axis=0).tolist(), points.max(axis=0).tolist()

@@ -33,7 +33,7 @@ def test_scalars_are_read_as_their_keys_type(load):
 def test_overrides_beat_the_file_which_beats_its_base(load):
     config = load("base: quickstart\ntrain: {seed: 1, epochs: 3}", "train.seed=2", "data.val=C:\\a b #1: c.json")
     assert (config.train.seed, config.train.epochs, config.train.batch_size) == (2, 3, 4)
-    assert config.data.val == "C:\\a b #1: c.json"
+    assert config.data.val == ("C:\\a b #1: c.json",)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
@@ -51,7 +51,7 @@ def test_an_explicit_length_or_rate_is_meant():
 def test_data_replaces_the_whole_dataset(tmp_path):
     (tmp_path / "my.yaml").write_text("base: quickstart\ndata: {train: a, val: b, images: c}")
     data = load_config(tmp_path / "my.yaml", ["data.images=e"], data="d").data
-    assert (data.train, data.val, data.images) == ("d", None, "e")
+    assert (data.train, data.val, data.images) == (("d",), (), "e")
 
 
 @pytest.mark.parametrize(

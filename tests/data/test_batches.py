@@ -22,7 +22,8 @@ CPU = torch.device("cpu")
 def batches_of(folder, *overrides, steps=6):
     train = inspect(folder).repaired["train"]
     classes = train.classes()
-    return TrainingBatches(Dataset(train, classes), load_config("quickstart", overrides), len(classes), steps)
+    config = load_config("quickstart", overrides)
+    return TrainingBatches(Dataset(train, classes, config.model.input), config, len(classes), steps)
 
 
 @pytest.mark.parametrize("resize", ["pillow", "torchvision"])

@@ -6,19 +6,15 @@ import pytest
 from PIL import Image
 
 import detkit
-from detkit.config.schema import DataConfig
+from detkit.config.model import InputConfig
 from detkit.data.images import read_image
-from detkit.data.inspection import Inspection, dataset_files, inspect
-from tests.helpers import SHARED, coco, needs_shared, write_dataset, write_image
-
-
-def findings(folder, **options):
-    return {finding["code"]: finding for finding in detkit.check(folder, **options)["findings"]}
+from detkit.data.inspection import inspect
+from tests.helpers import SHARED, coco, findings, needs_shared, write_dataset, write_image
 
 
 def test_a_clean_dataset(tmp_path):
     summary = detkit.check(write_dataset(tmp_path))
-    assert summary == {"images": 2, "objects": 3, "classes": {"cat": 2, "dog": 1}, "findings": []}
+    assert summary.items() >= {"images": 2, "objects": 3, "classes": {"cat": 2, "dog": 1}, "findings": []}.items()
 
 
 @pytest.mark.parametrize(
@@ -32,7 +28,7 @@ def test_a_clean_dataset(tmp_path):
         ({"bbox": [64, 6, 20, 30]}, "box_outside_image", "error"),
         ({"bbox": [0.1, 0.1, 0.3, 0.6]}, "normalised_boxes", "error"),
         ({"category_id": 47}, "unknown_category", "error"),
-        ({"category_id": None}, "bad_entry", "error"),
+        ({"category_id": None}, "no_class", "error"),
         ({"iscrowd": "maybe"}, "bad_entry", "error"),
         ({"image_id": 888}, "unknown_image", "error"),
         ({"segmentation": [[4, 6, 24, 6, 24, 36, 4]]}, "bad_mask", "error"),
@@ -74,7 +70,7 @@ def test_other_spellings_mean_the_same(tmp_path, change):
     document = coco()
     document["annotations"][0] |= change
     inspection = inspect(write_dataset(tmp_path, document))
-    entry = inspection.repaired["train"].images[0].objects[0]
+    entry = next(inspection.repaired["train"].entries())[1]
     assert list(inspection.findings) == []
     assert (entry.box, entry.category, entry.area, entry.crowd) == ((4, 6, 20, 30), 3, 600, False)
     assert entry.mask.rasterise((48, 64), (48, 64)).pixels.sum() == 600
@@ -99,29 +95,29 @@ def test_scoring_keeps_the_files_own_objects_and_training_gets_them_repaired(tmp
     document["annotations"].append(document["annotations"][1] | {"id": 104})
     before = (write_dataset(tmp_path, document) / "train.json").read_bytes()
     inspection = inspect(tmp_path)
-    assert [entry.box[0] for _, entry in inspection.written["train"].objects()] == [-3, 34, 34, 30]
-    assert [entry.box[0] for _, entry in inspection.repaired["train"].objects()] == [0, 34, 30]
+    assert [entry.box[0] for _, entry in inspection.written["train"].entries()] == [-3, 34, 30, 34]
+    assert [entry.box[0] for _, entry in inspection.repaired["train"].entries()] == [0, 34, 30]
     assert (tmp_path / "train.json").read_bytes() == before
 
 
 @pytest.mark.parametrize(
     ("rules", "classes"),
     [
-        ({"drop_classes": ["47", "dog"]}, {"cat": 1}),
-        ({"rename_classes": {"47": "fox", "dog": "cat"}}, {"cat": 2, "fox": 1}),
+        (["data.drop_classes=[47, dog]"], {"cat": 1}),
+        (["data.rename_classes={47: fox, dog: cat}"], {"cat": 2, "fox": 1}),
+        (["data.keep_classes=[dog]"], {"dog": 1}),
+        (["data.keep_classes=[pet]", "data.rename_classes={cat: pet, 17: pet}"], {"pet": 2}),
     ],
 )
 def test_the_config_can_drop_or_rename_classes_listed_or_not(tmp_path, rules, classes):
     document = coco()
     document["annotations"][0]["category_id"] = 47
-    inspection = Inspection(DataConfig(**rules))
-    inspection.check_all(dataset_files(write_dataset(tmp_path, document)))
+    inspection = inspect(write_dataset(tmp_path, document), overrides=rules)
     assert not inspection.findings.errors() and inspection.summary()["classes"] == classes
 
 
 def test_a_rule_for_a_misspelt_class_is_refused(tmp_path):
-    inspection = Inspection(DataConfig(drop_classes=["dogs"]))
-    inspection.check_all(dataset_files(write_dataset(tmp_path)))
+    inspection = inspect(write_dataset(tmp_path), overrides=["data.drop_classes=[dogs]"])
     with pytest.raises(detkit.DetkitError, match="did you mean 'dog'"):
         inspection.accept()
 
@@ -162,7 +158,7 @@ def test_exif_turns_an_image_upright(tmp_path):
     stored[:16] = 255
     Image.fromarray(stored).save(write_dataset(tmp_path) / "images/2.jpg", exif=exif)
     assert list(findings(tmp_path)) == ["exif_rotation"]
-    assert read_image(tmp_path / "images/2.jpg")[:, 50:].min() > 200
+    assert read_image(tmp_path / "images/2.jpg", InputConfig())[:, 50:].min() > 200
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -172,7 +168,9 @@ def test_sixteen_bits_are_scaled_not_cut(tmp_path, shape, suffix):
     document["images"][0]["file_name"] = path.name
     cv2.imwrite(str(path), np.full(shape, 2048, np.uint16))
     assert "2048" in findings(write_dataset(tmp_path, document))["deep_pixels"]["examples"][0]
-    assert (read_image(path) == 8).all() and (read_image(path, white_level=4095) == 128).all()
+    assert (read_image(path, InputConfig()) == 8).all() and (
+        read_image(path, InputConfig(white_level=4095)) == 128
+    ).all()
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]", "3", '{"images": 3}', '{"images": [3], "annotations": [[]]}'])
@@ -198,4 +196,4 @@ def test_shared_cases(case):
         train = inspection.repaired["train"]
         assert summary["objects"] == expected["objects"]
         assert {name: count for name, count in summary["classes"].items() if count} == expected["classes"]
-        assert sorted([train.categories[e.category], *e.box] for _, e in train.objects()) == expected["boxes"]
+        assert sorted([train.categories[e.category], *e.box] for _, e in train.entries()) == expected["boxes"]

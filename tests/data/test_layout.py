@@ -1,8 +1,15 @@
 import pytest
 
 import detkit
-from detkit.data.inspection import inspect, validation_file
+from detkit.config.schema import DataConfig
+from detkit.data.findings import Findings
+from detkit.data.inspection import inspect
+from detkit.data.sources import validation_labels
 from tests.helpers import coco, write_dataset, write_image
+
+
+def validation_file(folder):
+    return validation_labels([str(folder)], DataConfig(), Findings())[0].path
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def test_the_run_folder(run, shapes):
     assert [row["step"] for row in rows if "segm/AP" in row] == [20, 40, 60]
     assert rows[-1]["loss_rpn_objectness"] < rows[0]["loss_rpn_objectness"] / 2
     assert json.loads((run.folder / "metrics.json").read_text()) == run.metrics
-    assert load_config(run.folder / "config.yaml").data.train == str(shapes)
+    assert load_config(run.folder / "config.yaml").data.train == (str(shapes),)
     assert {"train/loss", "bbox/AP"} <= set(EventAccumulator(str(run.folder)).Reload().Tags()["scalars"])
 
 

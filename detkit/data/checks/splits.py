@@ -1,28 +1,37 @@
 """Checks on a split as a whole, and between splits."""
 
 import re
+from collections.abc import Sequence
+
+import numpy as np
 
 from detkit.data.annotations import Annotations
 from detkit.data.findings import Findings
+from detkit.errors import abridge
 
-SCORED_DETECTIONS = 100
 
-
-def check_split(annotations: Annotations, findings: Findings) -> None:
-    entries = [entry for _, entry in annotations.objects()]
-    crowds = sum(entry.crowd for entry in entries)
-    if not entries:
-        findings.add("no_objects", f"{annotations.path}: {len(annotations.images)} images")
-    elif 2 * crowds > len(entries):
-        code = "all_crowd" if crowds == len(entries) else "many_crowds"
-        findings.add(code, f"{annotations.path}: {crowds} of {len(entries)} objects")
-    for image in annotations.images:
-        if (count := sum(not entry.crowd for entry in image.objects)) > SCORED_DETECTIONS:
-            findings.add("crowded_image", f"{annotations.place(image)} has {count} objects")
+def check_split(annotations: Annotations, max_detections: int, findings: Findings) -> None:
+    objects, images = annotations.objects, annotations.images
+    crowds = int(objects.crowd.sum())
+    if len(objects) == 0:
+        if not findings.has_error_in(annotations.path):  # or it only follows from that
+            findings.add("no_objects", f"{annotations.path}: {len(images)} images")
+    elif 2 * crowds > len(objects):
+        code = "all_crowd" if crowds == len(objects) else "many_crowds"
+        findings.add(code, f"{annotations.path}: {crowds} of {len(objects)} objects")
+    counts = np.bincount(objects.image[~objects.crowd], minlength=len(images))
+    crowded = counts > max(100, max_detections)
+    findings.add_each("crowded_image", crowded, lambda index: f"{images[index].place()} has {counts[index]} objects")
     if annotations.has_masks():
-        for image, entry in annotations.objects():
-            if entry.mask is None and not entry.crowd:
-                findings.add("missing_masks", annotations.place(image, entry))
+        findings.add_each("missing_masks", ~objects.has_mask & ~objects.crowd, annotations.place)
+
+
+def check_sources(sources: Sequence[Annotations], findings: Findings) -> None:
+    """Datasets that are merged into one split."""
+    used = {category.name for source in sources for category in source.classes()}
+    for source in sources:
+        if unlabelled := sorted(used - set(source.categories.values())):
+            findings.add("class_not_in_source", f"{source.path} does not list {abridge(map(repr, unlabelled))}")
 
 
 def check_training_classes(train: Annotations, flips: bool, findings: Findings) -> None:
@@ -49,7 +58,7 @@ def check_leakage(train: Annotations, held_out: Annotations, findings: Findings)
     seen = {image.digest: image for image in train.images if image.digest}
     for image in held_out.images:
         if twin := seen.get(image.digest):
-            findings.add("image_in_two_splits", f"{held_out.place(image)} is {twin.file_name} of {train.path.name}")
+            findings.add("image_in_two_splits", f"{image.place()} is {twin.file_name} of {train.path.name}")
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The values inside COCO files, as the many tools that write them spell them. Faults raise ValueError."""
+"""The values inside label files, as the many tools that write them spell them. Faults raise ValueError."""
 
 import json
 import math
@@ -9,20 +9,54 @@ from typing import Any
 import numpy as np
 
 from detkit.data.annotations import Xywh
-from detkit.files import read_text
+from detkit.data.limits import is_too_large
+from detkit.data.mask_table import WrittenMask
+from detkit.files import decode_text
 from detkit.structures.category import Id
-from detkit.structures.masks import Mask, Polygons, Rle, decompress_runs
+from detkit.structures.masks import Rle, Size, decompress_runs
 
 FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "": False, "1": True, "1.0": True, "true": True}
 
 
 def read_json(path: Path) -> Any:
+    return decode_json(read_bytes(path))
+
+
+def read_bytes(path: Path) -> bytes:
+    if not path.is_file():  # reading a pipe could wait for ever
+        raise ValueError("there is no such file, or it is not a regular one")
     try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON, or cut short: {error}") from None
-    except (OSError, UnicodeError, RecursionError) as error:
+        return path.read_bytes()
+    except OSError as error:
         raise ValueError(str(error)) from None
+
+
+def decode_json(content: bytes) -> Any:
+    try:
+        return json.loads(decode_text(content))
+    except json.JSONDecodeError as error:
+        found = f"it has {error.doc[error.pos : error.pos + 20]!r}" if error.pos < len(error.doc) else "it ends"
+        raise ValueError(f"not valid JSON, or cut short: {error}, where {found}") from None
+    except RecursionError:
+        raise ValueError("its lists or objects are nested too deeply") from None
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        return decode_text(read_bytes(path)).replace("\ufeff", "").splitlines()
+    except UnicodeError as error:
+        raise ValueError(f"{path.name} is not text: {error}") from None
+
+
+def parse_object(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"it is {reprlib.repr(value)}, not a JSON object")
+    return value
+
+
+def parse_name(value: object) -> str:
+    """A class's. Half of a surrogate pair, which JSON allows, could not be printed or stored."""
+    return str(parse_id(value, "the class's name")).encode(errors="replace").decode()
 
 
 def parse_id(value: object, name: str) -> Id:
@@ -50,6 +84,13 @@ def parse_side(value: object, name: str) -> int:
     return int(side)
 
 
+def parse_size(height: object, width: object) -> Size | None:
+    """Tools write nothing, or 0, for a size that they do not know."""
+    if any(side is None or str(side).strip() in ("", "0", "0.0") for side in (height, width)):
+        return None
+    return parse_side(height, "height"), parse_side(width, "width")
+
+
 def parse_flag(value: object, name: str) -> bool:
     if (flag := FLAGS.get(str(value).strip().lower())) is None:
         raise _bad(name, value)
@@ -64,25 +105,18 @@ def parse_box(value: object) -> Xywh:
     return x, y, width, height
 
 
-def box_of(mask: Mask) -> Xywh:
-    x0, y0, x1, y1 = mask.extent()
-    return x0, y0, x1 - x0, y1 - y0
-
-
-def parse_mask(value: object) -> tuple[Mask | None, int]:
-    """A `segmentation`, and how many degenerate polygons were dropped from it."""
+def parse_mask(value: object) -> WrittenMask:
+    """A COCO `segmentation`."""
     if not value:
-        return None, 0
+        return []
     if isinstance(value, dict):
         rle = parse_rle(value)
-        return (rle if rle.area() else None), 0
+        return rle if rle.area() else []
     if not isinstance(value, list):
         raise _bad("segmentation", value)
     is_flat = not any(isinstance(part, list) for part in value)
     is_points = len(value) > 2 and all(_is_point(part) for part in value)
-    parts = [_parse_polygon(part) for part in ([value] if is_flat or is_points else value) if part != []]
-    kept = tuple(part for part in parts if _spans_area(part))
-    return (Polygons(kept) if kept else None), len(parts) - len(kept)
+    return [parse_points(part).ravel().tolist() for part in ([value] if is_flat or is_points else value) if part != []]
 
 
 def parse_rle(value: dict[str, Any]) -> Rle:
@@ -90,8 +124,10 @@ def parse_rle(value: dict[str, Any]) -> Rle:
     if not isinstance(size, list) or len(size) != 2:
         raise _bad("the RLE's size", size)
     height, width = (parse_side(side, "the RLE's size") for side in size)
+    if is_too_large((height, width)):
+        raise _bad("the RLE's size", size)
     runs = decompress_runs(counts) if isinstance(counts, str) else _parse_numbers(counts, "the RLE's counts")
-    if runs.ndim != 1 or (runs < 0).any() or (runs % 1).any():
+    if runs.ndim != 1 or (runs < 0).any() or (runs > height * width).any() or (runs % 1).any():
         raise _bad("the RLE's counts", counts)
     if runs.sum() != height * width:
         raise ValueError(f"the RLE's runs cover {runs.sum():.0f} pixels, not its size of {height} x {width}")
@@ -102,9 +138,10 @@ def _is_point(value: object) -> bool:
     return isinstance(value, list) and len(value) == 2 and not isinstance(value[0], list)
 
 
-def _parse_polygon(value: object) -> np.ndarray:
+def parse_points(value: object) -> np.ndarray:
+    """[P, 2], from a flat list or from pairs."""
     numbers = _parse_numbers(value, "a polygon")
-    if numbers.ndim > 1 and numbers.shape[-1] != 2:
+    if numbers.size == 0 or (numbers.ndim > 1 and numbers.shape[-1] != 2):
         raise _bad("a polygon", value)
     if numbers.size % 2:
         raise ValueError(f"a polygon has an odd number of coordinates ({numbers.size})")
@@ -119,14 +156,6 @@ def _parse_numbers(value: object, name: str) -> np.ndarray:
     if numbers.ndim == 0 or not np.isfinite(numbers).all():
         raise _bad(name, value)
     return numbers
-
-
-def _spans_area(points: np.ndarray) -> bool:
-    """Whether the points leave a straight line. A signed area would miss a figure of eight."""
-    if len(points) < 3:
-        return False
-    x, y = (points - points[0]).T
-    return bool((x @ x) * (y @ y) > (x @ y) ** 2)
 
 
 def _bad(name: str, value: object) -> ValueError:

@@ -1,0 +1,27 @@
+"""Reads a split's label files with their format's reader."""
+
+from detkit.config.schema import DataConfig
+from detkit.data.findings import Findings
+from detkit.data.formats import bdd100k, coco, labelme, mask_images, via, voc, yolo
+from detkit.data.formats.builder import Builder
+from detkit.data.layout import Labels
+
+READERS = {
+    "coco": coco.read,
+    "voc": voc.read,
+    "yolo": yolo.read,
+    "labelme": labelme.read,
+    "via": via.read,
+    "bdd100k": bdd100k.read,
+    "masks": mask_images.read,
+}
+
+
+def read_labels(labels: Labels, config: DataConfig, findings: Findings) -> Builder:
+    if labels.format != "coco":  # the other formats leave no doubt about their boxes
+        config = config.model_copy(update={"box_format": None, "coordinates": None})
+    builder = Builder(labels.path, config, findings)
+    builder.in_fractions = config.coordinates == "fractions"
+    with builder.noting("unreadable_file", labels.path):
+        READERS[labels.format](labels.files, builder)
+    return builder

@@ -1,0 +1,113 @@
+"""A user's own Dataset of (image, target) pairs as torchvision has them, behind the same two gates."""
+
+import hashlib
+from collections.abc import Mapping, Sequence, Sized
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from tqdm import tqdm
+
+from detkit.config.model import InputConfig
+from detkit.data.annotations import Annotations, ImageEntry
+from detkit.data.formats.builder import Builder, Entry
+from detkit.data.images import pixels_of
+from detkit.data.inspection import Inspection
+from detkit.data.tensor_lists import as_sample
+from detkit.errors import DataError
+from detkit.structures.category import Category
+from detkit.structures.instances import Instances, Sample
+
+MOST_LABELS = 100_000  # without names, any label up to this is a class
+BACKGROUND = ("background", "bg")
+
+
+def class_names(dataset: object, given: Sequence[str] | None) -> list[str] | None:
+    """The names of the labels from 1 on: the given ones, or else the dataset's `classes`."""
+    names = getattr(dataset, "classes", None) if given is None else given
+    if names is None:
+        return None
+    if isinstance(names, str) or not isinstance(names, Sequence) or not all(isinstance(n, str) and n for n in names):
+        raise DataError(f"the classes are {names!r}", "classes", "give a list of names, for the labels from 1 on")
+    return list(names[1:] if names and names[0].strip("_").lower() in BACKGROUND else names)
+
+
+def read_dataset(dataset: Any, split: str, names: list[str] | None, inspection: Inspection) -> None:
+    """Fetch every item once, and add them to the inspection as a split."""
+    where = Path(f"the {split} {type(dataset).__name__}")
+    if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
+        raise DataError("this is neither a path nor a Dataset with a length", where, "give the Dataset, not its loader")
+    config = inspection.config.data.model_copy(update={"box_format": None, "coordinates": None})
+    builder = Builder(where, config, inspection.findings)
+    for label, name in enumerate(names or (), 1):
+        builder.add_category(label, name)
+    for index in tqdm(range(len(dataset)), f"checking {where}", leave=False, disable=None):
+        try:
+            _add(_fetch(dataset, index, names, inspection.config.model.input), index, builder, names)
+        except DataError as error:
+            inspection.findings.add("bad_target", f"{where}, {error.where}: {error.what}; {error.fix}")
+    inspection.class_keys |= builder.class_keys
+    inspection.add(split, builder.finish())
+
+
+class OwnSource:
+    """Fetches each item anew, so that the dataset's own random transforms work; and so checks it anew."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        names: list[str] | None,
+        annotations: Annotations,
+        classes: Sequence[Category] | None,
+        input: InputConfig,
+    ) -> None:
+        self._dataset, self._names, self._input = dataset, names, input
+        self._indices = np.array([image.id for image in annotations.images])
+        positions = {category.name: label for label, category in enumerate(classes or ())}
+        self._labels = {id: positions[name] for id, name in annotations.categories.items() if name in positions}
+        self._is_scored = classes is None
+        self.sizes = np.array([image.size for image in annotations.images], np.int64)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Sample:
+        sample = _fetch(self._dataset, int(self._indices[index]), self._names, self._input)
+        if self._is_scored and sample.size != tuple(self.sizes[index]):
+            raise DataError(
+                "a validation image changes its size", sample.name, "give `val` a Dataset without random transforms"
+            )
+        own = sample.instances
+        labels = np.array([self._labels.get(label + 1, -1) for label in own.labels.tolist()], np.int64)
+        masks = [mask and mask.to_rle(sample.size) for mask in own.masks]
+        return Sample(
+            sample.name, sample.image, Instances.of(own.boxes, labels, own.crowd, masks, own.ids)[labels >= 0]
+        )
+
+
+def _fetch(dataset: Any, index: int, names: list[str] | None, input: InputConfig) -> Sample:
+    item, name = dataset[index], f"item {index}"
+    if not isinstance(item, Sequence) or len(item) < 2:
+        raise DataError(f"it is a {type(item).__name__}", name, "return (image, target)")
+    image, target = item[:2]
+    if isinstance(image, Image.Image):
+        image = pixels_of(image, input)
+    if isinstance(image, np.ndarray) and image.ndim == 3:
+        image = torch.tensor(np.ascontiguousarray(image)).permute(2, 0, 1)
+    if isinstance(target, Mapping) and set(target) <= {"image_id"}:
+        target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}  # how torchvision's wrapper gives a background
+    return as_sample(image, target, len(names) + 1 if names else MOST_LABELS, name)
+
+
+def _add(sample: Sample, index: int, builder: Builder, names: list[str] | None) -> None:
+    digest = hashlib.sha256(sample.image.tobytes()).hexdigest()
+    builder.add_image(ImageEntry(index, sample.name, sample.size, builder.path, digest=digest))
+    own = sample.instances
+    for row, (x0, y0, x1, y1) in enumerate(own.boxes.tolist()):
+        label, mask = int(own.labels[row]) + 1, own.masks[row]
+        if not names:
+            builder.add_category(label, f"class_{label}")
+        written = mask.to_rle(sample.size) if mask and mask.pixels.any() else ()
+        builder.add_object(Entry(row, index, label, (x0, y0, x1 - x0, y1 - y0), written, iscrowd=bool(own.crowd[row])))
