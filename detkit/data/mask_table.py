@@ -13,6 +13,7 @@ from detkit.structures.masks import Mask, Polygons, Rle
 
 # As a file gives it: run lengths, or polygons as flat lists x, y, x, y, ... Without a mask, an empty list.
 WrittenMask = Rle | Sequence[Sequence[float]]
+COUNTED = {"point_ends": "points", "part_ends": "point_ends", "run_ends": "runs"}  # what each `ends` array counts
 FAR = 1e9  # coordinates are cut to this, which keeps their squares finite
 
 
@@ -52,15 +53,33 @@ class MaskTable:
 
     @classmethod
     def join(cls, tables: Sequence[MaskTable]) -> MaskTable:
-        counted = {"point_ends": "points", "part_ends": "point_ends", "run_ends": "runs"}
-        columns = {}
-        for field in fields(cls):
-            arrays = [getattr(table, field.name) for table in tables]
-            if field.name in counted:
-                offsets = np.cumsum([0, *(len(getattr(table, counted[field.name])) for table in tables[:-1])])
-                arrays = [array + offset for array, offset in zip(arrays, offsets, strict=True)]
-            columns[field.name] = np.concatenate(arrays)
-        return cls(**columns)
+        growing = GrowingTable()
+        for table in tables:
+            growing.append(table)
+        return growing.finish()
+
+
+class GrowingTable:
+    """Appends tables to one buffer for each array. Joining many small ones at the end would leave as much memory
+    again in freed pieces, which the allocator cannot give back."""
+
+    def __init__(self) -> None:
+        self._empty = pack_masks([])[0]
+        self._buffers = {field.name: bytearray() for field in fields(MaskTable)}
+        self._rows = dict.fromkeys(self._buffers, 0)
+
+    def append(self, table: MaskTable) -> None:
+        before = dict(self._rows)
+        for name, buffer in self._buffers.items():
+            array = getattr(table, name)
+            buffer += (array + before[COUNTED[name]] if name in COUNTED else array).tobytes()
+            self._rows[name] += len(array)
+
+    def finish(self) -> MaskTable:
+        def array(name: str, like: np.ndarray) -> np.ndarray:
+            return np.frombuffer(self._buffers[name], like.dtype).reshape(-1, *like.shape[1:])
+
+        return MaskTable(*(array(name, getattr(self._empty, name)) for name in self._buffers))
 
 
 def pack_masks(masks: Sequence[WrittenMask]) -> tuple[MaskTable, Measures]:

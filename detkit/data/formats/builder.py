@@ -16,7 +16,7 @@ from detkit.config.schema import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry, Objects, Xywh, place_of
 from detkit.data.findings import Findings
 from detkit.data.limits import is_too_large
-from detkit.data.mask_table import MaskTable, WrittenMask, pack_masks
+from detkit.data.mask_table import GrowingTable, WrittenMask, pack_masks
 from detkit.structures.category import Id
 from detkit.structures.masks import Size
 
@@ -48,7 +48,8 @@ class Builder:
         self._category_positions: dict[Id | None, int | None] = {}  # None: dropped by a rule
         self._image_positions: dict[Id, int | None] = {}  # None: listed, but unusable
         self._waiting: list[tuple[Entry, int, int]] = []
-        self._lots: list[tuple[Objects, MaskTable]] = []
+        self._lots: list[Objects] = []
+        self._masks = GrowingTable()
 
     @contextmanager
     def noting(self, code: str, where: object) -> Iterator[None]:
@@ -120,7 +121,7 @@ class Builder:
 
     def finish(self) -> Annotations:
         self._pack()
-        objects, masks = Objects.join([lot for lot, _ in self._lots]), MaskTable.join([m for _, m in self._lots])
+        objects, masks = Objects.join(self._lots), self._masks.finish()
         self._lots.clear()
         objects = replace(objects, mask=np.arange(len(objects), dtype=np.int32))
         whole = Annotations(self.path, self._categories, self.images, objects, masks)
@@ -186,7 +187,8 @@ class Builder:
             extent=measures.extent.astype(np.float32),
             outline=measures.outline.astype(np.float32),
         )
-        self._lots.append((objects, masks))
+        self._lots.append(objects)
+        self._masks.append(masks)
 
 
 def as_xywh(boxes: np.ndarray, format: str | None) -> np.ndarray:

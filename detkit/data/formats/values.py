@@ -15,6 +15,7 @@ from detkit.files import decode_text
 from detkit.structures.category import Id
 from detkit.structures.masks import Rle, Size, decompress_runs
 
+NO_SIZE = {"None", "", "0", "0.0"}
 FLAGS = {"0": False, "0.0": False, "false": False, "none": False, "": False, "1": True, "1.0": True, "true": True}
 
 
@@ -86,7 +87,7 @@ def parse_side(value: object, name: str) -> int:
 
 def parse_size(height: object, width: object) -> Size | None:
     """Tools write nothing, or 0, for a size that they do not know."""
-    if any(side is None or str(side).strip() in ("", "0", "0.0") for side in (height, width)):
+    if str(height).strip() in NO_SIZE or str(width).strip() in NO_SIZE:
         return None
     return parse_side(height, "height"), parse_side(width, "width")
 
