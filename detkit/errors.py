@@ -1,5 +1,6 @@
 """The errors that detkit raises for faults in what it was given."""
 
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -44,8 +45,13 @@ def suggest(name: str, valid: Iterable[str], most: int = 20) -> str:
     return f"choose from: {abridge(names, most)}"
 
 
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a name in a file cannot steer the terminal."""
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) == "Cc" else char for char in text)
+
+
 def abridge(names: Iterable[object], most: int = 5) -> str:
     """The first few names, and how many more there are."""
-    texts = [str(name) for name in names]
+    texts = [printable(str(name)) for name in names]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest

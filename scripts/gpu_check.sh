@@ -22,11 +22,14 @@ stage() { # name, seconds, command
 }
 
 sanitize() { # tool, seconds, tests
+    local only_ours=() kernel
+    for kernel in pool_forward pool_backward suppress best_ious match crop_masks; do
+        only_ours+=(--kernel-name "kne=$kernel")
+    done
     # Without torch's allocator, each tensor is an allocation of its own, whose ends the sanitizer knows.
     stage "compute-sanitizer $1" "$2" env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
         compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no \
-        --kernel-name regex='^(pool_forward|pool_backward|suppress|best_ious|match|crop_masks)$' \
-        "$python" -m pytest -q -m gpu -k 'not 2_31 and not registered' "${@:3}"
+        "${only_ours[@]}" "$python" -m pytest -q -m gpu -k 'not 2_31 and not registered' "${@:3}"
 }
 
 stage "GPU tests" 100 "$python" -m pytest -q -m 'gpu and not slow'

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from detkit.data.finding_kinds import BAD_RECORDS, ERRORS, REPAIRS, WARNINGS
-from detkit.errors import DataError
+from detkit.errors import DataError, printable
 
 Level = Literal["error", "repaired", "warning"]
 LEVELS = ("error", "repaired", "warning")
@@ -25,7 +25,7 @@ class Finding:
     examples: list[str] = field(default_factory=list)
 
     def describe(self, most: int = MAX_EXAMPLES) -> str:
-        shown = self.examples[:most]
+        shown = [printable(example) for example in self.examples[:most]]
         more = [f"and {self.count - len(shown)} more"] if self.count > len(shown) else []
         last = f"{'done' if self.level == 'repaired' else 'fix'}: {self.fix}"
         return "\n  ".join([f"{self.what} [{self.code}, {self.count}]", *shown, *more, last])

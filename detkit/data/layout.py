@@ -101,14 +101,14 @@ def _whole_files(files: list[Path], root: Path, wanted: Format | None, even_unkn
     known = [file for file, format in formats.items() if format in ((wanted,) if wanted else WHOLE_FILES)]
     if wanted in FILE_FOR_EACH_IMAGE or not (known or even_unknown):
         return {}
+    splits = {file: split_in(file.relative_to(root).parts) for file in formats}
     # A damaged val.json must be reported, not passed over.
-    files = [
-        file for file in formats if file in known or len(formats) == 1 or (not formats[file] and split_of(file.name))
-    ]
+    unknown = [file for file, format in formats.items() if not format and _is_near(file, root)]
+    files = known + [file for file in unknown if splits[file] or len(formats) == 1]
     files = [file for file in files if not words_of(file.name) & OTHER_TASKS] or files
     by_split: dict[str | None, list[Path]] = {}
     for file in files:
-        by_split.setdefault(split_in(file.relative_to(root).parts), []).append(file)
+        by_split.setdefault(splits[file], []).append(file)
     if "train" not in by_split and None in by_split:
         by_split["train"] = by_split[None]
     return {split: _one_split(by_split[split], formats, wanted, split) for split in SPLIT_WORDS if split in by_split}

@@ -1,7 +1,9 @@
 """A user's own Dataset of (image, target) pairs as torchvision has them, behind the same two gates."""
 
 import hashlib
-from collections.abc import Mapping, Sequence, Sized
+import random
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,10 @@ from detkit.data.images import pixels_of
 from detkit.data.inspection import Inspection
 from detkit.data.tensor_lists import as_sample
 from detkit.errors import DataError
-from detkit.structures.category import Category
+from detkit.structures.category import Category, is_background
 from detkit.structures.instances import Instances, Sample
 
 MOST_LABELS = 100_000  # without names, any label up to this is a class
-BACKGROUND = ("background", "bg")
 
 
 def class_names(dataset: object, given: Sequence[str] | None) -> list[str] | None:
@@ -31,7 +32,7 @@ def class_names(dataset: object, given: Sequence[str] | None) -> list[str] | Non
         return None
     if isinstance(names, str) or not isinstance(names, Sequence) or not all(isinstance(n, str) and n for n in names):
         raise DataError(f"the classes are {names!r}", "classes", "give a list of names, for the labels from 1 on")
-    return list(names[1:] if names and names[0].strip("_").lower() in BACKGROUND else names)
+    return list(names[1:] if names and is_background(names[0]) else names)
 
 
 def read_dataset(dataset: Any, split: str, names: list[str] | None, inspection: Inspection) -> None:
@@ -45,7 +46,8 @@ def read_dataset(dataset: Any, split: str, names: list[str] | None, inspection: 
         builder.add_category(label, name)
     for index in tqdm(range(len(dataset)), f"checking {where}", leave=False, disable=None):
         try:
-            _add(_fetch(dataset, index, names, inspection.config.model.input), index, builder, names)
+            with _repeatable(index):
+                _add(_fetch(dataset, index, names, inspection.config.model.input), index, builder, names)
         except DataError as error:
             inspection.findings.add("bad_target", f"{where}, {error.where}: {error.what}; {error.fix}")
     inspection.class_keys |= builder.class_keys
@@ -67,18 +69,19 @@ class OwnSource:
         self._indices = np.array([image.id for image in annotations.images])
         positions = {category.name: label for label, category in enumerate(classes or ())}
         self._labels = {id: positions[name] for id, name in annotations.categories.items() if name in positions}
-        self._is_scored = classes is None
+        self._is_scored, self._digests = classes is None, np.array([image.digest for image in annotations.images])
         self.sizes = np.array([image.size for image in annotations.images], np.int64)
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __getitem__(self, index: int) -> Sample:
-        sample = _fetch(self._dataset, int(self._indices[index]), self._names, self._input)
-        if self._is_scored and sample.size != tuple(self.sizes[index]):
-            raise DataError(
-                "a validation image changes its size", sample.name, "give `val` a Dataset without random transforms"
-            )
+        item = int(self._indices[index])
+        with _repeatable(item) if self._is_scored else nullcontext():
+            sample = _fetch(self._dataset, item, self._names, self._input)
+        if self._is_scored and _digest(sample) != self._digests[index]:
+            fix = "give `val` a Dataset without random transforms"
+            raise DataError("a validation image differs each time, so it cannot be scored", sample.name, fix)
         own = sample.instances
         labels = np.array([self._labels.get(label + 1, -1) for label in own.labels.tolist()], np.int64)
         masks = [mask and mask.to_rle(sample.size) for mask in own.masks]
@@ -101,9 +104,26 @@ def _fetch(dataset: Any, index: int, names: list[str] | None, input: InputConfig
     return as_sample(image, target, len(names) + 1 if names else MOST_LABELS, name)
 
 
+@contextmanager
+def _repeatable(seed: int) -> Iterator[None]:
+    """Random transforms draw from the global generators. An item that is scored must come out as it was checked."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        set_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _digest(sample: Sample) -> str:
+    return hashlib.sha256(sample.image.tobytes()).hexdigest()[:32]
+
+
 def _add(sample: Sample, index: int, builder: Builder, names: list[str] | None) -> None:
-    digest = hashlib.sha256(sample.image.tobytes()).hexdigest()
-    builder.add_image(ImageEntry(index, sample.name, sample.size, builder.path, digest=digest))
+    builder.add_image(ImageEntry(index, sample.name, sample.size, builder.path, digest=_digest(sample)))
     own = sample.instances
     for row, (x0, y0, x1, y1) in enumerate(own.boxes.tolist()):
         label, mask = int(own.labels[row]) + 1, own.masks[row]

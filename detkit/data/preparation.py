@@ -78,7 +78,7 @@ def _prepare(inspection: Inspection, make_source: MakeSource) -> TrainingData:
     if val is None:
         log.warning("there is no validation split (data.val), so nothing is scored and the last weights are best")
     truth = val or train.with_images([index == 0 for index in range(len(train.images))])
-    images = make_source("val" if val and not is_held_out else "train", truth, None)
+    images = make_source("train" if is_held_out else "val", val, None) if val else make_source("train", truth, classes)
     dropped = inspection.findings.dropped
     return TrainingData(make_source("train", train, classes), classes, truth, images, bool(val), is_held_out, dropped)
 

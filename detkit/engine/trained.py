@@ -67,9 +67,8 @@ def evaluate(
         raise DataError("the weights name no dataset to score", checkpoint, "give --data")
     # A file that is named is scored whole. A folder means its validation split, also one that the run held out.
     is_a_named_file = data is not None and Path(data).is_file()
-    truth = read_truth(
-        settings, was_trained_on=_same_paths(settings.data.train, trained_on.train) and not is_a_named_file
-    )
+    was_split = _same_dataset(settings.data, trained_on) and not trained_on.val and not is_a_named_file
+    truth = read_truth(settings, was_trained_on=was_split)
     log.info("scoring %d images of %s", len(truth.images), truth.path)
     evaluator = Evaluator(model, truth, Dataset(truth, None, settings.model.input), settings.data.workers)
     known = {category.name for category in model.classes}
@@ -91,13 +90,14 @@ def _restore(
     checkpoint = open_weights(str(path), class_names or gather(None, overrides).get("model.weights_classes"))
     # The device that trained the model need not exist where it is used.
     own = checkpoint.config.model_dump(mode="json", exclude={"device", "ops"})
-    if not _same_paths(
-        validate(chosen.over(Layer.of(own, f"the weights {path}"))).data.train, checkpoint.config.data.train
-    ):
-        own["data"] = {key: own["data"][key] for key in CLASS_RULES}  # how other files are read is their own matter
     settings = validate(chosen.over(Layer.of(own, f"the weights {path}")))
+    if not _same_dataset(settings.data, checkpoint.config.data):
+        # The class rules belong to the model. The other data settings were for its own files, such as their boxes.
+        own["data"] = {key: own["data"][key] for key in CLASS_RULES}
+        settings = validate(chosen.over(Layer(own)))
     return restore_model(checkpoint, settings, str(path)), settings, checkpoint.config.data
 
 
-def _same_paths(these: Sequence[str], those: Sequence[str]) -> bool:
-    return [Path(path).expanduser().resolve() for path in these] == [Path(path).resolve() for path in those]
+def _same_dataset(this: DataConfig, that: DataConfig) -> bool:
+    these, those = ([Path(path).expanduser().resolve() for path in config.train] for config in (this, that))
+    return these == those

@@ -59,9 +59,7 @@ def train(
     """
     config, paths = config or DEFAULT_CONFIG, _paths(data)
     if paths is not NO_PATHS and (val is not None or classes is not None):
-        raise DataError(
-            "`val` and `classes` go with a Dataset", "detkit.train", "with files, set data.val in `overrides`"
-        )
+        raise DataError("`val` and `classes` go with a Dataset", "detkit.train", "with files, set data.val")
     settings, weights = with_weights(gather(config, overrides, paths))
     settings = _with_absolute_paths(settings)
     _check_launch(settings)
@@ -101,9 +99,8 @@ def _run(model: Detector, settings: Config, data: TrainingData, evaluator: Evalu
             raise RunError("the GPU's memory ran out", describe_device(device), fix) from None
         except torch._dynamo.exc.TorchDynamoException as error:
             what = f"torch.compile failed: {' '.join(str(error).strip().splitlines()[:2])}"
-            raise RunError(
-                what, "train.compile", "it needs a C++ compiler, and Triton for a GPU; or turn it off"
-            ) from error
+            fix = "it needs a C++ compiler, and Triton for a GPU; or turn it off"
+            raise RunError(what, "train.compile", fix) from error
     return trainer.best
 
 

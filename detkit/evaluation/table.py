@@ -1,5 +1,6 @@
 """Scores as text."""
 
+from detkit.errors import printable
 from detkit.evaluation.metrics import COCO_CAP, Metrics
 
 KIND_NAMES = {"bbox": "box", "segm": "mask"}
@@ -38,6 +39,7 @@ def _cell(value: float | None) -> str:
 
 
 def align(rows: list[list[str]]) -> str:
+    rows = [[printable(cell) for cell in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
         "  ".join([name.ljust(first), *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))])

@@ -10,3 +10,8 @@ class Category(NamedTuple):
 
     id: Id
     name: str
+
+
+def is_background(name: str) -> bool:
+    """torchvision's users list the background among their classes."""
+    return name.strip("_").lower() in ("background", "bg")

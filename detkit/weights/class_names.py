@@ -7,7 +7,7 @@ from pathlib import Path
 
 from detkit.errors import WeightsError, abridge
 from detkit.files import read_text
-from detkit.structures.category import Category
+from detkit.structures.category import Category, is_background
 
 # By id from 1. A dash is an id that COCO never used, but that has an output in torchvision.
 COCO = """person, bicycle, car, motorcycle, airplane, bus, train, truck, boat, traffic light, fire hydrant, -,
@@ -18,7 +18,6 @@ orange, broccoli, carrot, hot dog, pizza, donut, cake, chair, couch, potted plan
 -, tv, laptop, mouse, remote, keyboard, cell phone, microwave, oven, toaster, sink, refrigerator, -, book, clock, vase,
 scissors, teddy bear, hair drier, toothbrush"""
 UNUSED = ("-", "N/A")
-BACKGROUND = ("background", "bg")
 WHERE = "model.weights_classes (--classes)"
 
 
@@ -53,7 +52,7 @@ def rename_classes(classes: Sequence[Category], given: object) -> tuple[Category
 
 def _from_names(names: list[str], classes: Sequence[Category]) -> list[Category]:
     if len(names) == len(classes) + 1:
-        names = [name for name in names if name.strip("_").lower() not in BACKGROUND]
+        names = [name for name in names if not is_background(name)]
     ids = [category.id for category in classes] if len(names) == len(classes) else range(len(names))
     return [Category(id, name) for id, name in zip(ids, names, strict=True)]
 

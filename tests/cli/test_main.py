@@ -72,3 +72,12 @@ def test_the_wheel_is_pure_python_and_brings_its_configs(tmp_path):
     code = "from detkit.config.load import *; load_config('quickstart'); print(shipped_configs()['quickstart'])"
     found = python("-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert found.stdout.strip() == str(tmp_path / "site/detkit/configs/quickstart.yaml")
+
+
+def test_a_class_name_stays_text_in_any_terminal(tmp_path):
+    document = coco()
+    document["categories"][0]["name"] = "猫\x1b[2J"
+    printed = python(
+        "-m", "detkit", "check", write_dataset(tmp_path, document), env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert printed.returncode == 0 and r"\u732b\x1b[2J" in printed.stdout

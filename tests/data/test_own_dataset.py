@@ -1,6 +1,7 @@
 """A user's own Dataset, behind the same gates."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -88,3 +89,28 @@ def test_a_loader_or_stray_arguments_are_refused(shapes, tmp_path):
         detkit.train("quickstart", torch.utils.data.DataLoader(Pairs()), tmp_path)
     with pytest.raises(detkit.DetkitError, match="go with a Dataset"):
         detkit.train("quickstart", shapes, tmp_path, val=Pairs())
+
+
+class Cropped(Pairs):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def __getitem__(self, index):
+        image, target = super().__getitem__(index)
+        width = 127 - int(self.draw() * 12)
+        return image[..., :width], target | {"masks": target["masks"][..., :width]}
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
+def test_random_transforms_vary_in_training_and_stand_still_in_scoring(draw):
+    data = prepare_datasets(load_config("quickstart"), Cropped(draw), None, None)
+    assert len({data.train[0].size for _ in range(20)}) > 1
+    assert {data.val[0].size for _ in range(20)} == {data.truth.images[0].size}
+
+
+def test_a_validation_image_that_cannot_be_held_still_is_refused():
+    data = prepare_datasets(load_config("quickstart"), Cropped(np.random.default_rng(0).random), None, None)
+    with pytest.raises(detkit.DetkitError, match="differs each time"):
+        for _ in range(20):
+            data.val[0]

@@ -74,6 +74,15 @@ def test_datasets_of_different_formats_merge_by_class_name(tmp_path):
     assert "'cône'" in found["examples"][0] and "'dog'" in found["examples"][1]
 
 
-def test_a_damaged_validation_file_is_not_passed_over(tmp_path):
-    (write_dataset(tmp_path, coco()) / "val.json").write_text("")
-    assert "val.json" in findings(tmp_path)["unreadable_file"]["examples"][0]
+@pytest.mark.parametrize("name", ["val.json", "valid/_annotations.coco.json"])
+def test_a_damaged_validation_file_is_not_passed_over(name, tmp_path):
+    writers.write_text(write_dataset(tmp_path, coco()) / name, "")
+    assert name in findings(tmp_path)["unreadable_file"]["examples"][0]
+
+
+def test_images_that_were_trained_on_are_never_passed_off_as_held_out(unsplit, shapes, tmp_path, caplog):
+    run = detkit.train(
+        "quickstart", unsplit, tmp_path / "run", ["train.max_steps=1", f"data.val={shapes / 'val.json'}"]
+    )
+    detkit.evaluate(run.checkpoint, unsplit)
+    assert "has no validation split, so all of" in caplog.text
