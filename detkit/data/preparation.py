@@ -16,7 +16,8 @@ from detkit.errors import DataError, abridge
 from detkit.structures.category import Category
 
 log = logging.getLogger(__name__)
-# From the split that some images were read in, their annotations, and the classes to label them by.
+# From the split that some images were read in, their annotations, and the classes to label them by: None for
+# images that will be scored.
 MakeSource = Callable[[str, Annotations, Sequence[Category] | None], Source]
 
 
@@ -78,7 +79,7 @@ def _prepare(inspection: Inspection, make_source: MakeSource) -> TrainingData:
     if val is None:
         log.warning("there is no validation split (data.val), so nothing is scored and the last weights are best")
     truth = val or train.with_images([index == 0 for index in range(len(train.images))])
-    images = make_source("train" if is_held_out else "val", val, None) if val else make_source("train", truth, classes)
+    images = make_source("train" if is_held_out else "val", val, None) if val else make_source("train", truth, ())
     dropped = inspection.findings.dropped
     return TrainingData(make_source("train", train, classes), classes, truth, images, bool(val), is_held_out, dropped)
 

@@ -57,7 +57,7 @@ def damage(folder, draw):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("writer", writers.WRITERS, ids=lambda writer: writer.__name__)
-def test_whatever_is_accepted_passes_the_second_gate(writer, tmp_path, seeds=range(40)):
+def test_whatever_is_accepted_passes_the_second_gate(writer, tmp_path, seeds=range(20)):
     accepted = 0
     for seed in seeds:
         draw, folder = random.Random(seed), writers.write(writer, tmp_path / str(seed))

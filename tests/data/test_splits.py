@@ -62,6 +62,11 @@ def test_the_run_records_the_split_and_eval_scores_the_same(unsplit, tmp_path):
     assert 0 < objects(run.metrics) < objects(whole) == detkit.check(unsplit)["objects"]
 
 
+def test_with_nothing_held_out_a_run_scores_nothing(unsplit, tmp_path):
+    run = detkit.train("quickstart", unsplit, tmp_path / "run", ["train.max_steps=1", "data.val_fraction=0"])
+    assert run.metrics == {} and run.checkpoint.is_file() and not (run.folder / "held_out.json").exists()
+
+
 def test_datasets_of_different_formats_merge_by_class_name(tmp_path):
     folders = [write_dataset(tmp_path / "first", seed=50), writers.write(writers.yolo_polygons, tmp_path / "second")]
     data = prepare_files(load_config("quickstart", ["data.val_fraction=0", "data.rename_classes.cône=cone"], folders))

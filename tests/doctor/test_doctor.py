@@ -57,6 +57,7 @@ def test_a_wrong_op_and_a_wrong_step_are_found(monkeypatch):
     assert list(found) == ["RoIAlign", "training step"] and "loss_rpn_objectness" in found["training step"].detail
 
 
+@pytest.mark.slow
 @needs_cuda_build
 def test_a_wrong_kernel_is_a_warning_since_the_portable_form_takes_over(host, monkeypatch):
     source = Program.source.fget

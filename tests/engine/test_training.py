@@ -127,6 +127,7 @@ def test_several_processes_are_refused(shapes, tmp_path, monkeypatch):
         detkit.train("quickstart", shapes, tmp_path)
 
 
+@pytest.mark.slow
 @needs_shared
 def test_real_coco_records_train(tmp_path):
     overrides = ["train.max_steps=19", "model.box_head.max_detections=5"]

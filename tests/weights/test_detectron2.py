@@ -52,13 +52,18 @@ def decoded(counts, size):
 
 
 @pytest.mark.parametrize(
-    ("model", "write"), [("standard", write_pkl), ("standard", write_pth), ("group_norm", write_pkl)]
+    ("model", "write"),
+    [
+        ("standard", write_pkl),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("standard", write_pth), ("group_norm", write_pkl)]),
+    ],
 )
 def test_the_file_alone_gives_the_same_detections(model, write, tmp_path):
     path = detkit.import_weights(write(tmp_path / "model_final", model), tmp_path / "model.safetensors")
     assert_as_recorded(detkit.load(path, as_it_is(drawn_image()))(drawn_image()), model, "drawn")
 
 
+@pytest.mark.slow
 @needs_shared
 def test_the_same_on_photographs(tmp_path):
     path = write_pkl(tmp_path / "model_final.pkl", "standard")

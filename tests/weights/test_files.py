@@ -14,6 +14,7 @@ import torchvision
 from safetensors.torch import save_file
 from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 
 import detkit
 from detkit.cli.main import main
@@ -30,7 +31,8 @@ def pth(tmp_path_factory):
     """A torchvision Faster R-CNN with three classes."""
     path = tmp_path_factory.mktemp("weights") / "model.pth"
     backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None)
-    torch.save(detection.FasterRCNN(backbone, 4).state_dict(), path)
+    heads = {"box_head": TwoMLPHead(256 * 49, 16), "box_predictor": FastRCNNPredictor(16, 4)}
+    torch.save(detection.FasterRCNN(backbone, **heads).state_dict(), path)
     return path
 
 

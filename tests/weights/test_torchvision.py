@@ -69,7 +69,7 @@ def imported(model, folder, **options):
     return detkit.import_weights(folder / "model.pth", folder / "model.safetensors", **options)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [n if "mask" in n else pytest.param(n, marks=pytest.mark.slow) for n in NAMES])
 def test_each_published_model(name, tmp_path):
     model = published(name)
     assert_same_detections(model, imported(model, tmp_path), drawn_image())
@@ -85,6 +85,7 @@ def test_each_published_model_on_photographs_at_full_size(name, tmp_path):
         assert_same_detections(model, path, resize(Sample("", photo, Instances.of()), InputConfig()).image.copy())
 
 
+@pytest.mark.slow
 def test_a_model_trained_with_live_batch_norm_keeps_its_epsilon(tmp_path):
     model = seed_weights(detection.fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=3))
     path = imported(model, tmp_path)
