@@ -47,7 +47,7 @@ def damage(folder, draw):
         ids[draw.randrange(len(ids)) :: draw.randint(1, 60), draw.randrange(64) :: draw.randint(1, 60)] = (
             draw.randrange(9)
         )
-        Image.fromarray(ids[: 48 if draw.random() < 0.9 else 20]).save(path)
+        Image.fromarray(ids[: 48 if draw.random() < 0.6 else 20]).save(path)
     elif tokens := list(
         re.finditer(TOKENS if draw.random() < 0.4 else TOKENS.partition("|")[0], text := path.read_text("utf-8"))
     ):
