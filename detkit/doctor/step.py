@@ -1,5 +1,7 @@
 """One real training step on the device, against the plainest one on the CPU."""
 
+import math
+
 import torch
 
 from detkit.config.load import load_config
@@ -14,8 +16,7 @@ from detkit.structures.category import Category
 from detkit.weights.build import initial_model
 
 # Rounding swaps a few proposals of nearly equal score, so other RoIs are sampled. It changes no sampled anchor.
-TOLERANCES = {"loss_rpn_objectness": 0.02, "loss_rpn_box": 0.02}
-TOLERANCE = 0.25
+RPN_TOLERANCE, TOLERANCE = {"rel_tol": 0.02, "abs_tol": 0.0}, {"rel_tol": 0.2, "abs_tol": 0.05}
 
 
 def check_step(device: torch.device, scene: Scene) -> str:
@@ -25,7 +26,7 @@ def check_step(device: torch.device, scene: Scene) -> str:
     for dtype in {torch.float32, choose_dtype("auto", device)}:
         found = _step(batch, scene, device, dtype, [])
         for name, value in expected.items():
-            if not abs(found[name] - value) <= TOLERANCES.get(name, TOLERANCE) * value:
+            if not math.isclose(found[name], value, **(RPN_TOLERANCE if "rpn" in name else TOLERANCE)):
                 raise DetkitError(f"in {dtype}, {name} is {found[name]:.4g}, but {value:.4g} on the CPU")
     return f"losses and gradient agree with the CPU's, on {scene.anchors:,} anchors and {scene.proposals} proposals"
 
