@@ -8,8 +8,7 @@ model:
     norm: frozen_bn
     frozen_stages: 2
   neck: {type: fpn, channels: 128}
-  # Without a mask head, more positive RoIs cost nothing, and a short run learns its boxes sooner.
-  box_head: {type: standard, fcs: 2, fc_channels: 512, samples: 128, positive_fraction: 0.5}
+  box_head: {type: standard, fcs: 2, fc_channels: 512, samples: 128}
   mask_head: null
 
 augment:
