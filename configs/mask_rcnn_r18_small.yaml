@@ -17,6 +17,6 @@ augment:
 train:
   epochs: 10
   batch_size: 2
-  optimizer: {type: adamw, lr: 3e-4, weight_decay: 0.05}
+  optimizer: {type: adamw, lr: 3e-4, lr_batch_size: 2, weight_decay: 0.05}
   schedule: {type: cosine, warmup: 0.1}
   clip_norm: 5

@@ -1,5 +1,6 @@
 """The errors that detkit raises for faults in what it was given."""
 
+import signal
 import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -35,6 +36,26 @@ class KernelError(DetkitError):
 
 class RunError(DetkitError):
     """A run cannot start or go on: its folder, its device or its losses are at fault."""
+
+
+class Stopped(BaseException):
+    """A signal has ended a run. Nothing is at fault."""
+
+    by_all = False  # every process is stopping at this same point
+
+
+class Interrupted(Stopped, KeyboardInterrupt):
+    """By Ctrl-C."""
+
+
+class Terminated(SystemExit, Stopped):
+    """By SIGTERM."""
+
+
+def stopped_by(number: int, by_all: bool = False) -> Stopped:
+    error = Interrupted("Ctrl-C") if number == signal.SIGINT else Terminated(128 + number)
+    error.by_all = by_all
+    return error
 
 
 def suggest(name: str, valid: Iterable[str], most: int = 20) -> str:

@@ -83,7 +83,7 @@ def worker_growth(path: Path) -> tuple[float, float]:
     def work() -> None:
         start = memory("Private_Dirty", "smaps_rollup")
         for index in range(len(dataset)):
-            dataset[index]
+            dataset.sample(index)
         grown.value = memory("Private_Dirty", "smaps_rollup") - start
 
     (worker := context.Process(target=work)).start()

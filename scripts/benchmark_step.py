@@ -23,7 +23,8 @@ from detkit.cli.allocator import keep_freed_memory
 from detkit.config.load import gather
 from detkit.config.schema import Config
 from detkit.data.batches import TrainingBatches
-from detkit.data.preparation import prepare_files
+from detkit.data.padding import training_padding
+from detkit.data.preparation import TrainingData, check_training_data
 from detkit.engine.device import choose_device, choose_dtype, describe_device
 from detkit.engine.stepper import Stepper
 from detkit.structures.batch import Batch
@@ -53,12 +54,13 @@ def main() -> None:
 
 def prepare(config: Config, weights: Checkpoint | None, folder: Path, steps: int) -> None:
     """Save both models and the batches, so that neither side's memory peaks while it sets up."""
-    data = prepare_files(config)
-    model = initial_model(config, data.classes, weights)
+    splits = check_training_data(config)
+    model = initial_model(config, splits.classes, weights)
     torch.save(model, folder / "detkit")
     torch.save(peer.twin(model), folder / "torchvision")
-    few_shapes = choose_device(config.device).type == "cuda" or config.train.compile
-    batches = TrainingBatches(data.train, config, len(model.classes), steps, few_shapes)
+    pad = training_padding(config, on_gpu=choose_device(config.device).type == "cuda")
+    source, names = TrainingData.of(splits, config).train, [category.name for category in splits.classes]
+    batches = TrainingBatches(source, splits.order(config), config, names, pad=pad)
     for step in range(steps):
         torch.save(batches[step], folder / str(step))
 
@@ -116,7 +118,7 @@ def detkit_steps(model: Any, config: Config, device: torch.device) -> Callable[[
 
     def make_step(batch: Batch) -> Step:
         batch = batch.pin_memory() if device.type == "cuda" else batch
-        return lambda: stepper(batch.to(device), rate=0.0)
+        return lambda: stepper([batch.to(device)], rate=0.0)
 
     return make_step
 

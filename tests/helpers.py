@@ -1,6 +1,7 @@
 """Small datasets, batches and comparisons that many tests use."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,9 @@ import torch
 from PIL import Image
 
 import detkit
+from detkit.data.batches import TrainingBatches
+from detkit.data.preparation import TrainingData, check_training_data
+from detkit.evaluation.evaluator import Evaluator
 from detkit.models.layers import FrozenBatchNorm
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -48,6 +52,20 @@ def write_dataset(folder, document=None, file="train.json", images="images", see
     (folder / file).parent.mkdir(parents=True, exist_ok=True)
     (folder / file).write_text(json.dumps(document or coco()))
     return folder
+
+
+def prepare(config, own=None):
+    return TrainingData.of(check_training_data(config, own), config, own)
+
+
+def training_batches(data, config, parts=1):
+    names = [category.name for category in data.splits.classes]
+    return TrainingBatches(data.train, data.splits.order(config), config, names, parts)
+
+
+def rows_of(folder, timed=True):
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return rows if timed else [row | {"images_per_second": None, "data_wait": None} for row in rows]
 
 
 def findings(path, **options):
@@ -123,3 +141,14 @@ def match_as_sets(ours, theirs, box_tolerance=0.01, score_tolerance=1e-4):
     assert np.abs(scores - their_scores[partner]).max() <= score_tolerance
     assert len(set(partner)) == len(partner)
     return partner
+
+
+def script_scores(monkeypatch, *values):
+    """Make the next evaluations give these box APs."""
+    scores, evaluate = iter(values), Evaluator.__call__
+
+    def scripted(evaluator):
+        evaluation = evaluate(evaluator)
+        return replace(evaluation, metrics={"bbox": evaluation.metrics["bbox"] | {"AP": next(scores)}})
+
+    monkeypatch.setattr(Evaluator, "__call__", scripted)

@@ -3,16 +3,26 @@
 import argparse
 import io
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 from tqdm import tqdm
 
-from detkit.cli import check, convert, doctor, eval, import_, train
+from detkit.cli import check, convert, doctor, eval, import_, preview, replay, train
 from detkit.errors import DetkitError
 
-VERBS = {"train": train, "eval": eval, "check": check, "convert": convert, "import": import_, "doctor": doctor}
+VERBS = {
+    "train": train,
+    "eval": eval,
+    "check": check,
+    "convert": convert,
+    "preview": preview,
+    "import": import_,
+    "replay": replay,
+    "doctor": doctor,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not be in the terminal's encoding
     try:
-        with _messages_to_stderr():
+        with _messages_to_stderr(), redirect_stdout(io.StringIO() if _is_a_follower() else sys.stdout):
             return VERBS[name].run(options, parser)
     except (DetkitError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -40,9 +50,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _is_a_follower() -> bool:
+    """Under torchrun, the first process prints the results for all."""
+    return os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0"
+
+
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 

@@ -15,12 +15,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--data", metavar="PATH", action="append", help="a dataset folder or annotation file; repeat it to merge"
     )
     parser.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
+    parser.add_argument("--resume", action="store_true", help="go on with the run in --out, or extend it")
     add_overrides(parser, "train.epochs=20")
 
 
 def run(options: Namespace, parser: ArgumentParser) -> int:
     keep_freed_memory()
-    result = detkit.train(options.config, options.data, options.out, options.overrides)
+    result = detkit.train(options.config, options.data, options.out, options.overrides, resume=options.resume)
     if result.metrics:
         print(format_metrics(result.metrics), end="\n\n")
     print(f"best weights: {result.checkpoint}")

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from detkit.config.augment import AugmentConfig
 from detkit.config.model import ModelConfig
 from detkit.config.section import Contradiction, Fraction, Section, Text
 
@@ -39,6 +40,7 @@ class DataConfig(Section):
     crowds: Literal["ignore", "learn"] = "ignore"
     default_class: Text | None = None
     class_attribute: Text | None = None
+    repeat_threshold: Fraction = 0
     workers: NonNegativeInt | None = None
 
     @model_validator(mode="after")
@@ -56,25 +58,11 @@ class DataConfig(Section):
         return self
 
 
-class AugmentConfig(Section):
-    flip: Fraction = 0.5
-    scale_jitter: tuple[PositiveFloat, PositiveFloat] = (1, 1)
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if not self.scale_jitter[0] <= self.scale_jitter[1] <= 8:
-            raise Contradiction(
-                "scale_jitter is the lowest and the highest factor on the input size, at most 8",
-                ("scale_jitter",),
-                "write it like [0.8, 1.0]",
-            )
-        return self
-
-
 class OptimizerConfig(Section):
     type: Literal["sgd", "adamw"] = "adamw"
     lr: PositiveFloat = 1e-4
     lr_batch_size: PositiveInt | None = None
+    backbone_factor: NonNegativeFloat = 1
     weight_decay: NonNegativeFloat = 0.05
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
 
@@ -117,20 +105,36 @@ class TrainConfig(Section):
     epochs: PositiveFloat | None = 12
     max_steps: PositiveInt | None = None
     batch_size: PositiveInt = 2
+    accumulate: PositiveInt = 1
     seed: NonNegativeInt = 0
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool = False
+    gradient_checkpointing: bool = False
+    sync_bn: bool = False
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     clip_norm: PositiveFloat | None = None
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     eval_every: PositiveFloat = 1
+    patience: PositiveInt | None = None
+    save_every_minutes: PositiveFloat = 10
     log_every: PositiveInt = 10
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.epochs is None and self.max_steps is None:
             raise Contradiction("the run has no length", ("epochs", "max_steps"), "set one of them")
+        if self.batch_size % self.accumulate:
+            raise Contradiction(
+                f"a step's {self.batch_size} images cannot be dealt into {self.accumulate} equal micro-batches",
+                ("batch_size", "accumulate"),
+                "batch_size counts all the images of a step, so make it a multiple of accumulate",
+            )
         return self
+
+
+class InferenceConfig(Section):
+    batch_size: PositiveInt | None = None
 
 
 class Config(Section):
@@ -141,6 +145,7 @@ class Config(Section):
     augment: AugmentConfig = AugmentConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
+    inference: InferenceConfig = InferenceConfig()
 
     @model_validator(mode="before")
     @classmethod

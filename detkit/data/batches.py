@@ -1,60 +1,72 @@
 """A run's batches as sequences: each is a pure function of its position, whichever process makes it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from detkit.config.model import InputConfig
 from detkit.config.schema import Config
+from detkit.data.augmentation import Augmentation
 from detkit.data.collate import collate
 from detkit.data.dataset import Source
-from detkit.data.padding import padded, padded_to_few_shapes
-from detkit.data.sampler import epoch_batches, equal_size_batches, steps_per_epoch
-from detkit.data.transforms import augment, resize, resized_size
+from detkit.data.padding import padded
+from detkit.data.sampler import Order, equal_size_batches
+from detkit.data.transforms import resize, resized_size
 from detkit.structures.batch import Batch
 from detkit.structures.instances import Sample
+from detkit.structures.masks import Size
 
 
 class TrainingBatches:
-    def __init__(self, dataset: Source, config: Config, classes: int, steps: int, few_shapes: bool = False) -> None:
-        self.dataset, self.config, self.classes, self.steps = dataset, config, classes, steps
-        self._pad = partial(padded_to_few_shapes, config=config.model.input) if few_shapes else padded
-        self._epoch: tuple[int, np.ndarray] | None = None
+    """A step's images are dealt into `parts` micro-batches. Part p of step s, from 0, is at `s * parts + p`."""
 
-    def __len__(self) -> int:
-        return self.steps
+    def __init__(
+        self,
+        source: Source,
+        order: Order,
+        config: Config,
+        classes: Sequence[str],
+        parts: int = 1,
+        pad: Callable[[Size], Size] = padded,
+    ) -> None:
+        self.source, self.order, self.classes, self.parts, self._pad = source, order, classes, parts, pad
+        self._augment = Augmentation(config.augment, config.model.input, classes)
+        self._seed, self._wants_masks = config.train.seed, config.model.mask_head is not None
 
-    def __getitem__(self, step: int) -> Batch:
-        config = self.config
-        random = np.random.default_rng([config.train.seed, step, 1])
-        samples = [self._sample(index) for index in self._indices(step)]
-        samples = [augment(sample, config.model.input, config.augment, random) for sample in samples]
-        return collate(samples, self.classes, int(random.integers(2**32)), self._pad)
+    def __getitem__(self, position: int) -> Batch:
+        samples, seed = self.samples(position)
+        return collate(samples, len(self.classes), seed, self._pad)
 
-    def _indices(self, step: int) -> list[int]:
-        train = self.config.train
-        epoch, position = divmod(step, steps_per_epoch(len(self.dataset), train.batch_size))
-        if self._epoch is None or self._epoch[0] != epoch:
-            self._epoch = epoch, epoch_batches(self.dataset.sizes, train.batch_size, train.seed, epoch)
-        return self._epoch[1][position].tolist()
+    def samples(self, position: int) -> tuple[list[Sample], int]:
+        """A micro-batch's augmented samples, and the seed for its anchors and RoIs."""
+        step, part = divmod(position, self.parts)
+        random = np.random.default_rng([self._seed, step, 1 + part])
+        indices = self.order[step].reshape(self.parts, -1)[part].tolist()
+        samples = [self.source.sample(index, (self._seed, position, slot)) for slot, index in enumerate(indices)]
+        samples = [self._augment(_as_needed(sample, self._wants_masks), random) for sample in samples]
+        return samples, int(random.integers(2**32))
 
-    def _sample(self, index: int) -> Sample:
-        sample = self.dataset[index]
-        if self.config.model.mask_head:
-            return sample
-        no_masks = np.full(len(sample.instances), None)
-        return replace(sample, instances=replace(sample.instances, masks=no_masks))
+    def positions(self, steps: range, rank: int = 0, processes: int = 1) -> np.ndarray:
+        """The micro-batches that one process makes in these steps, [steps, its parts]."""
+        own = np.arange(self.parts).reshape(processes, -1)[rank]
+        return np.arange(steps.start, steps.stop)[:, None] * self.parts + own
 
 
 class EvaluationBatches:
-    def __init__(self, dataset: Source, input: InputConfig, batch_size: int) -> None:
-        self.dataset, self.input = dataset, input
-        sizes = [padded(resized_size((height, width), input)) for height, width in dataset.sizes.tolist()]
+    def __init__(self, source: Source, input: InputConfig, batch_size: int, classes: int, masks: bool) -> None:
+        self.source, self._input, self._classes, self._wants_masks = source, input, classes, masks
+        sizes = [padded(resized_size((height, width), input)) for height, width in source.sizes.tolist()]
         self.indices = equal_size_batches(sizes, batch_size)
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, position: int) -> Batch:
-        return collate([resize(self.dataset[index], self.input) for index in self.indices[position]], classes=0)
+        samples = [_as_needed(self.source.sample(index), self._wants_masks) for index in self.indices[position]]
+        return collate([resize(sample, self._input) for sample in samples], self._classes)
+
+
+def _as_needed(sample: Sample, masks: bool) -> Sample:
+    no_masks = np.full(len(sample.instances), None)
+    return sample if masks else replace(sample, instances=replace(sample.instances, masks=no_masks))

@@ -21,16 +21,17 @@ class Source(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Sample: ...
+    def sample(self, index: int, seed: Sequence[int] = ()) -> Sample:
+        """`seed` is for a source that has random transforms of its own."""
 
 
 class Dataset:
     """Nothing but flat arrays. Reading Python objects would write to their reference counts, and every forked
     worker would end up with its own copy."""
 
-    def __init__(self, annotations: Annotations, classes: Sequence[Category] | None, input: InputConfig) -> None:
-        """Labels are positions in `classes`. Without classes, only the images are kept."""
-        images, labels = annotations.images, annotations.labels([category.name for category in classes or ()])
+    def __init__(self, annotations: Annotations, classes: Sequence[Category], input: InputConfig) -> None:
+        """Labels are positions in `classes`. Objects of other classes are left out."""
+        images, labels = annotations.images, annotations.labels([category.name for category in classes])
         objects = replace(annotations.objects, category=labels)[labels >= 0]
         ids = objects.ids if objects.ids.dtype != object else objects.ids.astype("U40")
         self._objects = replace(objects, ids=ids)[np.argsort(objects.image, kind="stable")]
@@ -42,7 +43,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __getitem__(self, index: int) -> Sample:
+    def sample(self, index: int, seed: Sequence[int] = ()) -> Sample:
         path, own = Path(os.fsdecode(self._paths[index])), self._objects[slice(*self._object_starts[index : index + 2])]
         masks = (None if crowd else self._masks[row] for row, crowd in zip(own.mask, own.crowd, strict=True))
         instances = Instances.of(own.corners, own.category, own.crowd, masks, own.ids.tolist())

@@ -100,7 +100,10 @@ WARNINGS = {
         "an image has more objects than the detections that are kept and scored, so AP cannot reach 100",
         "raise model.box_head.max_detections, or cut such images into tiles",
     ),
-    "left_right_classes": ("classes differ by left and right, which flipping swaps", "set augment.flip=0"),
+    "left_right_classes": (
+        "classes differ by left and right, which flipping swaps",
+        "pair them in augment.swap_classes, or set augment.flip=0",
+    ),
     "class_not_in_val": (
         "a class has no validation objects, so its mistakes do not lower AP",
         "move some of its images to the validation split",

@@ -61,7 +61,7 @@ class Inspection:
             if name not in self.class_keys:
                 self.findings.add("unknown_class_rule", f"{name!r}: {suggest(name, sorted(self.class_keys))}")
         if train := self.repaired.get("train"):
-            splits.check_training_classes(train, self.config.augment.flip > 0, self.findings)
+            splits.check_training_classes(train, self.config.augment, self.findings)
             if val := self.repaired.get("val"):
                 splits.check_validation_classes(train, val, self.findings)
             for split, held_out in self.repaired.items():

@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from detkit.config.model import InputConfig
 from detkit.data.annotations import Annotations, ImageEntry
+from detkit.data.dataset import Source
 from detkit.data.formats.builder import Builder, Entry
 from detkit.data.images import pixels_of
 from detkit.data.inspection import Inspection
@@ -25,7 +26,23 @@ from detkit.structures.instances import Instances, Sample
 MOST_LABELS = 100_000  # without names, any label up to this is a class
 
 
-def class_names(dataset: object, given: Sequence[str] | None) -> list[str] | None:
+class OwnDatasets:
+    def __init__(self, train: Any, val: Any, classes: Sequence[str] | None) -> None:
+        self._datasets, self._names = {"train": train, "val": val}, _class_names(train, classes)
+
+    def read_into(self, inspection: Inspection) -> None:
+        for split, dataset in self._datasets.items():
+            if dataset is not None:
+                _read_dataset(dataset, split, self._names, inspection)
+
+    def source(
+        self, split: str, annotations: Annotations, classes: Sequence[Category], input: InputConfig, is_scored: bool
+    ) -> Source:
+        """The images of `annotations`, which were read in `split`."""
+        return _OwnSource(self._datasets[split], self._names, annotations, classes, input, is_scored)
+
+
+def _class_names(dataset: object, given: Sequence[str] | None) -> list[str] | None:
     """The names of the labels from 1 on: the given ones, or else the dataset's `classes`."""
     names = getattr(dataset, "classes", None) if given is None else given
     if names is None:
@@ -35,7 +52,7 @@ def class_names(dataset: object, given: Sequence[str] | None) -> list[str] | Non
     return list(names[1:] if names and is_background(names[0]) else names)
 
 
-def read_dataset(dataset: Any, split: str, names: list[str] | None, inspection: Inspection) -> None:
+def _read_dataset(dataset: Any, split: str, names: list[str] | None, inspection: Inspection) -> None:
     """Fetch every item once, and add them to the inspection as a split."""
     where = Path(f"the {split} {type(dataset).__name__}")
     if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
@@ -54,7 +71,7 @@ def read_dataset(dataset: Any, split: str, names: list[str] | None, inspection: 
     inspection.add(split, builder.finish())
 
 
-class OwnSource:
+class _OwnSource:
     """Fetches each item anew, so that the dataset's own random transforms work; and so checks it anew."""
 
     def __init__(
@@ -62,22 +79,23 @@ class OwnSource:
         dataset: Any,
         names: list[str] | None,
         annotations: Annotations,
-        classes: Sequence[Category] | None,
+        classes: Sequence[Category],
         input: InputConfig,
+        is_scored: bool,
     ) -> None:
         self._dataset, self._names, self._input = dataset, names, input
         self._indices = np.array([image.id for image in annotations.images])
-        positions = {category.name: label for label, category in enumerate(classes or ())}
+        positions = {category.name: label for label, category in enumerate(classes)}
         self._labels = {id: positions[name] for id, name in annotations.categories.items() if name in positions}
-        self._is_scored, self._digests = classes is None, np.array([image.digest for image in annotations.images])
+        self._is_scored, self._digests = is_scored, np.array([image.digest for image in annotations.images])
         self.sizes = np.array([image.size for image in annotations.images], np.int64)
 
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, index: int) -> Sample:
+    def sample(self, index: int, seed: Sequence[int] = ()) -> Sample:
         item = int(self._indices[index])
-        with _repeatable(item) if self._is_scored else nullcontext():
+        with _repeatable(int(np.random.SeedSequence(seed).generate_state(1)[0]) if seed else item):
             sample = _fetch(self._dataset, item, self._names, self._input)
         if self._is_scored and _digest(sample) != self._digests[index]:
             fix = "give `val` a Dataset without random transforms"
@@ -106,7 +124,8 @@ def _fetch(dataset: Any, index: int, names: list[str] | None, input: InputConfig
 
 @contextmanager
 def _repeatable(seed: int) -> Iterator[None]:
-    """Random transforms draw from the global generators. An item that is scored must come out as it was checked."""
+    """Random transforms draw from the global generators. A scored item must come out as it was checked, and a
+    training item as it would in an unbroken run."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
         set_seed(seed)

@@ -1,9 +1,21 @@
 """The size that a batch's images are padded to."""
 
+from collections.abc import Callable
+from functools import partial
+
 from detkit.config.model import InputConfig
+from detkit.config.schema import Config
 from detkit.structures.masks import Size
 
 PAD_TO = 32  # the backbone's coarsest stride
+
+
+def training_padding(config: Config, on_gpu: bool) -> Callable[[Size], Size]:
+    if not on_gpu and not config.train.compile:
+        return padded
+    if config.augment.crop:
+        return partial(_padded_to_crop, crop=config.augment.crop)
+    return partial(padded_to_few_shapes, config=config.model.input)
 
 
 def padded(size: Size) -> Size:
@@ -23,6 +35,11 @@ def padded_to_few_shapes(size: Size, config: InputConfig) -> Size:
         return anchor - (anchor - side) // step * step
 
     return rung(size[0]), rung(size[1])
+
+
+def _padded_to_crop(size: Size, crop: Size) -> Size:
+    is_turned = size[0] > crop[0] or size[1] > crop[1]
+    return padded((max(crop), max(crop)) if is_turned else crop)
 
 
 def _round_up(side: int) -> int:

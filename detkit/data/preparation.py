@@ -1,53 +1,80 @@
 """From a config, or from the user's own Datasets, to checked splits that are ready to load."""
 
+from __future__ import annotations
+
 import logging
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.dataset import Dataset, Source
+from detkit.data.fingerprint import Fingerprint
 from detkit.data.holdout import choose_held_out
 from detkit.data.inspection import Inspection
-from detkit.data.own_dataset import OwnSource, class_names, read_dataset
+from detkit.data.own_dataset import OwnDatasets
+from detkit.data.sampler import Order, repeat_factors
 from detkit.data.sources import training_labels, validation_labels
 from detkit.errors import DataError, abridge
 from detkit.structures.category import Category
 
 log = logging.getLogger(__name__)
-# From the split that some images were read in, their annotations, and the classes to label them by: None for
-# images that will be scored.
-MakeSource = Callable[[str, Annotations, Sequence[Category] | None], Source]
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The checked labels. Without a validation split, `val` and `truth` are a training image to rehearse on."""
+
+    train: Annotations
+    val: Annotations  # repaired, for the validation loss
+    truth: Annotations  # the same as written, for scoring
+    classes: list[Category]
+    has_val: bool
+    is_held_out: bool  # detkit chose the validation split
+    dropped: list[str]
+    fingerprints: dict[str, Fingerprint]
+
+    def order(self, config: Config) -> Order:
+        threshold, sizes = config.data.repeat_threshold, np.array([image.size for image in self.train.images])
+        repeats = repeat_factors(self.train, threshold) if threshold else None
+        return Order(sizes, config.train.batch_size, config.train.seed, repeats)
 
 
 @dataclass(frozen=True)
 class TrainingData:
+    splits: Splits
     train: Source
-    classes: list[Category]
-    truth: Annotations  # the validation split, or without one a training image to rehearse on
-    val: Source  # its images
-    has_val: bool
-    is_held_out: bool  # detkit chose the validation split
-    dropped: list[str]
+    val: Source
+
+    @classmethod
+    def of(cls, splits: Splits, config: Config, own: OwnDatasets | None = None) -> TrainingData:
+        classes, input = splits.classes, config.model.input
+        if own is None:
+            return cls(splits, Dataset(splits.train, classes, input), Dataset(splits.val, classes, input))
+        home = "val" if splits.has_val and not splits.is_held_out else "train"
+        val = own.source(home, splits.val, classes, input, is_scored=splits.has_val)
+        return cls(splits, own.source("train", splits.train, classes, input, is_scored=False), val)
 
 
-def prepare_files(config: Config) -> TrainingData:
+def check_training_data(config: Config, own: OwnDatasets | None = None) -> Splits:
     inspection = Inspection(config)
-    inspection.read(training_labels(config.data, inspection.findings))
-    return _prepare(inspection, lambda _, annotations, classes: Dataset(annotations, classes, config.model.input))
-
-
-def prepare_datasets(config: Config, train: Any, val: Any, classes: Sequence[str] | None) -> TrainingData:
-    inspection, datasets, names = Inspection(config), {"train": train, "val": val}, class_names(train, classes)
-    for split, dataset in datasets.items():
-        if dataset is not None:
-            read_dataset(dataset, split, names, inspection)
-
-    def source(split: str, annotations: Annotations, classes: Sequence[Category] | None) -> Source:
-        return OwnSource(datasets[split], names, annotations, classes, config.model.input)
-
-    return _prepare(inspection, source)
+    if own:
+        own.read_into(inspection)
+    else:
+        inspection.read(training_labels(config.data, inspection.findings))
+    is_held_out = "val" not in inspection.written and _hold_out(inspection)
+    inspection.compare()
+    inspection.accept()
+    train, val, truth = inspection.repaired["train"], inspection.repaired.get("val"), inspection.written.get("val")
+    if config.model.mask_head and not train.has_masks():
+        fix = "use a faster_rcnn config, or set model.mask_head=null"
+        raise DataError("the model has a mask head, but no object has a mask", train.path, fix)
+    _describe(train, val)
+    first = train.with_images(np.arange(len(train.images)) == 0)
+    prints = {split: Fingerprint.of(annotations) for split, annotations in inspection.repaired.items()}
+    dropped = inspection.findings.dropped
+    return Splits(train, val or first, truth or first, train.classes(), bool(val), is_held_out, dropped, prints)
 
 
 def read_truth(config: Config, labels_only: bool = False, was_trained_on: bool = False) -> Annotations:
@@ -56,32 +83,22 @@ def read_truth(config: Config, labels_only: bool = False, was_trained_on: bool =
     labels = training_labels(data, inspection.findings) if was_trained_on and not data.val else {}
     if "train" in labels and "val" not in labels and data.val_fraction:
         inspection.read(labels)
-        _hold_out(inspection)
+        is_held_out = _hold_out(inspection)
         inspection.accept()
-        return inspection.written.get("val") or inspection.written["train"]
+        if not is_held_out:
+            log.warning("no image could be held out, so the training images are scored, which flatters the model")
+        return inspection.written["val" if is_held_out else "train"]
     inspection.read({"val": labels.get("val") or validation_labels(data.val or data.train, data, inspection.findings)})
     inspection.accept()
     return inspection.written["val"]
 
 
-def _prepare(inspection: Inspection, make_source: MakeSource) -> TrainingData:
-    is_held_out = "val" not in inspection.written and _hold_out(inspection)
-    inspection.compare()
-    inspection.accept()
-    train, val = inspection.repaired["train"], inspection.written.get("val")
-    if inspection.config.model.mask_head and not train.has_masks():
-        fix = "use a faster_rcnn config, or set model.mask_head=null"
-        raise DataError("the model has a mask head, but no object has a mask", train.path, fix)
-    classes = train.classes()
-    counts = len(train.images), len(train.objects), len(val.images) if val else 0
+def _describe(train: Annotations, val: Annotations | None) -> None:
+    classes, counts = train.classes(), (len(train.images), len(train.objects), len(val.images) if val else 0)
     log.info("data: %d training images with %d objects, %d validation images", *counts)
     log.info("classes (%d): %s", len(classes), abridge((category.name for category in classes), 10))
     if val is None:
         log.warning("there is no validation split (data.val), so nothing is scored and the last weights are best")
-    truth = val or train.with_images([index == 0 for index in range(len(train.images))])
-    images = make_source("train" if is_held_out else "val", val, None) if val else make_source("train", truth, ())
-    dropped = inspection.findings.dropped
-    return TrainingData(make_source("train", train, classes), classes, truth, images, bool(val), is_held_out, dropped)
 
 
 def _hold_out(inspection: Inspection) -> bool:

@@ -1,4 +1,4 @@
-"""Resizing and augmenting a sample, image and objects together."""
+"""Resizing, cropping, mirroring and turning a sample, image and objects together."""
 
 from dataclasses import replace
 
@@ -7,36 +7,47 @@ import numpy as np
 from PIL import Image
 
 from detkit.config.model import InputConfig
-from detkit.config.schema import AugmentConfig
-from detkit.structures.instances import Sample
-from detkit.structures.masks import Size
+from detkit.structures.instances import Instances, Sample
+from detkit.structures.masks import Bitmap, Size, Window
 
-
-def augment(sample: Sample, input: InputConfig, config: AugmentConfig, random: np.random.Generator) -> Sample:
-    sample = resize(sample, input, random.uniform(*config.scale_jitter))
-    return flip(sample) if random.random() < config.flip else sample
+MIN_CUT_SIDE = 1.0  # a thinner sliver of an object is dropped
 
 
 def resized_size(size: Size, config: InputConfig, jitter: float = 1.0) -> Size:
-    """The size at which the short side is as configured, or else the long side is at its limit."""
-    scale = jitter * min(config.short_side / min(size), config.max_side / max(size))
+    return scaled_size(size, jitter * input_scale(size, config), config)
+
+
+def input_scale(size: tuple[float, float], config: InputConfig) -> float:
+    """The factor at which the short side is as configured, or else the long side is at its limit."""
+    return min(config.short_side / min(size), config.max_side / max(size))
+
+
+def scaled_size(size: Size, scale: float, config: InputConfig) -> Size:
     rounding = 0.0 if config.resize == "torchvision" else 0.5
     return max(1, int(size[0] * scale + rounding)), max(1, int(size[1] * scale + rounding))
 
 
-def resize(sample: Sample, config: InputConfig, jitter: float = 1.0) -> Sample:
+def resize(sample: Sample, config: InputConfig) -> Sample:
     """Scale a sample to the model's input size. Its masks become box-local bitmaps."""
-    size, instances = sample.size, sample.instances
-    height, width = new_size = resized_size(size, config, jitter)
-    if new_size == size:
-        image = sample.image
-    elif config.resize == "torchvision":
-        image = cv2.resize(sample.image, (width, height), interpolation=cv2.INTER_LINEAR)  # no antialiasing
-    else:
-        image = np.asarray(Image.fromarray(sample.image).resize((width, height), Image.Resampling.BILINEAR))
-    boxes = instances.boxes * np.tile([width / size[1], height / size[0]], 2)
-    masks = np.fromiter((mask and mask.rasterise(size, new_size) for mask in instances.masks), dtype=object)
-    return Sample(sample.name, image, replace(instances, boxes=boxes.astype(np.float32), masks=masks))
+    size = resized_size(sample.size, config)
+    return view(sample, size, Window(0, 0, size[1], size[0]), config)
+
+
+def view(sample: Sample, size: Size, window: Window, config: InputConfig, min_visible: float = 0.0) -> Sample:
+    """The part `window` of a sample that is scaled to `size`. The rest is never computed.
+
+    An object of which less than `min_visible` is left becomes a region to ignore: it is no background either.
+    """
+    old, instances = sample.size, sample.instances
+    boxes = (instances.boxes * np.tile([size[1] / old[1], size[0] / old[0]], 2)).astype(np.float32)
+    instances = replace(instances, boxes=boxes)
+    if window.size != size:
+        instances = instances[(boxes[:, :2] < window[2:]).all(1) & (boxes[:, 2:] > window[:2]).all(1)]
+    masks = np.fromiter((mask and mask.rasterise(old, size) for mask in instances.masks), dtype=object)
+    instances = replace(instances, masks=masks)
+    if window.size != size:
+        instances = _cut(instances, window, min_visible)
+    return Sample(sample.name, _scaled_pixels(sample.image, size, window, config), instances)
 
 
 def flip(sample: Sample) -> Sample:
@@ -46,3 +57,51 @@ def flip(sample: Sample) -> Sample:
     boxes = np.stack([width - x1, y0, width - x0, y1], axis=1)
     masks = np.fromiter((mask and mask.flipped(width) for mask in instances.masks), dtype=object)
     return Sample(sample.name, cv2.flip(sample.image, 1), replace(instances, boxes=boxes, masks=masks))
+
+
+def transpose(sample: Sample) -> Sample:
+    """Swap a resized sample's x and y."""
+    instances = sample.instances
+    masks = np.fromiter((mask and mask.transposed() for mask in instances.masks), dtype=object)
+    instances = replace(instances, boxes=instances.boxes[:, [1, 0, 3, 2]], masks=masks)
+    return Sample(sample.name, cv2.transpose(sample.image), instances)
+
+
+def vertical_flip(sample: Sample) -> Sample:
+    return transpose(flip(transpose(sample)))
+
+
+def quarter_turn(sample: Sample) -> Sample:
+    """Clockwise."""
+    return flip(transpose(sample))
+
+
+def _scaled_pixels(image: np.ndarray, size: Size, window: Window, config: InputConfig) -> np.ndarray:
+    if size != image.shape[:2] and config.resize == "pillow":
+        height, width = image.shape[:2]
+        x0, y0, x1, y1 = window
+        source = x0 * width / size[1], y0 * height / size[0], x1 * width / size[1], y1 * height / size[0]
+        return np.asarray(Image.fromarray(image).resize(window.size[::-1], Image.Resampling.BILINEAR, source))
+    if size != image.shape[:2]:
+        image = cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)  # no antialiasing
+    return image[window.y0 : window.y1, window.x0 : window.x1]
+
+
+def _cut(instances: Instances, window: Window, min_visible: float) -> Instances:
+    """The objects in a window's own pixels. A cut box shrinks to what is left of its mask."""
+    whole = instances.boxes - np.array(window[:2] * 2, np.float32)
+    boxes = whole.clip(0, np.array(window.size[::-1] * 2, np.float32))
+    is_cut, visible = (boxes != whole).any(1), _area(boxes) / _area(whole)
+    masks = np.fromiter((mask and mask.within(window) for mask in instances.masks), dtype=object)
+    for row in np.flatnonzero(is_cut):
+        before: Bitmap | None = instances.masks[row]
+        if before is not None and (area := before.area()):
+            visible[row], extent = masks[row].area() / area, masks[row].extent()
+            boxes[row] = np.r_[np.maximum(boxes[row, :2], extent[:2]), np.minimum(boxes[row, 2:], extent[2:])]
+    is_left = (boxes[:, 2:] - boxes[:, :2] >= MIN_CUT_SIDE).all(1) & (visible > 0)
+    crowd = instances.crowd | (visible < min_visible)
+    return replace(instances, boxes=boxes, crowd=crowd, masks=masks)[is_left | ~is_cut]
+
+
+def _area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2:] - boxes[:, :2]).prod(1)

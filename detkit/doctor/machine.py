@@ -6,11 +6,10 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module, metadata
-from pathlib import Path
 
 from detkit.doctor.verdict import Verdict, attempt
 from detkit.errors import DetkitError
-from detkit.files import cache_folder
+from detkit.files import SHARED_MEMORY, cache_folder
 
 REINSTALL_TORCH = "pip install --force-reinstall torch torchvision, in one command, so that their builds match"
 # module: the package that pip knows it by
@@ -32,7 +31,7 @@ FIXES = {
     "torchvision": REINSTALL_TORCH,
     "cv2": "pip uninstall opencv-python, which needs libGL; then pip install --force-reinstall opencv-python-headless",
 }
-SHARED_MEMORY, ENOUGH_SHARED_MEMORY = Path("/dev/shm"), 2 << 30
+ENOUGH_SHARED_MEMORY = 2 << 30
 
 
 def check_packages() -> Iterator[Verdict]:

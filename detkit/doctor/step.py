@@ -42,7 +42,8 @@ def _step(
     model = initial_model(config, [Category(1, "box")], None).to(device)
     stepper = Stepper(model, config.train, dtype)
     stepper.loss_scale.value.fill_(1)  # a float16 run may overflow at its first step, which is no fault
-    figures = {name: float(value) for name, value in stepper(batch.to(device), rate=1e-3).items()}
+    figures = {name: float(value) for name, value in stepper([batch.to(device)], rate=1e-3).items()}
+    del figures["overflow"]
     if figures.pop("skipped") or not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise DetkitError(f"in {dtype} on {device}, the step is not finite: {figures}")
     return figures

@@ -2,15 +2,23 @@
 
 import torch
 
+from detkit.distributed.world import World
 from detkit.errors import RunError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, world: World | None = None) -> torch.device:
+    """Under torchrun, each process of a machine takes the GPU of its local rank."""
+    world = world or World()
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    index, count = int(name.partition(":")[2] or world.local_rank), torch.cuda.device_count()
+    if world.local_size > 1 and (":" in name or 0 < count < world.local_size):
+        what = (
+            f"{world.local_size} processes need a GPU each, and device={name} gives them {1 if ':' in name else count}"
+        )
+        raise RunError(what, "device", "set device=auto, and --nproc-per-node to the number of GPUs")
     if index >= count or not torch.cuda.is_available():
         cause = f"sees {count} GPUs" if torch.version.cuda or torch.version.hip else "was built without CUDA"
         fix = "set device=auto, or check nvidia-smi and CUDA_VISIBLE_DEVICES"

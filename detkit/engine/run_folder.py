@@ -1,76 +1,101 @@
-"""The folder that a run writes to."""
+"""Chooses the folder that a run writes to, and keeps other runs out of it."""
 
-import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from filelock import FileLock, Timeout
 
-from detkit.config.load import dump_config
-from detkit.config.schema import Config
-from detkit.data.preparation import TrainingData
-from detkit.data.write_coco import write_coco
+from detkit.distributed.launch import Launch
 from detkit.errors import RunError
-from detkit.evaluation.metrics import Metrics
-from detkit.files import atomic_write
-from detkit.models.detector import Detector
-from detkit.weights.file import Checkpoint, write_checkpoint
+from detkit.files import write_text
 
+RUNS = Path("runs")
 RUN_FILES = ("config.yaml", "metrics.jsonl", "metrics.json", "best.safetensors", "last.safetensors")
+LOCK, LAUNCHES = ".lock", ".launches"
+LOCK_SECONDS = 2  # a killed run's loader workers hold its lock for a moment
 
 
-def choose_folder(out: str | Path | None, name: str) -> Path:
-    """`out`, unless a run is already there; without it, the first free one of runs/NAME, runs/NAME-2, ..."""
-    if out is None:
-        paths = (Path("runs") / (name if number == 1 else f"{name}-{number}") for number in count(1))
-        return next(path for path in paths if not path.exists())
-    path = Path(out).expanduser()
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    resumes: bool
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    def state(self, step: int) -> Path:
+        return self.path / "resume" / f"step-{step:07}.safetensors"
+
+    def states(self) -> list[Path]:
+        """Newest first."""
+        paths = [path for path in self.path.glob("resume/step-*.safetensors") if path.stem[5:].isdecimal()]
+        return sorted(paths, key=lambda path: int(path.stem[5:]), reverse=True)
+
+
+@contextmanager
+def claim_folder(
+    out: str | Path | None, name: str | None, resume: bool, launches: Sequence[Launch]
+) -> Iterator[RunFolder]:
+    """`out`; or else a new one of runs/NAME, runs/NAME-2, ...; or, to resume, the latest of those."""
+    path, resume = _choose(out, name, resume, launches)
     if path.is_file():
         raise RunError("the run folder is a file", path, "choose another --out")
-    if taken := [file for file in RUN_FILES if (path / file).exists()]:
-        raise RunError(f"this would overwrite an earlier run's {taken[-1]}", path, "choose another --out")
-    return path
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        with _locked(path):
+            if not resume and (taken := [file for file in (*RUN_FILES, "resume") if (path / file).exists()]):
+                fix = "choose another --out, or add --resume to go on with that run"
+                raise RunError(f"this would overwrite an earlier run's {taken[0]}", path, fix)
+            write_text(path / LAUNCHES, "\n".join({launch.id for launch in launches}))
+            for leftover in path.rglob(".*.part"):
+                leftover.unlink()
+            yield RunFolder(path, resume)
+    finally:
+        _remove_if_unused(made)
 
 
-class RunFolder:
-    def __init__(self, path: Path, config: Config) -> None:
-        self.path, self.config = path, config
-        self._write("config.yaml", dump_config(config))
-        self._tensorboard = SummaryWriter(str(path))
+def _choose(out: str | Path | None, name: str | None, resume: bool, launches: Sequence[Launch]) -> tuple[Path, bool]:
+    earlier = [Path(out).expanduser()] if out else [config.parent for config in RUNS.glob("*/config.yaml")]
+    if any(launch.has_restarted for launch in launches):
+        # Only into this launch's own run: the first attempt may have failed because the folder was another's.
+        for path in earlier:
+            if (path / LAUNCHES).is_file() and {one.id for one in launches} & set(
+                (path / LAUNCHES).read_text().split()
+            ):
+                return path, True
+    if out:
+        return earlier[0], resume
+    named = [path for path in earlier if name is None or name in (path.name, path.name.rstrip("0123456789")[:-1])]
+    if resume and named:
+        return max(named, key=lambda path: (path / "config.yaml").stat().st_mtime), True
+    paths = (RUNS / f"{name or 'train'}{f'-{number}' if number > 1 else ''}" for number in count(1))
+    return next(path for path in paths if not path.exists()), resume
 
-    def record_data(self, data: TrainingData) -> None:
-        """What was decided about the data: the records that were dropped, and the images that were held out."""
-        if data.dropped:
-            self._write("dropped.txt", "".join(f"{line}\n" for line in data.dropped))
-        if data.is_held_out:
-            names = [str(image.path.absolute()) if image.path else image.file_name for image in data.truth.images]
-            write_coco(data.truth, names, self.path / "held_out.json")
 
-    def log(self, step: int, figures: dict[str, Any], metrics: Metrics) -> None:
-        """One row of metrics.jsonl, and the same to TensorBoard. Scores get keys like `bbox/AP`."""
-        scores = {f"{kind}/{name}": value for kind, row in metrics.items() for name, value in row.items()}
-        scores = {name: value for name, value in scores.items() if not name.endswith("/per_class")}
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **figures, **scores}) + "\n")
-        for name, value in ({f"train/{name}": value for name, value in figures.items()} | scores).items():
-            if value is not None:
-                self._tensorboard.add_scalar(name, value, step)
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The system frees the lock when its process dies, so it is never stale."""
+    lock = FileLock(path / LOCK, timeout=LOCK_SECONDS)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise RunError("another run is writing to this folder", path, "stop it, or choose another --out") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
-    def save_last(self, model: Detector) -> None:
-        self._save(model, "last")
 
-    def save_best(self, model: Detector, metrics: Metrics) -> None:
-        self._save(model, "best")
-        self._write("metrics.json", json.dumps(metrics, indent=2, ensure_ascii=False) + "\n")
-
-    def close(self) -> None:
-        self._tensorboard.close()
-
-    def _save(self, model: Detector, name: str) -> None:
-        checkpoint = Checkpoint(model.state_dict(), self.config, model.classes)
-        write_checkpoint(checkpoint, self.path / f"{name}.safetensors")
-
-    def _write(self, name: str, text: str) -> None:
-        with atomic_write(self.path / name) as temporary:
-            temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+def _remove_if_unused(made: list[Path]) -> None:
+    """A run that was refused leaves no folder behind."""
+    with suppress(OSError):
+        if made and {entry.name for entry in made[0].iterdir()} <= {LOCK, LAUNCHES}:
+            for name in (LOCK, LAUNCHES):
+                (made[0] / name).unlink(missing_ok=True)
+            for folder in made:
+                folder.rmdir()

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from detkit.config.schema import TrainConfig
-from detkit.data.sampler import steps_per_epoch
+from detkit.engine.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -14,12 +14,12 @@ class Schedule:
     config: TrainConfig
     epoch_steps: int
     steps: int
+    extended_at: int = 0  # the step at which the run had finished, before it was made longer
 
     @classmethod
-    def of(cls, config: TrainConfig, images: int) -> Schedule:
-        epoch_steps = steps_per_epoch(images, config.batch_size)
+    def of(cls, config: TrainConfig, epoch_steps: int, extended_at: int = 0) -> Schedule:
         limits = [config.max_steps, config.epochs and max(1, round(config.epochs * epoch_steps))]
-        return cls(config, epoch_steps, int(min(limit for limit in limits if limit)))
+        return cls(config, epoch_steps, int(min(limit for limit in limits if limit)), extended_at)
 
     @property
     def peak_rate(self) -> float:
@@ -37,7 +37,13 @@ class Schedule:
         return [round(fraction * self.steps) for fraction in self.config.schedule.milestones]
 
     def rate(self, step: int) -> float:
-        """The learning rate of a step, counted from 1."""
+        """The learning rate of a step, counted from 1. An extension warms up to the longer run's rate."""
+        warmup = self.config.schedule.warmup * (self.steps - self.extended_at)
+        if 0 < self.extended_at < step < self.extended_at + warmup:
+            return self._planned_rate(step) * (step - self.extended_at) / warmup
+        return self._planned_rate(step)
+
+    def _planned_rate(self, step: int) -> float:
         if step <= self.warmup_steps:
             return self.peak_rate * step / self.warmup_steps
         if self.config.schedule.type == "step":
@@ -50,6 +56,9 @@ class Schedule:
 
     def logs(self, step: int) -> bool:
         return step == 1 or step % self.config.log_every == 0 or self.evaluates(step)
+
+    def is_out_of_patience(self, progress: Progress) -> bool:
+        return progress.stale_evaluations >= (self.config.patience or math.inf)
 
     def describe(self) -> str:
         schedule = self.config.schedule

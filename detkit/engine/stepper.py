@@ -1,40 +1,91 @@
 """One training step: forward, backward, clipping and the update, all without reading from the device."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from detkit.config.schema import OptimizerConfig, TrainConfig
+from detkit.config.schema import TrainConfig
+from detkit.distributed.sync_norm import synchronise_norms
+from detkit.distributed.world import World
+from detkit.engine.average import Average, live_statistics
+from detkit.engine.optimizer import LossScale, make_optimizer
+from detkit.engine.recompute import recompute_in_backward
 from detkit.models.detector import Detector
+from detkit.models.losses import named_losses
 from detkit.structures.batch import Batch
 
 
 class Stepper:
-    def __init__(self, model: Detector, config: TrainConfig, dtype: torch.dtype) -> None:
-        self.model, self.dtype, self.clip_norm = model, dtype, config.clip_norm
-        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    def __init__(self, model: Detector, config: TrainConfig, dtype: torch.dtype, world: World | None = None) -> None:
+        self.model, self.dtype, self.clip_norm, self.world = model, dtype, config.clip_norm, world or World()
+        self.parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         self.optimizer = make_optimizer(self.parameters, config.optimizer)
         self.loss_scale = LossScale(model.device, dynamic=dtype == torch.float16)
-        for part in model.static_parts() if config.compile else ():
-            part.compile()
+        self.average = Average(model, config.ema) if config.ema else None
+        self._statistics = live_statistics(model)
+        self._network = _for_training(model, config, self.world)
 
-    def __call__(self, batch: Batch, rate: float) -> dict[str, Tensor]:
-        """Returns scalars on the device: each loss, their sum `loss`, `grad_norm` and `skipped`."""
-        with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            losses = self.model(batch)
-        loss = torch.stack(list(losses.values())).sum()
-        scale = self.loss_scale.value
-        (loss * scale).backward()
-        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+    @property
+    def result(self) -> Detector:
+        """The model to score and to keep."""
+        return self.average.model if self.average else self.model
+
+    def __call__(self, batches: Sequence[Batch], rate: float) -> dict[str, Tensor]:
+        """One update from this process's micro-batches.
+
+        Returns, each as [micro-batches] on the device: every loss, their sum `loss`, `grad_norm`, `skipped`, and
+        `overflow`, which says that only the float16 loss scale was at fault.
+        """
+        before, scale = [tensor.clone() for tensor in self._statistics], self.loss_scale.value
+        rows = [self._backward(batch, scale / len(batches), i == len(batches)) for i, batch in enumerate(batches, 1)]
+        figures = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        gradients = [tensor.grad for tensor in self.parameters.values() if tensor.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True) / scale
-        skipped = ~(norm + loss.detach()).isfinite()
+        # The gradients are already the same on every rank. With this sum, all of them decide alike.
+        forward_is_finite = self.world.sum_(torch.cat([figures["loss"], *self._statistics]).sum()).isfinite()
+        skipped = ~(forward_is_finite & norm.isfinite())
+        overflow = skipped & forward_is_finite & (scale > 1)
+
         self._update(rate, scale * (norm / self.clip_norm).clamp(min=1) if self.clip_norm else scale, skipped)
-        self.loss_scale.update(skipped)
-        figures = {"loss": loss, **{f"loss_{name}": value for name, value in losses.items()}}
-        return {name: value.detach() for name, value in figures.items()} | {"grad_norm": norm, "skipped": skipped}
+        for tensor, earlier in zip(self._statistics, before, strict=True):
+            tensor.copy_(torch.where(skipped, earlier, tensor))
+        if self.average:
+            self.average.update(skipped)
+        self.loss_scale.update(overflow)
+        whole = {"grad_norm": norm, "skipped": skipped, "overflow": overflow}
+        return figures | {name: value.expand(len(batches)) for name, value in whole.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        """All that the next step depends on, apart from the model's own weights. These are no copies."""
+        state = {"loss_scale": self.loss_scale.value} if self.loss_scale.dynamic else {}
+        for name, parameter in self.parameters.items():
+            state |= {f"optimizer/{name}/{key}": tensor for key, tensor in self.optimizer.state[parameter].items()}
+        if self.average:
+            averages = self.average.model.state_dict()
+            state |= {"average_steps": self.average.steps} | {f"average/{name}": averages[name] for name in averages}
+        return state
+
+    def load_state(self, saved: Mapping[str, Tensor]) -> None:
+        """What a changed config has added, such as an average, starts afresh."""
+        for name, tensor in self.state().items():
+            if name in saved:
+                tensor.copy_(saved[name])
+
+    def _backward(self, batch: Batch, weight: Tensor, is_last: bool) -> dict[str, Tensor]:
+        network = self._network
+        _seed_generators(batch.seed, self.model.device)
+        with network.no_sync() if isinstance(network, DistributedDataParallel) and not is_last else nullcontext():
+            with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                losses = named_losses(network(batch))
+            (losses["loss"] * weight).backward()
+        return {name: value.detach() for name, value in losses.items()}
 
     def _update(self, rate: float, divisor: Tensor, skipped: Tensor) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["factor"]
         # A fused optimiser reads these two attributes, as it does under torch's GradScaler. So it unscales and
         # clips in the pass that it makes anyway, and leaves the weights alone after a non-finite step.
         vars(self.optimizer).update(grad_scale=divisor, found_inf=skipped.float())
@@ -42,36 +93,23 @@ class Stepper:
         self.optimizer.zero_grad()
 
 
-class LossScale:
-    """Keeps float16 gradients in range: halved when they overflow, and doubled again over 2000 good steps."""
+def _for_training(model: Detector, config: TrainConfig, world: World) -> nn.Module:
+    if config.sync_bn and world.size > 1:
+        synchronise_norms(model, world)
+    for part in model.recomputable_parts() if config.gradient_checkpointing else ():
+        recompute_in_backward(part)
+    for part in model.static_parts() if config.compile else ():
+        part.compile()
+    if world.size == 1:
+        return model
+    # Every rank starts from the leader's model, and training never reads BatchNorm's running statistics.
+    return DistributedDataParallel(
+        model, process_group=world.on_device, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+    )
 
-    def __init__(self, device: torch.device, dynamic: bool) -> None:
-        self.dynamic = dynamic
-        self.value = torch.full((), 2.0**10 if dynamic else 1.0, device=device)
 
-    def update(self, skipped: Tensor) -> None:
-        if self.dynamic:
-            self.value = torch.where(skipped, self.value / 2, self.value * 2 ** (1 / 2000)).clamp(1, 2**24)
-
-
-def make_optimizer(parameters: list[nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
-    """Weight decay spares biases and norms."""
-    groups = [
-        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
-    ]
-    optimizer: torch.optim.Optimizer
-    if config.type == "adamw":
-        optimizer = torch.optim.AdamW(groups, config.lr, betas=(config.momentum, 0.999), fused=True)
-    else:
-        optimizer = torch.optim.SGD(groups, config.lr, config.momentum, fused=True)
-    # The state is made up front. Fused SGD leaves it uninitialised if it skips its first step, which is routine
-    # in float16; and made between a step's activations, it would fragment the memory for the whole run.
-    for parameter in parameters:
-        state = optimizer.state[parameter]
-        if config.type == "adamw":
-            state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
-            state["step"] = parameter.new_zeros(())
-        elif config.momentum:
-            state["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimizer
+def _seed_generators(seed: int, device: torch.device) -> None:
+    """For dropout and its kin: with this, a step's randomness needs no saving."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -7,9 +7,11 @@ from pathlib import Path
 from detkit.config.layer import Layer
 from detkit.config.load import gather, load_config, validate
 from detkit.config.schema import Config, DataConfig
+from detkit.data.annotations import Annotations
 from detkit.data.dataset import Dataset
 from detkit.data.inspection import CHECK_CONFIG
 from detkit.data.preparation import read_truth
+from detkit.distributed.launch import join_world
 from detkit.engine.device import choose_device
 from detkit.errors import DataError, DetkitError, WeightsError, abridge
 from detkit.evaluation.evaluator import Evaluator
@@ -61,8 +63,18 @@ def evaluate(
         return score_results_file(Path(detections).expanduser(), truth, settings.model.box_head.max_detections)
     if detections or not checkpoint:
         raise DetkitError("it is not clear what to score", fix="give a checkpoint, or just detections and data")
+    with join_world() as world:
+        model, settings, truth = world.from_leader(lambda: _what_to_score(checkpoint, data, config, overrides))
+        world.phase = "the evaluation"
+        model.to(choose_device(settings.device, world))
+        images = Dataset(truth, (), settings.model.input)
+        return Evaluator(model, truth, images, settings, world, with_losses=False)().metrics
+
+
+def _what_to_score(
+    checkpoint: str | Path, data: str | Path | None, config: str | Path | None, overrides: Sequence[str]
+) -> tuple[Detector, Config, Annotations]:
     model, settings, trained_on = _restore(checkpoint, overrides, config, data)
-    model.to(choose_device(settings.device))
     if not settings.data.val and not settings.data.train:
         raise DataError("the weights name no dataset to score", checkpoint, "give --data")
     # A file that is named is scored whole. A folder means its validation split, also one that the run held out.
@@ -70,11 +82,10 @@ def evaluate(
     was_split = _same_dataset(settings.data, trained_on) and not trained_on.val and not is_a_named_file
     truth = read_truth(settings, was_trained_on=was_split)
     log.info("scoring %d images of %s", len(truth.images), truth.path)
-    evaluator = Evaluator(model, truth, Dataset(truth, None, settings.model.input), settings.data.workers)
     known = {category.name for category in model.classes}
     if unknown := [category.name for category in truth.classes() if category.name not in known]:
         log.warning("the model does not know these classes, which score 0: %s", abridge(unknown))
-    return evaluator()
+    return model, settings, truth
 
 
 def _restore(

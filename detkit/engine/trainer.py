@@ -1,61 +1,120 @@
 """The training loop."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import time
+from collections.abc import Iterable, Sequence
 
 import torch
 from tqdm import tqdm
 
+from detkit.engine.average import live_statistics
+from detkit.engine.journal import Journal
 from detkit.engine.monitor import Monitor
-from detkit.engine.run_folder import RunFolder
+from detkit.engine.pace import Pace
+from detkit.engine.progress import Progress
 from detkit.engine.schedule import Schedule
+from detkit.engine.signals import Signals
 from detkit.engine.stepper import Stepper
-from detkit.evaluation.evaluator import Evaluator
-from detkit.evaluation.metrics import Metrics
-from detkit.evaluation.table import headline
+from detkit.errors import stopped_by
+from detkit.evaluation.evaluator import Evaluation, Evaluator
+from detkit.evaluation.metrics import merit
 from detkit.structures.batch import Batch
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
 class Trainer:
-    stepper: Stepper
-    schedule: Schedule
-    evaluator: Evaluator | None
-    folder: RunFolder
-    best: Metrics = field(default_factory=dict)
+    """Every rank runs one. The leader's alone has a journal, and a `progress` that is complete."""
 
-    def run(self, batches: Iterable[Batch]) -> None:
-        model, schedule, monitor = self.stepper.model, self.schedule, Monitor()
-        model.train()
-        with tqdm(total=schedule.steps, desc="training", unit="step", dynamic_ncols=True, mininterval=1) as bar:
-            for step, batch in enumerate(batches, 1):
-                rate = schedule.rate(step)
-                monitor.add(step, batch.names, self.stepper(batch, rate))
+    def __init__(
+        self,
+        stepper: Stepper,
+        schedule: Schedule,
+        evaluator: Evaluator | None,
+        journal: Journal | None,
+        progress: Progress,
+    ) -> None:
+        self.stepper, self.schedule, self.evaluator, self.journal = stepper, schedule, evaluator, journal
+        self.progress, self.world, self.signals = progress, stepper.world, Signals()
+        self.monitor, self.pace = Monitor(progress, self.world, stepper.dtype), Pace(schedule.config.batch_size)
+        self._next_save = time.monotonic() + 60 * schedule.config.save_every_minutes
+
+    def run(self, steps: Iterable[Sequence[Batch]]) -> None:
+        """`steps` gives this process's micro-batches, for each step that is left."""
+        progress, schedule = self.progress, self.schedule
+        with self.signals, self._bar() as bar:
+            if progress.step == 0:
+                self._save()  # a disk that is too small shows now
+            elif progress.logged_step < progress.step and schedule.logs(progress.step):
+                self._review(bar)  # a state is saved before its step's evaluation
+            for batches in self.pace.timed(() if progress.is_finished else steps):
+                self._step(batches)
                 bar.update()
-                if schedule.logs(step):
-                    figures = monitor.read(last=step == schedule.steps)
-                    bar.set_postfix(loss=figures["loss"], refresh=False)
-                    metrics = self._evaluate_and_save(step) if schedule.evaluates(step) else {}
-                    self.folder.log(step, {"epoch": step / schedule.epoch_steps, "lr": rate, **figures}, metrics)
+                signal, is_due = self.world.highest(self.signals.received, time.monotonic() > self._next_save)
+                if signal or is_due or schedule.evaluates(progress.step):
+                    self._save()
+                if signal:
+                    raise stopped_by(signal, by_all=True)
+                if schedule.logs(progress.step):
+                    self._review(bar)
+                if progress.is_finished:
+                    break
+            self._save()
 
-    def _evaluate_and_save(self, step: int) -> Metrics:
-        model = self.stepper.model
-        self.folder.save_last(model)
-        with torch.compiler.set_stance("force_eager"):  # evaluation has too many shapes to be worth compiling
-            metrics = self.evaluator() if self.evaluator else {}
-        model.train()
-        if is_best := _merit(metrics) >= _merit(self.best):
-            self.best = metrics
-            self.folder.save_best(model, metrics)
-        if metrics:
-            epoch = step / self.schedule.epoch_steps
-            log.info("epoch %.3g: %s%s", epoch, headline(metrics), ", the best so far" if is_best else "")
-        return metrics
+    def _step(self, batches: Sequence[Batch]) -> None:
+        step = self.progress.step + 1
+        self.world.phase = f"step {step}"
+        figures = self.stepper(batches, self.schedule.rate(step))
+        self.monitor.add(step, [batch.names for batch in batches], figures)
+        self.progress.step = step
 
+    def _save(self) -> None:
+        self.monitor.collect(is_last=self.progress.step == self.schedule.steps)
+        if self.journal and not self.progress.is_diverging:  # or ruined weights would push the good states out
+            self.journal.save(self.stepper, self.progress)
+        self.world.from_leader(lambda: None)  # no rank may stop before the state is whole
+        self._next_save = time.monotonic() + 60 * self.schedule.config.save_every_minutes
 
-def _merit(metrics: Metrics) -> float:
-    """Box AP plus mask AP. Without a validation split it is always 0, so the best weights are the last."""
-    return sum(figures["AP"] or 0 for figures in metrics.values())
+    def _review(self, bar: tqdm) -> None:
+        """Write a row of the log, with an evaluation if one is due."""
+        step, schedule = self.progress.step, self.schedule
+        self.monitor.collect()
+        row = {"epoch": step / schedule.epoch_steps, "lr": schedule.rate(step)} | self.monitor.means()
+        row |= self.pace.read()
+        evaluation = self._evaluate() if schedule.evaluates(step) else None
+        if self.journal:
+            self.journal.log(step, row, evaluation)
+            shown = {"loss": row["loss"], "img/s": row["images_per_second"], "data wait": row["data_wait"]}
+            bar.set_postfix(shown, refresh=False)
+        self.progress.logged_step = step
+        self.progress.is_finished = step >= schedule.steps or self._is_out_of_patience()
+        self.pace.restart()
+
+    def _evaluate(self) -> Evaluation:
+        model, evaluation = self.stepper.result, Evaluation()
+        self.world.phase = f"the evaluation after step {self.progress.step}"
+        if self.evaluator:
+            self.world.copy_from_leader(live_statistics(model))  # all score the model that is saved
+            with self.signals.at_once(), torch.compiler.set_stance("force_eager"):  # too many shapes to compile
+                evaluation = self.evaluator()
+            self.progress.note_merit(merit(evaluation.metrics))
+            self.stepper.model.train()
+        if self.journal:
+            self.journal.keep_if_best(model, evaluation, self.progress.step / self.schedule.epoch_steps)
+        return evaluation
+
+    def _is_out_of_patience(self) -> bool:
+        if is_out := self.schedule.is_out_of_patience(self.progress):
+            log.info("stopping early: AP has not risen in %d evaluations", self.progress.stale_evaluations)
+        return is_out
+
+    def _bar(self) -> tqdm:
+        return tqdm(
+            desc="training",
+            total=self.schedule.steps,
+            initial=self.progress.step,
+            unit="step",
+            dynamic_ncols=True,
+            mininterval=1,
+            disable=not self.world.leads,
+        )

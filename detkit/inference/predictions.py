@@ -6,7 +6,7 @@ import numpy as np
 
 from detkit.inference.paste import paste
 from detkit.models.detector import Detector
-from detkit.structures.batch import Batch
+from detkit.structures.batch import Batch, Detections
 from detkit.structures.masks import Bitmap, Size
 
 
@@ -25,8 +25,11 @@ class Prediction:
 
 def predict(model: Detector, batch: Batch, sizes: list[Size], threshold: float | None = None) -> list[Prediction]:
     """Detect in a batch whose images had `sizes` before they were resized."""
-    detections = model.detect(batch, threshold).to("cpu")
-    mask_head = model.config.mask_head
+    return predictions_of(model, model.detect(batch, threshold), batch, sizes)
+
+
+def predictions_of(model: Detector, detections: Detections, batch: Batch, sizes: list[Size]) -> list[Prediction]:
+    detections, mask_head = detections.to("cpu"), model.config.mask_head
     predictions = []
     for image, (size, resized) in enumerate(zip(sizes, batch.sizes.tolist(), strict=True)):
         limits = np.array(size[::-1] * 2, dtype=np.float32)

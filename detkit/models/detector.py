@@ -17,6 +17,8 @@ from detkit.structures.batch import Batch, Detections
 from detkit.structures.category import Category
 from detkit.structures.pyramid import Pyramid
 
+Features = tuple[list[Tensor], Pyramid]  # the levels as maps [B, C, h, w], and as one table
+
 
 class Detector(nn.Module):
     def __init__(self, config: ModelConfig, classes: Sequence[Category], ops: Ops) -> None:
@@ -40,28 +42,39 @@ class Detector(nn.Module):
         """The parts whose shapes depend on nothing but the padded images', so that they can be compiled."""
         return [self.normalise, self.backbone, self.neck, self.rpn.head]
 
+    def recomputable_parts(self) -> list[nn.Module]:
+        """The parts that hold most of a step's activations, for gradient checkpointing."""
+        parts = [*self.backbone.blocks(), self.box_head.convs, *([self.mask_head.convs] if self.mask_head else [])]
+        return [part for part in parts if any(parameter.requires_grad for parameter in part.parameters())]
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """The losses, by name: the same ones for every batch."""
-        maps, pyramid = self._features(batch)
+        return self.losses(self.features(batch), batch)
+
+    @torch.no_grad()
+    def detect(self, batch: Batch, threshold: float | None = None) -> Detections:
+        """The detections that score above `threshold`, by default the config's. Call `eval()` first."""
+        return self.detections(self.features(batch), batch, threshold)
+
+    def features(self, batch: Batch) -> Features:
+        maps = self.neck(self.backbone(self.normalise(batch.images, batch.sizes)))
+        return maps, Pyramid.of(maps, [1 / stride for stride in PYRAMID_STRIDES])
+
+    def losses(self, features: Features, batch: Batch) -> dict[str, Tensor]:
+        maps, pyramid = features
         proposals, rpn_losses = self.rpn(maps, pyramid, batch)
         rois, box_losses = self.box_head(pyramid, proposals, batch)
         mask_losses = self.mask_head(pyramid, rois, batch) if self.mask_head else {}
         return rpn_losses | box_losses | mask_losses
 
-    @torch.no_grad()
-    def detect(self, batch: Batch, threshold: float | None = None) -> Detections:
-        """The detections that score above `threshold`, by default the config's. Call `eval()` first."""
+    def detections(self, features: Features, batch: Batch, threshold: float | None = None) -> Detections:
+        maps, pyramid = features
         threshold = self.config.box_head.score_threshold if threshold is None else threshold
-        maps, pyramid = self._features(batch)
         proposals = self.rpn.propose(maps, pyramid, batch)
         detections = self.box_head.detect(pyramid, proposals, batch.sizes, threshold)
         if self.mask_head is None:
             return detections
         return replace(detections, masks=self.mask_head.detect(pyramid, detections))
-
-    def _features(self, batch: Batch) -> tuple[list[Tensor], Pyramid]:
-        maps = self.neck(self.backbone(self.normalise(batch.images, batch.sizes)))
-        return maps, Pyramid.of(maps, [1 / stride for stride in PYRAMID_STRIDES])
 
 
 class Normalise(nn.Module):

@@ -7,6 +7,11 @@ from torch.nn import functional as F
 from detkit.models.sampling import Samples
 
 
+def named_losses(losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A model's losses as the logs name them: their sum `loss`, and `loss_NAME` for each."""
+    return {"loss": torch.stack(list(losses.values())).sum()} | {f"loss_{name}": losses[name] for name in losses}
+
+
 def masked_mean(values: Tensor, counts: Tensor) -> Tensor:
     """The mean of `values` where `counts`; without any, a zero that still has a gradient."""
     return torch.where(counts, values, 0).sum() / counts.sum().clamp(min=1)

@@ -56,6 +56,9 @@ class ResNet(nn.Module):
         for part in [self.stem, *self.stages][: config.frozen_stages]:
             part.requires_grad_(False)
 
+    def blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, Block)]
+
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3, H, W] -> the maps at strides 4, 8, 16 and 32."""
         # ReLU and max-pooling commute, and this order leaves the ReLU a quarter of the pixels.

@@ -13,7 +13,7 @@ def pool_rois(pyramid: Pyramid, boxes: Tensor, image: Tensor, level: Tensor, gri
 
     Safe on any input: a box with a bad index or a NaN pools zeros. Only adaptive sampling synchronises.
     """
-    exists = (image >= 0) & (image < pyramid.images) & (level >= 0) & (level < len(pyramid.levels))
+    exists = has_map(image, level, pyramid.images, len(pyramid.levels))
     start, height, width, scale = pyramid.describe(level)
     origin = start + torch.where(exists, image, 0) * height * width
     boxes = torch.where(exists[:, None], boxes.detach() * scale[:, None], torch.nan)
@@ -26,6 +26,11 @@ def pool_rois(pyramid: Pyramid, boxes: Tensor, image: Tensor, level: Tensor, gri
     else:
         pooled = _pool_adaptively(pixels, origin, y, x)
     return pooled.view(len(boxes), grid.height, grid.width, pixels.shape[1]).to(pyramid.pixels.dtype)
+
+
+def has_map(image: Tensor, level: Tensor, images: int, levels: int) -> Tensor:
+    """Which RoIs name an image and a level that exist, bool [R]."""
+    return (image >= 0) & (image < images) & (level >= 0) & (level < levels)
 
 
 def _bags(origin: Tensor, y: Axis, x: Axis, along_y: int, along_x: int) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,16 @@ class _Tensors:
                 changed[field.name] = value.apply(change)
         return replace(self, **changed)
 
+    def tensors(self, prefix: str = "") -> dict[str, Tensor]:
+        """Every tensor, by its dotted name."""
+        found: dict[str, Tensor] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                found[prefix + name] = value
+            elif isinstance(value, _Tensors):
+                found |= value.tensors(f"{prefix}{name}.")
+        return found
+
     def to(self, device: torch.device | str) -> Self:
         # A copy to the CPU must be complete when it returns; a copy to a GPU is ordered by its stream.
         to_gpu = torch.device(device).type == "cuda"

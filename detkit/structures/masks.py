@@ -7,13 +7,26 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as codec
 
 Size = tuple[int, int]
 Extent = tuple[float, float, float, float]
+
+
+class Window(NamedTuple):
+    """Whole pixels of an image."""
+
+    x0: int
+    y0: int
+    x1: int
+    y1: int
+
+    @property
+    def size(self) -> Size:
+        return self.y1 - self.y0, self.x1 - self.x0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,6 +48,25 @@ class Bitmap:
 
     def flipped(self, image_width: int) -> Bitmap:
         return Bitmap(image_width - self.x0 - self.pixels.shape[1], self.y0, self.pixels[:, ::-1])
+
+    def transposed(self) -> Bitmap:
+        return Bitmap(self.y0, self.x0, self.pixels.T)
+
+    def moved(self, x: int, y: int) -> Bitmap:
+        return Bitmap(self.x0 + x, self.y0 + y, self.pixels)
+
+    def within(self, window: Window) -> Bitmap:
+        """What a window shows of the mask, in the window's own pixels."""
+        x0, y0, x1, y1 = np.maximum(np.subtract(window, (self.x0, self.y0) * 2), 0).tolist()
+        part = Bitmap.crop(self.pixels[y0:y1, x0:x1])
+        return part.moved(self.x0 + x0 - window.x0, self.y0 + y0 - window.y0) if part.pixels.any() else part
+
+    def area(self) -> int:
+        return int(np.count_nonzero(self.pixels))
+
+    def extent(self) -> Window:
+        """Of the window, which may be larger than the mask."""
+        return Window(self.x0, self.y0, self.x0 + self.pixels.shape[1], self.y0 + self.pixels.shape[0])
 
     def to_array(self, size: Size) -> np.ndarray:
         """The mask over the whole image, bool [H, W]."""

@@ -1,10 +1,11 @@
 """detkit's weight file: plain tensors in safetensors, with the config and classes that rebuild the model."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -18,7 +19,7 @@ from detkit.files import atomic_write
 from detkit.structures.category import Category
 
 FORMAT_VERSION = 1
-METADATA_KEY = "detkit"
+METADATA_KEY, STATE_KEY = "detkit", "detkit_resume"
 
 
 @dataclass(frozen=True)
@@ -26,20 +27,31 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     config: Config
     classes: tuple[Category, ...]
+    metrics: dict[str, Any] = field(default_factory=dict)  # its scores, if it is a run's best
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in checkpoint.tensors.items()}
-    for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise WeightsError(f"{name} is not finite, so the weights were not saved", path, "lower the rate")
     header = {
         "format_version": FORMAT_VERSION,
         "config": checkpoint.config.model_dump(mode="json"),
         "classes": [category._asdict() for category in checkpoint.classes],
+        "metrics": checkpoint.metrics,
     }
+    write_safetensors(finite_copies(checkpoint.tensors, path), {METADATA_KEY: json.dumps(header)}, path)
+
+
+def finite_copies(tensors: Mapping[str, Tensor], path: Path) -> dict[str, Tensor]:
+    """On the CPU, as they are to be saved at `path`."""
+    copies = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    for name, tensor in copies.items():
+        if not tensor.isfinite().all():
+            raise WeightsError(f"{name} is not finite, so the weights were not saved", path, "lower the rate")
+    return copies
+
+
+def write_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str], path: Path) -> None:
     with atomic_write(path) as temporary:
-        temporary.write_bytes(save(tensors, {METADATA_KEY: json.dumps(header)}))
+        temporary.write_bytes(save(tensors, metadata))
 
 
 def is_safetensors(path: Path) -> bool:
@@ -52,7 +64,12 @@ def is_checkpoint(path: Path) -> bool:
     if not is_safetensors(path):
         return False
     with _opened(path) as file:
-        return METADATA_KEY in (file.metadata() or {})
+        metadata = file.metadata() or {}
+    if STATE_KEY in metadata:
+        raise WeightsError(
+            "this is a resume state, not a weight file", path, "use --resume, or the run's last.safetensors"
+        )
+    return METADATA_KEY in metadata
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -63,7 +80,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             what = f"the weights have format {version}, and this detkit reads up to {FORMAT_VERSION}"
             raise WeightsError(what, path, "upgrade detkit")
         classes = tuple(Category(row["id"], row["name"]) for row in header["classes"])
-        return Checkpoint(tensors, validate(Layer(header["config"])), classes)
+        return Checkpoint(tensors, validate(Layer(header["config"])), classes, header.get("metrics", {}))
     except (ValueError, KeyError, TypeError) as error:
         raise WeightsError(f"the weights' header is damaged: {error!r}", path, "copy the file again") from None
 

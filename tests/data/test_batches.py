@@ -8,22 +8,18 @@ import torch
 import detkit
 from detkit.config.load import load_config
 from detkit.data import loader
-from detkit.data.batches import TrainingBatches
 from detkit.data.collate import collate
-from detkit.data.dataset import Dataset
 from detkit.data.inspection import inspect
-from detkit.data.sampler import epoch_batches, equal_size_batches
+from detkit.data.sampler import Order, equal_size_batches, repeat_factors
 from scripts.peer import as_lists
-from tests.helpers import write_dataset
+from tests.helpers import prepare, training_batches, write_dataset
 
 CPU = torch.device("cpu")
 
 
-def batches_of(folder, *overrides, steps=6):
-    train = inspect(folder).repaired["train"]
-    classes = train.classes()
-    config = load_config("quickstart", overrides)
-    return TrainingBatches(Dataset(train, classes, config.model.input), config, len(classes), steps)
+def batches_of(folder, *overrides):
+    config = load_config("quickstart", ["data.val_fraction=0", *overrides], folder)
+    return training_batches(prepare(config), config)
 
 
 @pytest.mark.parametrize("resize", ["pillow", "torchvision"])
@@ -44,7 +40,7 @@ def test_pixels_boxes_and_masks_stay_together(shapes, resize):
 def test_a_batch_depends_only_on_seed_and_step(shapes):
     batches = batches_of(shapes, "augment.scale_jitter=[0.8, 1]")
     direct = [batches[step] for step in reversed(range(6))][::-1]
-    for loaded, expected in zip(loader.load(batches, CPU, workers=2), direct, strict=True):
+    for loaded, expected in zip(loader.load(batches, np.arange(6), CPU, workers=2), direct, strict=True):
         assert torch.equal(loaded.images, expected.images) and loaded.seed == expected.seed
         assert torch.equal(loaded.targets.masks.pixels, expected.targets.masks.pixels)
     assert batches_of(shapes, "train.seed=1")[0].names != direct[0].names
@@ -52,10 +48,28 @@ def test_a_batch_depends_only_on_seed_and_step(shapes):
 
 def test_an_epoch_has_every_image_and_groups_by_aspect():
     sizes = np.array([(10, 20)] * 13 + [(20, 10)] * 8)
-    batches = epoch_batches(sizes, 4, seed=0, epoch=0)
+    batches = Order(sizes, 4, seed=0).epoch(0)
     assert batches.shape == (6, 4) and set(batches.ravel()) == set(range(21))
     assert sum(len(set(batch < 13)) > 1 for batch in batches) <= 1
-    assert not np.array_equal(batches, epoch_batches(sizes, 4, seed=0, epoch=1))
+    assert not np.array_equal(batches, Order(sizes, 4, seed=0).epoch(1))
+
+
+def test_a_rare_class_repeats_its_images(tmp_path):
+    train = inspect(write_dataset(tmp_path)).repaired["train"]  # a cat in both images, and a dog in the first
+    assert repeat_factors(train, 1.0) == pytest.approx([2**0.5, 1])
+    assert repeat_factors(train, 0.5) == pytest.approx([1, 1])
+    order = Order(np.ones((20, 2)), 1, seed=0, repeats=np.r_[2.5, 1.5, np.ones(18)])
+    counts = np.array([np.bincount(order.epoch(epoch).ravel()) for epoch in range(200)])
+    assert counts.min() == 1 and set(counts.sum(1)) == {22}
+    assert counts.mean(0)[:3] == pytest.approx([2.5, 1.5, 1], abs=0.1)
+
+
+def test_the_micro_batches_of_all_ranks_make_up_the_step(shapes):
+    config = load_config("quickstart", ["train.batch_size=8"], shapes)
+    whole, dealt = (training_batches(prepare(config), config, parts) for parts in (1, 4))
+    positions = np.concatenate([dealt.positions(range(3, 4), rank, 2)[0] for rank in (0, 1)])
+    assert sum((dealt[position].names for position in positions), ()) == whole[3].names
+    assert len({dealt[position].seed for position in positions}) == 4
 
 
 def test_evaluation_batches_hold_each_image_once_with_its_own_padding():
@@ -63,11 +77,11 @@ def test_evaluation_batches_hold_each_image_once_with_its_own_padding():
 
 
 def test_a_workers_error_arrives_without_a_traceback(tmp_path):
-    batches = batches_of(write_dataset(tmp_path), "train.batch_size=1", steps=2)
+    batches = batches_of(write_dataset(tmp_path), "train.batch_size=1")
     second = batches[1].names[0]
     (tmp_path / second).write_bytes(b"")
     with pytest.raises(detkit.DetkitError) as caught:
-        list(loader.load(batches, CPU, workers=1))
+        list(loader.load(batches, np.arange(2), CPU, workers=1))
     assert caught.value.where == second and "Traceback" not in str(caught.value)
 
 
@@ -75,7 +89,7 @@ def test_a_workers_error_arrives_without_a_traceback(tmp_path):
 def test_too_little_shared_memory_means_fewer_workers(shapes, monkeypatch, caplog):
     usage = shutil.disk_usage(shapes)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    assert len(list(loader.load(batches_of(shapes), CPU, workers=2))) == 6
+    assert len(list(loader.load(batches_of(shapes), np.arange(6), CPU, workers=2))) == 6
     assert "--shm-size" in caplog.text
 
 
@@ -89,7 +103,7 @@ def test_too_little_shared_memory_means_fewer_workers(shapes, monkeypatch, caplo
     ],
 )
 def test_a_sample_spoilt_by_augmentation_never_reaches_a_batch(tmp_path, change, message):
-    sample = batches_of(write_dataset(tmp_path)).dataset[0]
+    sample = batches_of(write_dataset(tmp_path)).source.sample(0)
     spoilt = replace(sample, instances=replace(sample.instances, **{"masks": np.full(2, None)} | change))
     with pytest.raises(detkit.DetkitError, match=message) as caught:
         collate([spoilt], classes=2)

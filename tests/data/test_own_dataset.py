@@ -11,8 +11,8 @@ from torchvision import tv_tensors
 
 import detkit
 from detkit.config.load import load_config
-from detkit.data.preparation import prepare_datasets, prepare_files
-from tests.helpers import random_lists
+from detkit.data.own_dataset import OwnDatasets
+from tests.helpers import prepare, random_lists
 
 SHORT = ["train.max_steps=2", "train.batch_size=2", "train.eval_every=9"]
 
@@ -49,9 +49,9 @@ def test_torchvisions_coco_dataset_gives_the_samples_that_the_files_do(shapes):
     coco = torchvision.datasets.CocoDetection(shapes / "images", shapes / "train.json")
     dataset = torchvision.datasets.wrap_dataset_for_transforms_v2(coco, ("boxes", "labels", "masks"))
     config = load_config("quickstart", ["data.val_fraction=0"], shapes / "train.json")
-    own, files = prepare_datasets(config, dataset, None, ["triangle", "square", "circle"]), prepare_files(config)
-    assert own.classes == files.classes and len(own.train) == 8
-    for ours, theirs in ((own.train[index], files.train[index]) for index in range(8)):
+    own, files = prepare(config, OwnDatasets(dataset, None, ["triangle", "square", "circle"])), prepare(config)
+    assert own.splits.classes == files.splits.classes and len(own.train) == 8
+    for ours, theirs in ((own.train.sample(index), files.train.sample(index)) for index in range(8)):
         assert np.array_equal(ours.image, theirs.image) and np.array_equal(
             ours.instances.labels, theirs.instances.labels
         )
@@ -104,13 +104,14 @@ class Cropped(Pairs):
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
 def test_random_transforms_vary_in_training_and_stand_still_in_scoring(draw):
-    data = prepare_datasets(load_config("quickstart"), Cropped(draw), None, None)
-    assert len({data.train[0].size for _ in range(20)}) > 1
-    assert {data.val[0].size for _ in range(20)} == {data.truth.images[0].size}
+    data = prepare(load_config("quickstart"), OwnDatasets(Cropped(draw), None, None))
+    sizes = [[data.train.sample(0, (0, step)).size for step in range(20)] for _ in range(2)]
+    assert len(set(sizes[0])) > 1 and sizes[0] == sizes[1]  # which is what makes a resumed run exact
+    assert {data.val.sample(0).size for _ in range(20)} == {data.splits.truth.images[0].size}
 
 
 def test_a_validation_image_that_cannot_be_held_still_is_refused():
-    data = prepare_datasets(load_config("quickstart"), Cropped(np.random.default_rng(0).random), None, None)
+    data = prepare(load_config("quickstart"), OwnDatasets(Cropped(np.random.default_rng(0).random), None, None))
     with pytest.raises(detkit.DetkitError, match="differs each time"):
         for _ in range(20):
-            data.val[0]
+            data.val.sample(0)

@@ -11,13 +11,13 @@ from pycocotools import mask as codec
 
 import detkit
 from detkit.config.load import load_config
-from detkit.data.batches import EvaluationBatches, TrainingBatches
+from detkit.data.batches import EvaluationBatches
 from detkit.data.inspection import inspect
 from detkit.data.mask_table import MaskTable, pack_masks
-from detkit.data.preparation import prepare_files
 from detkit.evaluation.scoring import score
 from detkit.structures.masks import Bitmap, Polygons
 from tests.data import writers
+from tests.helpers import prepare, training_batches
 
 NUMBERS = [
     "0",
@@ -69,14 +69,16 @@ def test_whatever_is_accepted_passes_the_second_gate(writer, tmp_path, seeds=ran
             "quickstart", overrides + ([] if has_masks and has_masks.has_masks() else ["model.mask_head=null"]), folder
         )
         try:
-            data = prepare_files(config)
+            data = prepare(config)
         except detkit.DetkitError:
             continue
         accepted += 1
-        batches = TrainingBatches(data.train, config, len(data.classes), steps=3)
+        batches = training_batches(data, config)
         assert all(batches[step].targets.boxes.isfinite().all() for step in range(3))
-        assert len(EvaluationBatches(data.val, config.model.input, 1)[0].images) == 1
-        assert score(data.truth, [], ["bbox", "segm"])["bbox"]["AP"] in (0, None)
+        assert (
+            len(EvaluationBatches(data.val, config.model.input, 1, len(data.splits.classes), masks=True)[0].images) == 1
+        )
+        assert score(data.splits.truth, [], ["bbox", "segm"])["bbox"]["AP"] in (0, None)
         assert not inspect(detkit.convert(folder, folder / "out", overrides=overrides)[0]).findings.errors()
     assert 0.2 * len(seeds) < accepted < len(seeds)
 

@@ -8,9 +8,8 @@ import pytest
 
 import detkit
 from detkit.config.load import load_config
-from detkit.data.preparation import prepare_files
 from tests.data import writers
-from tests.helpers import coco, findings, write_dataset
+from tests.helpers import coco, findings, prepare, write_dataset
 
 
 @pytest.fixture
@@ -19,9 +18,9 @@ def unsplit(shapes, tmp_path):
 
 
 def held_out(folder, *overrides):
-    data = prepare_files(load_config("quickstart", overrides, folder))
-    trained = {data.train[index].name for index in range(len(data.train))}
-    held = {str(image.path) for image in data.truth.images} if data.has_val else set()
+    data = prepare(load_config("quickstart", overrides, folder))
+    trained = {data.train.sample(index).name for index in range(len(data.train))}
+    held = {str(image.path) for image in data.splits.truth.images} if data.splits.has_val else set()
     assert not trained & held
     return held
 
@@ -69,9 +68,9 @@ def test_with_nothing_held_out_a_run_scores_nothing(unsplit, tmp_path):
 
 def test_datasets_of_different_formats_merge_by_class_name(tmp_path):
     folders = [write_dataset(tmp_path / "first", seed=50), writers.write(writers.yolo_polygons, tmp_path / "second")]
-    data = prepare_files(load_config("quickstart", ["data.val_fraction=0", "data.rename_classes.cône=cone"], folders))
-    assert data.classes == [(3, "cat"), (17, "dog"), (1, "cone")]
-    samples = [data.train[index] for index in range(5)]
+    data = prepare(load_config("quickstart", ["data.val_fraction=0", "data.rename_classes.cône=cone"], folders))
+    assert data.splits.classes == [(3, "cat"), (17, "dog"), (1, "cone")]
+    samples = [data.train.sample(index) for index in range(5)]
     assert [sample.instances.labels.tolist() for sample in samples] == [[0, 1], [0], [0, 2], [0], []]
     for own in (sample.instances for sample in samples):
         np.testing.assert_allclose(np.reshape([mask.extent() for mask in own.masks], (-1, 4)), own.boxes, atol=1e-4)

@@ -45,4 +45,4 @@ def test_a_compiled_step_gives_the_eager_ones_figures(device):
     batch = random_batch().to(device)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         steppers = [Stepper(tiny_model().to(device), TrainConfig(compile=on), torch.float32) for on in (True, False)]
-        torch.testing.assert_close(*(stepper(batch, 1e-3) for stepper in steppers), atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(*(stepper([batch], 1e-3) for stepper in steppers), atol=1e-4, rtol=1e-3)

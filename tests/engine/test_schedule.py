@@ -5,7 +5,8 @@ from detkit.engine.schedule import Schedule
 
 
 def schedule(name, images, *overrides):
-    return Schedule.of(load_config(name, overrides).train, images)
+    train = load_config(name, overrides).train
+    return Schedule.of(train, -(-images // train.batch_size))
 
 
 def test_the_standard_recipe_on_coco():
@@ -27,3 +28,10 @@ def test_the_schedule_fits_any_length(steps):
     rates = [short.rate(step) for step in range(1, steps + 1)]
     assert short.steps == steps and min(rates) > 0 and max(rates) == pytest.approx(3e-4)
     assert short.evaluates(steps) and short.logs(steps)
+
+
+def test_an_extension_warms_up_to_the_longer_runs_rate():
+    longer = schedule("mask_rcnn_r18_small", 61, "train.max_steps=200")
+    extended = Schedule.of(longer.config, longer.epoch_steps, extended_at=100)
+    shares = [extended.rate(step) / longer.rate(step) for step in (101, 105, 110, 200)]
+    assert shares == pytest.approx([0.1, 0.5, 1, 1])

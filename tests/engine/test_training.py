@@ -7,14 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import detkit
 from detkit.config.load import load_config
-from detkit.engine.stepper import Stepper
-from detkit.evaluation.evaluator import Evaluator
 from detkit.weights.file import read_checkpoint
-from tests.helpers import SHARED, coco, needs_shared, write_dataset
-
-
-def rows_of(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+from tests.helpers import SHARED, coco, needs_shared, rows_of, script_scores, write_dataset
 
 
 def test_the_run_folder(run, shapes):
@@ -24,7 +18,10 @@ def test_the_run_folder(run, shapes):
     assert rows[-1]["loss_rpn_objectness"] < rows[0]["loss_rpn_objectness"] / 2
     assert json.loads((run.folder / "metrics.json").read_text()) == run.metrics
     assert load_config(run.folder / "config.yaml").data.train == (str(shapes),)
-    assert {"train/loss", "bbox/AP"} <= set(EventAccumulator(str(run.folder)).Reload().Tags()["scalars"])
+    assert rows[-1]["val/loss_rpn_objectness"] < rows[0]["loss_rpn_objectness"] / 2 and rows[-1]["val/loss_mask"] > 0
+    assert all(0 < row["data_wait"] < 2 / row["images_per_second"] for row in rows)
+    tags = EventAccumulator(str(run.folder)).Reload().Tags()
+    assert {"train/loss", "val/loss", "bbox/AP"} <= set(tags["scalars"]) and len(tags["images"]) == 4
 
 
 def test_the_weight_file_alone_gives_the_runs_scores(run, tmp_path):
@@ -61,27 +58,17 @@ def test_a_run_repeats_exactly_with_or_without_workers(shapes, tmp_path):
     torch.testing.assert_close(*(read_checkpoint(run.checkpoint).tensors for run in runs), atol=0, rtol=0)
 
 
-def test_a_worse_model_does_not_replace_the_best(shapes, tmp_path, monkeypatch):
-    scores = iter([30.0, 50.0, 40.0])
-    monkeypatch.setattr(Evaluator, "__call__", lambda _: {"bbox": {"AP": next(scores), "AP50": None}})
-    run = detkit.train("quickstart", shapes, tmp_path, ["train.epochs=3", "train.eval_every=1"])
-    assert run.metrics["bbox"]["AP"] == 50
-    assert run.checkpoint.read_bytes() != (tmp_path / "last.safetensors").read_bytes()
+def test_a_run_stops_early_and_keeps_its_best_model(shapes, tmp_path, monkeypatch):
+    script_scores(monkeypatch, 30, 50, 40, 45, 90)
+    run = detkit.train("quickstart", shapes, tmp_path, ["train.epochs=9", "train.eval_every=0.5", "train.patience=2"])
+    assert run.metrics["bbox"]["AP"] == 50 and rows_of(tmp_path)[-1]["step"] == 4
+    best, last = (read_checkpoint(path).tensors for path in (run.checkpoint, tmp_path / "last.safetensors"))
+    assert not torch.equal(best["box_head.classifier.bias"], last["box_head.classifier.bias"])
 
 
 def test_an_earlier_run_is_never_overwritten(run, shapes):
     with pytest.raises(detkit.DetkitError, match="overwrite"):
         detkit.train("quickstart", shapes, run.folder)
-
-
-def test_an_interrupted_run_keeps_its_weights(shapes, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Stepper, "__call__", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        detkit.train("quickstart", shapes, tmp_path)
-    assert len(detkit.load(tmp_path / "last.safetensors").classes) == 3
 
 
 def test_a_diverging_run_stops_and_saves_no_nan(shapes, tmp_path):
@@ -105,7 +92,7 @@ def test_a_mask_head_needs_masks(tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["train.precision=bf16"],
+        ["train.precision=bf16", "train.ema=0.99", "train.accumulate=2", "train.gradient_checkpointing=true"],
         ["model.backbone.norm=bn", "model.neck.norm=gn", "model.box_head.convs=1", "model.box_head.norm=bn"],
         ["train.optimizer={type: sgd, weight_decay: 1e-4}", "train.schedule.type=step"],
     ],
@@ -121,10 +108,19 @@ def test_a_gpu_that_is_not_there_is_refused(shapes, tmp_path):
         detkit.train("quickstart", shapes, tmp_path, ["device=cuda:99"])
 
 
-def test_several_processes_are_refused(shapes, tmp_path, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(detkit.DetkitError, match="one process"):
-        detkit.train("quickstart", shapes, tmp_path)
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.accumulate=3"], "4 images cannot be dealt into 3"),
+        (["train.accumulate=4", "model.backbone.norm=bn"], "one image at a time"),
+        (["augment.swap_classes=[[circle, sqare]]"], "did you mean 'square'"),
+        (["augment.swap_classes=[[circle, circle]]"], "more than one mirror image"),
+    ],
+)
+def test_a_refused_run_leaves_no_folder(shapes, tmp_path, overrides, message):
+    with pytest.raises(detkit.DetkitError, match=message):
+        detkit.train("quickstart", shapes, tmp_path / "runs/mine", overrides)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow

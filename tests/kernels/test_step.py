@@ -29,7 +29,7 @@ def test_a_step_and_detection_match_the_portable_ones(recipe, device):
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             found = model.detect(batch)
             figures = Stepper(model, TrainConfig(optimizer=OptimizerConfig(type="sgd", weight_decay=0)), torch.float32)(
-                batch, 0.01
+                [batch], 0.01
             )
         assert found.valid.all() and not figures["skipped"] and figures["loss_mask"] > 0
         outcomes.append((figures, model.state_dict(), found.scores, found.boxes / 100, found.masks))
@@ -70,8 +70,8 @@ class HostReads(TorchFunctionMode):
 def warm_step(device, dtype, *overrides, optimizer="adamw"):
     config = TrainConfig(optimizer=OptimizerConfig(type=optimizer, weight_decay=1e-4), clip_norm=1)
     stepper, batch = Stepper(tiny_model(*SMALL, *overrides).to(device), config, dtype), random_batch().to(device)
-    stepper(batch, 1e-4)
-    return lambda: stepper(batch, 1e-4)
+    stepper([batch], 1e-4)
+    return lambda: stepper([batch], 1e-4)
 
 
 def waits_in(step):

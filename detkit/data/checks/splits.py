@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from detkit.config.augment import AugmentConfig
 from detkit.data.annotations import Annotations
 from detkit.data.findings import Findings
 from detkit.errors import abridge
@@ -34,14 +35,15 @@ def check_sources(sources: Sequence[Annotations], findings: Findings) -> None:
             findings.add("class_not_in_source", f"{source.path} does not list {abridge(map(repr, unlabelled))}")
 
 
-def check_training_classes(train: Annotations, flips: bool, findings: Findings) -> None:
+def check_training_classes(train: Annotations, augment: AugmentConfig, findings: Findings) -> None:
     names = [category.name for category in train.classes()]
     for name in sorted(set(train.categories.values()) - set(names)) if names else []:
         findings.add("unused_class", f"{train.path}: {name!r}")
     by_words = {_words(name): name for name in names}
-    for words, name in by_words.items() if flips else ():
+    swapped = {name for pair in augment.swap_classes for name in pair}
+    for words, name in by_words.items() if augment.mirrors else ():
         mirrored = tuple({"left": "right", "l": "r"}.get(word, word) for word in words)
-        if mirrored != words and mirrored in by_words and words != ("l",):
+        if mirrored != words and mirrored in by_words and words != ("l",) and name not in swapped:
             findings.add("left_right_classes", f"{train.path}: {name!r} and {by_words[mirrored]!r}")
 
 

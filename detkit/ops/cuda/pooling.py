@@ -15,6 +15,7 @@ from detkit.ops.bilinear import SPARE_SAMPLES, Grid
 from detkit.ops.cuda.compiler import Program
 from detkit.ops.cuda.grid import checked_grid
 from detkit.ops.cuda.kernel import ALIGNMENT, Kernel, expect_shapes
+from detkit.ops.pooling import has_map
 from detkit.structures.pyramid import Pyramid
 
 SCALARS = {torch.float32: "Float32", torch.float16: "Float16", torch.bfloat16: "BFloat16"}
@@ -138,7 +139,7 @@ def _levels(images: int, heights: list[int], widths: list[int], scales: list[flo
 
 def _by_map(image: Tensor, level: Tensor, images: int, levels: int) -> tuple[Tensor, Tensor]:
     """The RoIs sorted by the map that they read, and where each map's start. Those without a map come last."""
-    exists = (image >= 0) & (image < images) & (level >= 0) & (level < levels)
+    exists = has_map(image, level, images, levels)
     maps, order = torch.where(exists, image * levels + level, images * levels).sort(stable=True)
     return order, torch.searchsorted(maps, torch.arange(images * levels + 1, device=maps.device))
 

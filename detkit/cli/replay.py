@@ -1,0 +1,27 @@
+"""Take the batch on which a run failed through the model on the CPU."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from detkit.errors import abridge
+
+SOUND = "The batches are sound on the CPU, so the fault lies with the device or its memory, not with the data."
+UNSOUND = "A batch is not finite on the CPU either. Look at its images' labels, and lower train.optimizer.lr."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a run's failed-step-N.safetensors")
+
+
+def run(options: Namespace, parser: ArgumentParser) -> int:
+    from detkit.engine.replay import replay
+
+    is_sound = True
+    for one in replay(Path(options.file).expanduser()):
+        height, width = one.batch.images.shape[1:3]
+        objects = int(one.batch.targets.valid.sum())
+        print(f"step {one.step}: {abridge(one.batch.names, 16)}; {objects} objects, {width} x {height} px")
+        print("  " + ", ".join(f"{name} {value:.4g}" for name, value in one.figures.items()), flush=True)
+        is_sound &= one.is_finite
+    print(f"\n{SOUND if is_sound else UNSOUND}")
+    return 0 if is_sound else 1

@@ -1,0 +1,54 @@
+"""The `augment` section: what is changed at random in each training image. See docs/config.md."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from detkit.config.section import Contradiction, Fraction, Section, Text
+
+Side = Annotated[int, Field(ge=32)]
+
+
+class RandomCropConfig(Section):
+    chance: Fraction = 0.5
+    min_side: Annotated[float, Field(ge=0.1, le=1)] = 0.6
+
+
+class ColourConfig(Section):
+    brightness: Fraction = 0
+    contrast: Fraction = 0
+    saturation: Fraction = 0
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0
+
+
+class AugmentConfig(Section):
+    flip: Fraction = 0.5
+    vertical_flip: Fraction = 0
+    quarter_turn: Fraction = 0
+    swap_classes: tuple[tuple[Text, Text], ...] = ()
+    random_crop: RandomCropConfig | None = None
+    scale_jitter: tuple[PositiveFloat, PositiveFloat] = (1, 1)
+    crop: tuple[Side, Side] | None = None
+    min_visible: Fraction = 0.25
+    colour: ColourConfig = ColourConfig()
+
+    @property
+    def mirrors(self) -> bool:
+        return self.flip > 0 or self.vertical_flip > 0
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.scale_jitter[0] <= self.scale_jitter[1] <= 8:
+            raise Contradiction(
+                "scale_jitter is the lowest and the highest factor on the input size, at most 8",
+                ("scale_jitter",),
+                "write it like [0.8, 1.0]",
+            )
+        names = [name for pair in self.swap_classes for name in pair]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise Contradiction(
+                f"class {twice[0]!r} has more than one mirror image",
+                ("swap_classes",),
+                "write pairs of different classes, like [[left_hand, right_hand], [left_foot, right_foot]]",
+            )
+        return self

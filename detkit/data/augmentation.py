@@ -1,0 +1,83 @@
+"""A config's random changes to a training sample: crop and scale, then mirror and turn, then colour."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from detkit.config.augment import AugmentConfig, ColourConfig
+from detkit.config.model import InputConfig
+from detkit.data import transforms
+from detkit.errors import ConfigError, suggest
+from detkit.structures.instances import Sample
+from detkit.structures.masks import Size, Window
+
+LUMA = np.array([0.299, 0.587, 0.114])
+
+
+class Augmentation:
+    def __init__(self, config: AugmentConfig, input: InputConfig, classes: Sequence[str]) -> None:
+        self.config, self.input = config, input
+        self._mirrored_labels = mirrored_labels(config, classes)
+
+    def __call__(self, sample: Sample, random: Generator) -> Sample:
+        sample = transforms.view(sample, *self._frame(sample.size, random), self.input, self.config.min_visible)
+        sample = self._reoriented(sample, random)
+        if self.config.colour != ColourConfig():
+            sample = replace(sample, image=jitter_colour(sample.image, self.config.colour, random))
+        return sample
+
+    def _frame(self, size: Size, random: Generator) -> tuple[Size, Window]:
+        """The size to scale a whole image to, and the window to keep of that."""
+        config, shares = self.config, np.ones(2)
+        jitter = random.uniform(*config.scale_jitter)
+        if config.random_crop and _happens(config.random_crop.chance, random):
+            shares = random.uniform(config.random_crop.min_side, 1, 2)
+        scale = jitter * transforms.input_scale((size[0] * shares[0], size[1] * shares[1]), self.input)
+        scaled = transforms.scaled_size(size, scale, self.input)
+        height, width = np.minimum(np.ceil(shares * scaled), config.crop or scaled).astype(int).tolist()
+        y0, x0 = (int(random.integers(spare + 1)) if spare else 0 for spare in (scaled[0] - height, scaled[1] - width))
+        return scaled, Window(x0, y0, x0 + width, y0 + height)
+
+    def _reoriented(self, sample: Sample, random: Generator) -> Sample:
+        config = self.config
+        for mirror, chance in ((transforms.flip, config.flip), (transforms.vertical_flip, config.vertical_flip)):
+            if _happens(chance, random):
+                # Either mirror makes a left hand of a right one. A turn does not.
+                sample = mirror(sample)
+                labels = self._mirrored_labels[sample.instances.labels]
+                sample = replace(sample, instances=replace(sample.instances, labels=labels))
+        if _happens(config.quarter_turn, random):
+            for _ in range(random.integers(1, 4)):
+                sample = transforms.quarter_turn(sample)
+        return sample
+
+
+def mirrored_labels(config: AugmentConfig, classes: Sequence[str]) -> np.ndarray:
+    """What each label becomes in a mirror, int64 [K]."""
+    labels = np.arange(len(classes))
+    for pair in config.swap_classes:
+        if unknown := [name for name in pair if name not in classes]:
+            what = f"the training data has no objects of class {unknown[0]!r}"
+            raise ConfigError(what, "augment.swap_classes", suggest(unknown[0], classes))
+        first, second = map(classes.index, pair)
+        labels[[first, second]] = second, first
+    return labels
+
+
+def jitter_colour(image: np.ndarray, config: ColourConfig, random: Generator) -> np.ndarray:
+    """All four changes are affine in RGB, so they take one pass over the pixels."""
+    brightness, contrast, saturation = (
+        random.uniform(1 - reach, 1 + reach) for reach in (config.brightness, config.contrast, config.saturation)
+    )
+    turn = cv2.Rodrigues(np.full(3, 2 * np.pi * random.uniform(-config.hue, config.hue) / np.sqrt(3)))[0]  # about gray
+    matrix = contrast * (saturation * np.eye(3) + (1 - saturation) * LUMA) @ turn
+    offset = (1 - contrast) * LUMA @ cv2.mean(image)[:3]
+    return cv2.transform(image, brightness * np.c_[matrix, np.full(3, offset)])
+
+
+def _happens(chance: float, random: Generator) -> bool:
+    """What is turned off draws nothing, so it leaves the other changes as they are."""
+    return chance > 0 and random.random() < chance

@@ -1,0 +1,1 @@
+"""Several processes that train or score together, as torchrun starts them."""

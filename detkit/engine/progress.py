@@ -1,0 +1,27 @@
+"""How far a run has come: all of its state that is not a tensor."""
+
+from dataclasses import dataclass, field
+
+Row = dict[str, float]
+
+
+@dataclass
+class Progress:
+    step: int = 0  # the steps that are done, which fixes the data's position and every random draw
+    logged_step: int = 0  # of the latest row in metrics.jsonl
+    unlogged: list[Row] = field(default_factory=list)  # the figures of the steps since then
+    bad_steps: list[int] = field(default_factory=list)  # the recent ones that were not finite
+    best_merit: float | None = None
+    stale_evaluations: int = 0  # since the merit last rose
+    extended_at: int = 0  # the step at which the run had finished, before it was made longer
+    is_finished: bool = False
+
+    @property
+    def is_diverging(self) -> bool:
+        return self.bad_steps[-2:] == [self.step - 1, self.step]
+
+    def note_merit(self, merit: float) -> None:
+        if self.best_merit is None or merit > self.best_merit:
+            self.best_merit, self.stale_evaluations = merit, 0
+        else:
+            self.stale_evaluations += 1

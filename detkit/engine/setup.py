@@ -1,0 +1,94 @@
+"""The leader's work before a run: the config, the checks on the data and the model, in that order."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from detkit.config.layer import Layer
+from detkit.config.schema import Config
+from detkit.data.augmentation import mirrored_labels
+from detkit.data.preparation import Splits
+from detkit.data.shapes import SHAPES
+from detkit.distributed.world import World
+from detkit.engine import resuming
+from detkit.engine.device import choose_device
+from detkit.engine.progress import Progress
+from detkit.engine.run_folder import RunFolder
+from detkit.engine.schedule import Schedule
+from detkit.errors import ConfigError
+from detkit.models.detector import Detector
+from detkit.weights.build import initial_model, restore_model, with_weights
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """All that a rank needs, so the others read neither labels nor weights, and need not see the run's folder."""
+
+    folder: RunFolder
+    config: Config
+    splits: Splits
+    model: Detector  # on the CPU
+    progress: Progress = field(default_factory=Progress)
+    stepper_state: dict[str, Tensor] = field(default_factory=dict)
+
+
+def set_up(layer: Layer, folder: RunFolder, check_data: Callable[[Config], Splits], world: World) -> Start:
+    state = resuming.newest_state(folder) if folder.resumes else None
+    layer = _with_absolute_paths(resuming.over_saved(layer, folder, state) if folder.resumes else layer)
+    config, weights = (resuming.resumed_config(layer, folder, state), None) if state else with_weights(layer)
+    _check_launch(config, world)
+    splits = check_data(config)
+    mirrored_labels(config.augment, [category.name for category in splits.classes])
+    if config.train.patience and not splits.has_val:
+        raise ConfigError("early stopping needs a validation split", "train.patience", "give data.val, or unset it")
+    if state is None:
+        return Start(folder, config, splits, initial_model(config, splits.classes, weights))
+    resuming.check_data(splits, folder, state)
+    splits = replace(splits, classes=list(state.weights.classes))  # in the model's order
+    model = restore_model(state.weights, config, f"the resume state in {folder.path}")
+    schedule = Schedule.of(config.train, splits.order(config).epoch_steps)
+    return Start(
+        folder, config, splits, model, resuming.resumed_progress(schedule, splits, folder, state), state.stepper
+    )
+
+
+def _check_launch(config: Config, world: World) -> None:
+    choose_device(config.device, world)
+    train, model = config.train, config.model
+    each, rest = divmod(train.batch_size, world.size * train.accumulate)
+    if rest:
+        raise ConfigError(
+            f"a step's {train.batch_size} images cannot be dealt evenly to {world.size} processes",
+            "train.batch_size",
+            f"it counts the images of all processes, so make it a multiple of {world.size * train.accumulate}",
+        )
+    if model.backbone.norm == "bn" and each * (world.size if train.sync_bn else 1) == 1:
+        raise ConfigError(
+            "BatchNorm cannot learn its statistics from one image at a time",
+            "model.backbone.norm, train.batch_size, train.accumulate",
+            "use larger micro-batches, train.sync_bn=true with several processes, frozen_bn, or gn",
+        )
+    backbone_weights = "" if model.weights else model.backbone.weights or ""
+    if train.optimizer.type == "sgd" and ".a1" in backbone_weights:
+        log.warning("%s is known not to train with SGD: use adamw, or the tv_in1k weights", backbone_weights)
+
+
+def _with_absolute_paths(layer: Layer) -> Layer:
+    """The saved config must find its data and its weights from any folder."""
+    for key in ("data.train", "data.val", "data.images", "model.weights", "model.backbone.weights"):
+        if given := layer.get(key):
+            paths = [_absolute(path, key) for path in (given if isinstance(given, list) else [given])]
+            layer.set(key, paths if isinstance(given, list) else paths[0], layer.origin(key) or "")
+    return layer
+
+
+def _absolute(source: object, key: str) -> object:
+    if not isinstance(source, str) or source in ("", SHAPES) or "://" in source:
+        return source
+    path = Path(source).expanduser()
+    return str(path.absolute()) if key.startswith("data.") or path.is_file() else source

@@ -1,0 +1,92 @@
+"""Memory where it usually runs out. Each figure is the resident memory of a process of its own, on Linux.
+
+python -m scripts.benchmark_memory crowded [--config NAME]    a step on 2000 objects, against one on 10
+python -m scripts.benchmark_memory long [--steps N]           a whole run, over its steps
+"""
+
+import argparse
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from detkit.cli.allocator import keep_freed_memory
+from detkit.config.load import load_config
+from detkit.data.collate import collate
+from detkit.data.transforms import resize
+from detkit.engine.journal import read_rows
+from detkit.engine.stepper import Stepper
+from detkit.structures.category import Category
+from detkit.structures.instances import Instances, Sample
+from detkit.structures.masks import Polygons
+from detkit.weights.build import initial_model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("case", choices=["crowded", "long"])
+    parser.add_argument("--config", default="mask_rcnn_r18_small")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    options = parser.parse_intermixed_args()
+    if options.case == "long":
+        long_run(options.steps, options.overrides)
+    else:
+        (few, base), (many, _) = (alone(step_peak, options.config, options.overrides, count) for count in (10, 2000))
+        print(f"peak with 10 objects {few} MiB, with 2000 {many} MiB: {many / few:.2f}x")
+        print(f"beyond the {base} MiB before the step: {(many - base) / (few - base):.2f}x")
+
+
+def alone(function: Callable[..., Any], *arguments: object) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def mebibytes(field: str, process: int | str = "self") -> int:
+    return int(Path(f"/proc/{process}/status").read_text().partition(f"{field}:")[2].split()[0]) // 1024
+
+
+def step_peak(name: str, overrides: list[str], objects: int) -> tuple[int, int]:
+    """The peak over two steps on one image at the largest input size, and the memory before them."""
+    keep_freed_memory()
+    config, random = load_config(name, overrides), np.random.default_rng(0)
+    size = config.model.input.short_side, config.model.input.max_side
+    corners = random.uniform(0, 0.9, (objects, 2)) * size[::-1]
+    boxes = np.hstack([corners, corners + random.uniform(0.03, 0.1, (objects, 2)) * size[0]])
+    masks = [Polygons.of_box(*box) for box in boxes]
+    instances = Instances.of(boxes, [0] * objects, [False] * objects, masks, range(objects))
+    sample = Sample("", random.integers(0, 256, (*size, 3), np.uint8), instances)
+    stepper = Stepper(initial_model(config, [Category(1, "thing")], None), config.train, torch.float32)
+    before = mebibytes("VmRSS")
+    for _ in range(2):
+        stepper([collate([resize(sample, config.model.input)], classes=1)], rate=0.0)
+    return mebibytes("VmHWM"), before
+
+
+def long_run(steps: int, overrides: list[str]) -> None:
+    """Scale jitter gives nearly every step a new shape, which is what fragments memory and fills caches."""
+    recipe = [f"train.max_steps={steps}", "train.batch_size=2", "augment.scale_jitter=[0.6, 1.2]", *overrides]
+    peaks: dict[int, int] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "detkit", "train", "--config", "quickstart", "--out", folder, *recipe]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+            while run.poll() is None:
+                rows = read_rows(Path(folder, "metrics.jsonl"))
+                if rows and rows[-1]["step"] < steps:
+                    tenth = 10 * rows[-1]["step"] // steps
+                    peaks[tenth] = max(peaks.get(tenth, 0), mebibytes("VmRSS", run.pid))
+                time.sleep(0.5)
+    if run.returncode:
+        sys.exit(f"the run failed: {' '.join(command)}")
+    print(f"the most MiB in each tenth of {steps} steps: {', '.join(map(str, peaks.values()))}")
+
+
+if __name__ == "__main__":
+    main()

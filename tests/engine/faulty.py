@@ -1,0 +1,46 @@
+"""The command line, with a fault that the variable FAULT names as KIND:RANK:NUMBER."""
+
+import os
+import signal
+import sys
+import time
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from detkit.cli.main import main
+from detkit.engine.stepper import Stepper
+from detkit.errors import DataError
+
+kind, rank, number = os.environ["FAULT"].split(":")
+calls, step, write = count(1), Stepper.__call__, Path.write_bytes
+
+
+def faulty_step(stepper, batches, rate):
+    if next(calls) != int(number):
+        return step(stepper, batches, rate)
+    if kind == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if kind == "error":
+        raise DataError("the image has gone", "7.png", "restore it")
+    with stepper.model.box_head.classifier.register_forward_hook(lambda _, inputs, output: output * torch.nan):
+        return step(stepper, batches, rate)
+
+
+def killed_in_a_save(path, raw):
+    if path.parent.name == "resume" and next(calls) == int(number):
+        write(path, raw[: len(raw) // 2])
+        os.kill(os.getpid(), signal.SIGKILL)
+    return write(path, raw)
+
+
+if os.environ.get("RANK", "0") == rank and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+    if kind == "save":
+        Path.write_bytes = killed_in_a_save
+    else:
+        Stepper.__call__ = faulty_step
+elif kind == "error":
+    # The others wait as NCCL would: they never notice by themselves.
+    Stepper.__call__ = lambda *arguments: time.sleep(600) if next(calls) == int(number) else step(*arguments)
+sys.exit(main())

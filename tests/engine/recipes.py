@@ -1,0 +1,27 @@
+"""What the tests of resuming and of several processes share."""
+
+import torch
+
+from detkit.weights.file import read_checkpoint
+from tests.helpers import rows_of
+
+# Quick, and with every kind of state: live BatchNorm, an average and random augmentation.
+TINY = [
+    "device=cpu",
+    "model.input={short_side: 64, max_side: 80}",
+    "model.backbone={width: 8, norm: bn}",
+    "model.neck.channels=8",
+    "model.box_head={fc_channels: 32, samples: 16, max_detections: 5}",
+    "model.mask_head={convs: 1, channels: 8}",
+    "augment={scale_jitter: [0.7, 1.3], crop: [64, 64], quarter_turn: 0.5, colour: {hue: 0.2}}",
+    "train.ema=0.9",
+    "train.batch_size=2",
+    "train.eval_every=1",
+]
+
+
+def assert_same_run(folder, other):
+    for name in ("last.safetensors", "best.safetensors"):
+        torch.testing.assert_close(*(read_checkpoint(run / name).tensors for run in (folder, other)), atol=0, rtol=0)
+    assert rows_of(folder, timed=False) == rows_of(other, timed=False)
+    assert (folder / "metrics.json").read_text() == (other / "metrics.json").read_text()

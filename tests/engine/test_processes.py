@@ -1,0 +1,163 @@
+"""Real processes: killed, signalled, and started by torchrun."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import detkit
+from detkit.engine.state_file import read_state
+from detkit.weights.file import read_checkpoint
+from tests.engine.recipes import TINY, assert_same_run
+from tests.helpers import ROOT, rows_of
+
+pytestmark = pytest.mark.slow
+FAULTY, TRAIN, EVAL = ROOT / "tests/engine/faulty.py", ROOT / "tools/train.py", ROOT / "tools/eval.py"
+LONG = [*TINY, "train.max_steps=60", "train.log_every=3"]
+PAIR = [*TINY, "train.max_steps=12", "train.log_every=1", "train.sync_bn=true"]
+
+
+def start(*command, fault=""):
+    environment = os.environ | {"FAULT": fault, "OMP_NUM_THREADS": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, command)], env=environment, start_new_session=True, **pipes)
+
+
+def finish(process, status=0):
+    try:
+        out, errors = process.communicate(timeout=300)
+    finally:
+        process.terminate()
+    assert process.returncode == status, errors
+    return out, errors
+
+
+def torchrun(processes, *options):
+    loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
+    options = options if any("port" in option for option in options) else (*options, f"--master-port={free_port()}")
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *loopback, *options]
+
+
+def two_nodes():
+    port = f"--master-port={free_port()}"
+    return [torchrun(1, "--nnodes=2", f"--node-rank={node}", port) for node in (0, 1)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def on(data, folder, recipe):
+    return ["--config", "quickstart", "--data", data, "--out", folder, *recipe]
+
+
+def wait_for_step(process, folder, step):
+    while not any(f'"step": {step},' in path.read_text() for path in folder.glob("metrics.jsonl")):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.005)
+
+
+@pytest.fixture(scope="module")
+def unbroken(shapes, tmp_path_factory):
+    finish(start(TRAIN, *on(shapes, folder := tmp_path_factory.mktemp("unbroken"), LONG)))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pair(shapes, tmp_path_factory):
+    """An unbroken run of two nodes."""
+    folder = tmp_path_factory.mktemp("pair")
+    nodes = [start(*node, TRAIN, *on(shapes, folder, PAIR)) for node in two_nodes()]
+    (out, errors), (other_out, other_errors) = map(finish, nodes)
+    assert "8 training images" in errors and "best weights" in out
+    assert "training images" not in other_errors and not other_out
+    return folder
+
+
+def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(shapes, tmp_path, unbroken):
+    draw, command = random.Random(0), [*on(shapes, tmp_path, LONG), "--resume", "data.workers=1"]
+    finish(start(FAULTY, "train", *command, fault="save:0:3"), -signal.SIGKILL)
+    assert list(tmp_path.glob("resume/.*.part"))
+    for step in sorted(draw.sample(range(12, 48, 9), 3)):
+        wait_for_step(process := start(TRAIN, *command), tmp_path, step)
+        time.sleep(draw.uniform(0, 0.3))
+        process.kill()
+        finish(process, -signal.SIGKILL)
+    finish(start(TRAIN, *command))
+    assert_same_run(tmp_path, unbroken)
+    assert not list(tmp_path.rglob("*.part"))
+
+
+def test_signals_to_the_whole_job_save_and_exit(shapes, tmp_path, unbroken):
+    command = [*on(shapes, tmp_path, LONG), "--resume", "data.workers=1"]
+    for step, number in ((9, signal.SIGINT), (21, signal.SIGTERM)):
+        wait_for_step(process := start(TRAIN, *command), tmp_path, step)
+        os.killpg(process.pid, number)
+        errors = finish(process, 128 + number)[1]
+        assert "--resume" in errors and "Traceback" not in errors
+        assert read_state(max(tmp_path.glob("resume/*"))).progress.step >= step
+    finish(start(TRAIN, *command))
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_two_ranks_give_the_gradient_of_two_micro_batches(shapes, tmp_path):
+    """With plain SGD at rate 1, a step's change in the weights is its gradient."""
+    recipe = ["train.max_steps=1", "train.optimizer={type: sgd, lr: 1, momentum: 0, weight_decay: 0}", "device=cpu"]
+    recipe += ["train.clip_norm=null", "train.batch_size=4"]
+    finish(start(*torchrun(2), TRAIN, *on(shapes, tmp_path / "two", recipe)))
+    detkit.train("quickstart", shapes, tmp_path / "one", [*recipe, "train.accumulate=2"])
+    before = detkit.build_model("quickstart", ["triangle", "square", "circle"]).state_dict()
+    two, one = (read_checkpoint(tmp_path / name / "last.safetensors").tensors for name in ("two", "one"))
+    for name, tensor in before.items():
+        assert (two[name] - one[name]).norm() <= 1e-3 * (one[name] - tensor).norm() + 1e-6, name
+        assert not torch.equal(one[name], tensor), name
+    assert rows_of(tmp_path / "two")[0]["loss"] == pytest.approx(rows_of(tmp_path / "one")[0]["loss"], rel=1e-5)
+
+
+def test_ap_depends_on_neither_the_processes_nor_the_batch(run):
+    """The four images make two batches of three at most, so the third rank has none."""
+    out = finish(start(*torchrun(3), EVAL, "--checkpoint", run.checkpoint, "--json", "inference.batch_size=3"))[0]
+    for kind, figures in json.loads(out).items():
+        assert figures["AP"] == pytest.approx(run.metrics[kind]["AP"], abs=0.05) and figures["AP"] > 1
+        assert figures["per_class"]["circle"]["detections"] == run.metrics[kind]["per_class"]["circle"]["detections"]
+
+
+def test_two_nodes_train_and_their_weights_score_alike_alone(pair):
+    assert [row["step"] for row in rows_of(pair)] == list(range(1, 13))
+    assert detkit.evaluate(pair / "best.safetensors") == json.loads((pair / "metrics.json").read_text())
+
+
+def test_torchrun_restarts_into_its_own_run_and_into_no_other(shapes, tmp_path, pair):
+    command = [FAULTY, "train", *on(shapes, tmp_path, PAIR)]
+    assert "after step 4" in finish(start(*torchrun(2, "--max-restarts=1"), *command, fault="kill:1:7"))[1]
+    assert_same_run(tmp_path, pair)
+    errors = finish(start(*torchrun(2, "--max-restarts=1"), *command, fault="kill:1:7"), 1)[1]
+    assert errors.count("error: this would overwrite") == 2
+
+
+def test_one_ranks_failure_stops_the_other_node_with_its_message(shapes, tmp_path):
+    nodes = [start(*node, FAULTY, "train", *on(shapes, tmp_path, PAIR), fault="error:1:3") for node in two_nodes()]
+    assert "rank 1 failed in step 3: the image has gone\n  where: 7.png" in finish(nodes[0], 1)[1]
+    assert "error: the image has gone" in finish(nodes[1], 1)[1]
+
+
+def test_a_rank_without_objects_and_a_rank_with_nan_keep_in_step(shapes, tmp_path):
+    document = json.loads((shapes / "train.json").read_text())
+    document["annotations"] = [row for row in document["annotations"] if row["image_id"] == 1]
+    (tmp_path / "train.json").write_text(json.dumps(document))
+    command = on(tmp_path / "train.json", tmp_path / "run", [*PAIR, f"data.images={shapes / 'images'}"])
+    errors = finish(start(*torchrun(2), FAULTY, "train", *command, fault="nan:1:1"))[1]
+    assert [row["skipped"] for row in rows_of(tmp_path / "run")] == [1] + [0] * 11
+    assert "skipped step 1, on " in errors and "loss_class was not finite" in errors
+
+
+def test_synchronised_norm_equals_plain_norm_on_the_whole_batch():
+    finish(start(*torchrun(2), ROOT / "tests/engine/sync_norm_parity.py"))
