@@ -11,15 +11,18 @@ if TYPE_CHECKING:
     from detkit.data.inspection import check
     from detkit.data.tensor_lists import make_batch, validate_targets
     from detkit.engine.building import build_model
-    from detkit.engine.trained import evaluate, import_weights, load
+    from detkit.engine.trained import evaluate, export, import_weights, load
     from detkit.engine.training import train
+    from detkit.inference.predictions import Prediction
 
 __all__ = [
     "DetkitError",
+    "Prediction",
     "build_model",
     "check",
     "convert",
     "evaluate",
+    "export",
     "import_weights",
     "load",
     "make_batch",
@@ -30,10 +33,12 @@ __all__ = [
 
 # Imported on first use, because torch takes seconds to load and `check` and `--help` do without it.
 _HOMES = {
+    "Prediction": "inference.predictions",
     "build_model": "engine.building",
     "check": "data.inspection",
     "convert": "data.conversion",
     "evaluate": "engine.trained",
+    "export": "engine.trained",
     "import_weights": "engine.trained",
     "load": "engine.trained",
     "make_batch": "data.tensor_lists",

@@ -5,9 +5,10 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
-SHARED_MEMORY = Path("/dev/shm")
+RUNS, SHARED_MEMORY = Path("runs"), Path("/dev/shm")
 
 
 def read_text(path: Path) -> str:
@@ -43,8 +44,18 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic_write(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+        temporary.write_bytes(content)
+
+
+def new_run_folder(name: str) -> Path:
+    """The first free one of runs/NAME, runs/NAME-2, ..."""
+    paths = (RUNS / (name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def cache_folder() -> Path:

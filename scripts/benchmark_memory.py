@@ -2,10 +2,13 @@
 
 python -m scripts.benchmark_memory crowded [--config NAME]    a step on 2000 objects, against one on 10
 python -m scripts.benchmark_memory long [--steps N]           a whole run, over its steps
+python -m scripts.benchmark_memory masks                      300 large masks on a 24-megapixel image
+python -m scripts.benchmark_memory tiles [--config NAME]      `detkit predict` on 10,000 x 10,000 pixels
 """
 
 import argparse
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,28 +19,38 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from detkit.cli.allocator import keep_freed_memory
-from detkit.config.load import load_config
+from detkit.config.load import gather, load_config
 from detkit.data.collate import collate
+from detkit.data.shapes import draw_image
 from detkit.data.transforms import resize
-from detkit.engine.journal import read_rows
+from detkit.engine.run_folder import read_rows
 from detkit.engine.stepper import Stepper
+from detkit.inference.predictor import Predictor
+from detkit.report.pictures import overlay
 from detkit.structures.category import Category
 from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Polygons
-from detkit.weights.build import initial_model
+from detkit.weights.build import initial_model, with_weights
+from detkit.weights.file import Checkpoint, write_checkpoint
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=["crowded", "long"])
+    parser.add_argument("case", choices=["crowded", "long", "masks", "tiles"])
     parser.add_argument("--config", default="mask_rcnn_r18_small")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_intermixed_args()
     if options.case == "long":
         long_run(options.steps, options.overrides)
+    elif options.case == "masks":
+        count, covered, extra = alone(masks_peak)
+        print(f"{count} masks over {covered:.0f} megapixels in all: {extra} MiB beyond the image and the model")
+    elif options.case == "tiles":
+        print(f"peak {tiles_peak(options.config, options.overrides)} MiB")
     else:
         (few, base), (many, _) = (alone(step_peak, options.config, options.overrides, count) for count in (10, 2000))
         print(f"peak with 10 objects {few} MiB, with 2000 {many} MiB: {many / few:.2f}x")
@@ -68,6 +81,49 @@ def step_peak(name: str, overrides: list[str], objects: int) -> tuple[int, int]:
     for _ in range(2):
         stepper([collate([resize(sample, config.model.input)], classes=1)], rate=0.0)
     return mebibytes("VmHWM"), before
+
+
+def masks_peak() -> tuple[int, float, int]:
+    """Detection, run lengths and the overlay. An untrained model's boxes, scaled up, are larger than most real ones."""
+    keep_freed_memory()
+    config = load_config("quickstart", ["model.box_head.max_detections=300", "model.rpn.test_proposals.per_image=300"])
+    predictor = Predictor(initial_model(config, [Category(id, str(id)) for id in range(5)], None).eval(), 0.0)
+    predictor(np.zeros((128, 160, 3), np.uint8))
+    image = np.random.default_rng(0).integers(0, 256, (4000, 6000, 3), np.uint8)
+    before = mebibytes("VmRSS")
+    found = predictor(image)
+    rows = list(found.coco_rows())
+    overlay(image, found)
+    return len(rows), sum(row["bbox"][2] * row["bbox"][3] for row in rows) / 1e6, mebibytes("VmHWM") - before
+
+
+def tiles_peak(name: str, overrides: list[str]) -> int:
+    """The whole command's, with its overlay. Without `model.weights` every tile is full of false detections."""
+    with tempfile.TemporaryDirectory() as folder:
+        weights, image = Path(folder, "weights.safetensors"), Path(folder, "large.jpg")
+        alone(_write_inputs, name, overrides, weights, image)
+        command = [
+            "-m",
+            "detkit",
+            "predict",
+            "--checkpoint",
+            weights,
+            image,
+            "--tile",
+            "1024",
+            "--out",
+            f"{folder}/out",
+        ]
+        with subprocess.Popen([sys.executable, *map(str, command)]) as run:
+            _, status, usage = os.wait4(run.pid, 0)
+    return usage.ru_maxrss // 1024 if status == 0 else sys.exit("the prediction failed")
+
+
+def _write_inputs(name: str, overrides: list[str], weights: Path, image: Path) -> None:
+    config, trained = with_weights(gather(name, overrides))
+    model = initial_model(config, trained.classes if trained else [Category(1, "thing")], trained)
+    write_checkpoint(Checkpoint(model.state_dict(), config, model.classes), weights)
+    Image.fromarray(np.tile(draw_image(np.random.default_rng(0))[0], (79, 63, 1))[:10_000, :10_000]).save(image)
 
 
 def long_run(steps: int, overrides: list[str]) -> None:

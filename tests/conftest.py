@@ -22,6 +22,12 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path_factory, monkeypatch):
+    """Commands write to runs/ by default."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("working"))
+
+
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """A dataset of 8 training and 4 validation images. Do not change it."""

@@ -12,9 +12,11 @@ LAYERS = [
     "distributed",
     "ops",
     "data",
+    "recipe",
     "models",
     "weights",
     "inference",
+    "onnx",
     "evaluation",
     "report",
     "engine",
@@ -29,7 +31,7 @@ def test_a_layer_imports_only_from_those_before_it():
         text = path.read_text()
         assert "torchvision.models" not in text, path
         if not layer.startswith("__"):
-            allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - ({"data"} if layer == "models" else set())
+            allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - ({"data", "recipe"} if layer == "models" else set())
             assert set(re.findall(r"^\s*(?:from|import) detkit\.(\w+)", text, re.MULTILINE)) <= allowed, path
 
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import detkit
 from detkit.config.model import BoxHeadConfig
-from detkit.engine import training
+from detkit.engine import setup
 from detkit.engine.stepper import Stepper
 from detkit.models.mask_head import MaskHead
 from detkit.models.postprocess import select_detections
@@ -50,7 +50,7 @@ def test_2_the_mask_branch_of_validation_runs_before_the_first_step(shapes, tmp_
 def test_3_an_unlisted_category_is_refused_before_the_model_is_built(tmp_path, monkeypatch):
     document = coco()
     document["annotations"][2]["category_id"] = 47
-    monkeypatch.setattr(training, "initial_model", lambda *_: pytest.fail("the model was built"))
+    monkeypatch.setattr(setup, "initial_model", lambda *_: pytest.fail("the model was built"))
     message = refusal(detkit.train, "quickstart", write_dataset(tmp_path, document), tmp_path / "run")
     assert "annotation 103 in image 2 (2.jpg) has category 47" in message and "data.drop_classes" in message
 

@@ -1,6 +1,8 @@
 """Arguments that several verbs take."""
 
 import argparse
+import os
+import re
 
 
 def add_dataset(parser: argparse.ArgumentParser) -> None:
@@ -23,3 +25,13 @@ def _override(text: str) -> str:
     if "=" not in text:
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE; a dataset goes after --data")
     return text
+
+
+def add_report(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--report", metavar="FILE", help=f"the .html page to write (default: {default})")
+
+
+def split_overrides(words: list[str]) -> tuple[list[str], list[str]]:
+    """Paths, and KEY=VALUE texts. A file's name may hold `=` too."""
+    overrides = [word for word in words if re.match(r"[a-z_][a-z_.0-9]*=", word) and not os.path.lexists(word)]
+    return [word for word in words if word not in overrides], overrides

@@ -2,9 +2,10 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
-from detkit.cli.arguments import add_dataset, add_json
+from detkit.cli.arguments import add_dataset, add_json, add_report
 from detkit.evaluation.table import align
 
 SIZES = ("smallest", "median", "largest")
@@ -13,6 +14,7 @@ SIZES = ("smallest", "median", "largest")
 def add_arguments(parser: ArgumentParser) -> None:
     add_dataset(parser)
     add_json(parser)
+    add_report(parser, "none")
 
 
 def run(options: Namespace, parser: ArgumentParser) -> int:
@@ -20,6 +22,10 @@ def run(options: Namespace, parser: ArgumentParser) -> int:
 
     inspection = inspect(options.path, options.images, options.labels_only, options.config, options.overrides)
     summary, errors, input = inspection.summary(), inspection.findings.errors(), inspection.config.model.input
+    if options.report:
+        from detkit.report.data_page import write_data_page
+
+        write_data_page(Path(options.report).expanduser(), inspection)
     if options.json:
         print(json.dumps(summary, indent=2))
         return 1 if errors else 0

@@ -1,11 +1,14 @@
 """Print the COCO AP of a model or of a results file."""
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
 
 import detkit
-from detkit.cli.arguments import add_json, add_overrides
+from detkit.cli.allocator import keep_freed_memory
+from detkit.cli.arguments import add_json, add_overrides, add_report
 from detkit.evaluation.table import format_metrics
+from detkit.files import new_run_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--config", metavar="NAME|FILE", help="settings to lay over the checkpoint's own")
     parser.add_argument("--data", metavar="PATH", help="an annotation file, or a folder for its validation split")
     add_json(parser)
+    add_report(parser, "in a new folder in runs/; with --json, none")
     add_overrides(parser, "device=cpu")
 
 
@@ -22,12 +26,15 @@ def run(options: Namespace, parser: ArgumentParser) -> int:
         parser.error("give either --checkpoint or --detections")
     if options.detections and not options.data:
         parser.error("--detections needs --data")
+    keep_freed_memory()
+    has_page = not options.json and os.access(".", os.W_OK)
     metrics = detkit.evaluate(
         options.checkpoint,
         options.data,
         config=options.config,
         overrides=options.overrides,
         detections=options.detections,
+        report=options.report or (new_run_folder("eval") / "report.html" if has_page else None),
     )
     print(json.dumps(metrics, indent=2) if options.json else format_metrics(metrics))
     return 0

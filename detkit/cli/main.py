@@ -10,12 +10,14 @@ from contextlib import contextmanager, redirect_stdout
 
 from tqdm import tqdm
 
-from detkit.cli import check, convert, doctor, eval, import_, preview, replay, train
+from detkit.cli import check, convert, doctor, eval, export, import_, predict, preview, replay, train
 from detkit.errors import DetkitError
 
 VERBS = {
     "train": train,
     "eval": eval,
+    "predict": predict,
+    "export": export,
     "check": check,
     "convert": convert,
     "preview": preview,

@@ -10,7 +10,11 @@ from detkit.evaluation.table import format_metrics
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="NAME|FILE", help=f"a YAML file, or: {', '.join(shipped_configs())}")
+    parser.add_argument(
+        "--config",
+        metavar="NAME|FILE",
+        help=f"a YAML file, or: {', '.join(shipped_configs())}. Without one, the data decides",
+    )
     parser.add_argument(
         "--data", metavar="PATH", action="append", help="a dataset folder or annotation file; repeat it to merge"
     )

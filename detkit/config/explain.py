@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from detkit.config.layer import Layer
 from detkit.config.schema import Config
@@ -30,9 +31,14 @@ def all_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[st
     """Every dotted key of the schema, sections included."""
     for name, field in section.model_fields.items():
         yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from all_keys(kind, f"{prefix}{name}.")
+        for kind in sections_of(field):
+            yield from all_keys(kind, f"{prefix}{name}.")
+
+
+def sections_of(field: FieldInfo) -> list[type[BaseModel]]:
+    """The section that a key holds, if it holds one."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    return [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
 
 
 def _place(key: str, layer: Layer) -> str:

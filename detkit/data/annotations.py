@@ -98,6 +98,9 @@ class Annotations:
         for id, image, category, box, area, crowd, mask in zip(*(column.tolist() for column in columns), strict=True):
             yield self.images[image], ObjectEntry(id, ids[category], tuple(box), area, crowd, self.masks[mask])
 
+    def describe(self) -> str:
+        return f"{self.path}: {len(self.images)} images, {len(self.objects)} objects"
+
     def has_masks(self) -> bool:
         return bool((self.objects.has_mask & ~self.objects.crowd).any())
 

@@ -15,6 +15,7 @@ from detkit.structures.instances import Sample
 from detkit.structures.masks import Size, Window
 
 LUMA = np.array([0.299, 0.587, 0.114])
+ON_AN_OBJECT = 0.7  # the share of a large image's crops that are placed so, since the others may all be empty
 
 
 class Augmentation:
@@ -23,22 +24,27 @@ class Augmentation:
         self._mirrored_labels = mirrored_labels(config, classes)
 
     def __call__(self, sample: Sample, random: Generator) -> Sample:
-        sample = transforms.view(sample, *self._frame(sample.size, random), self.input, self.config.min_visible)
+        sample = transforms.view(sample, *self._frame(sample, random), self.input, self.config.min_visible)
         sample = self._reoriented(sample, random)
         if self.config.colour != ColourConfig():
             sample = replace(sample, image=jitter_colour(sample.image, self.config.colour, random))
         return sample
 
-    def _frame(self, size: Size, random: Generator) -> tuple[Size, Window]:
+    def _frame(self, sample: Sample, random: Generator) -> tuple[Size, Window]:
         """The size to scale a whole image to, and the window to keep of that."""
-        config, shares = self.config, np.ones(2)
+        config, size, shares = self.config, sample.size, np.ones(2)
         jitter = random.uniform(*config.scale_jitter)
         if config.random_crop and _happens(config.random_crop.chance, random):
             shares = random.uniform(config.random_crop.min_side, 1, 2)
         scale = jitter * transforms.input_scale((size[0] * shares[0], size[1] * shares[1]), self.input)
         scaled = transforms.scaled_size(size, scale, self.input)
-        height, width = np.minimum(np.ceil(shares * scaled), config.crop or scaled).astype(int).tolist()
-        y0, x0 = (int(random.integers(spare + 1)) if spare else 0 for spare in (scaled[0] - height, scaled[1] - width))
+        kept = np.minimum(np.ceil(shares * scaled), crop_size(config, self.input) or scaled).astype(int)
+        corner = np.array([random.integers(spare + 1) if spare else 0 for spare in scaled - kept])
+        boxes = sample.instances.boxes[~sample.instances.crowd]
+        if self.input.tiles and len(boxes) and _happens(ON_AN_OBJECT, random):
+            centre = random.choice(boxes).reshape(2, 2).mean(0)[::-1] * scale
+            corner = (centre - random.uniform(0.1, 0.9, 2) * kept).clip(0, scaled - kept).astype(int)
+        (y0, x0), (height, width) = corner.tolist(), kept.tolist()
         return scaled, Window(x0, y0, x0 + width, y0 + height)
 
     def _reoriented(self, sample: Sample, random: Generator) -> Sample:
@@ -53,6 +59,10 @@ class Augmentation:
             for _ in range(random.integers(1, 4)):
                 sample = transforms.quarter_turn(sample)
         return sample
+
+
+def crop_size(config: AugmentConfig, input: InputConfig) -> Size | None:
+    return config.crop or ((input.tiles.size, input.tiles.size) if input.tiles else None)
 
 
 def mirrored_labels(config: AugmentConfig, classes: Sequence[str]) -> np.ndarray:

@@ -63,8 +63,10 @@ class EvaluationBatches:
         return len(self.indices)
 
     def __getitem__(self, position: int) -> Batch:
-        samples = [_as_needed(self.source.sample(index), self._wants_masks) for index in self.indices[position]]
-        return collate([resize(sample, self._input) for sample in samples], self._classes)
+        return collate([resize(self.sample(index), self._input) for index in self.indices[position]], self._classes)
+
+    def sample(self, index: int) -> Sample:
+        return _as_needed(self.source.sample(index), self._wants_masks)
 
 
 def _as_needed(sample: Sample, masks: bool) -> Sample:

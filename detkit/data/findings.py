@@ -2,17 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.finding_kinds import BAD_RECORDS, ERRORS, REPAIRS, WARNINGS
 from detkit.errors import DataError, printable
+from detkit.structures.masks import Mask
 
 Level = Literal["error", "repaired", "warning"]
 LEVELS = ("error", "repaired", "warning")
 MAX_EXAMPLES = 10
+
+
+class Spot(NamedTuple):
+    """An object that a finding is about, for drawing."""
+
+    image: ImageEntry
+    corners: list[float]
+    name: str
+    mask: Mask | None
 
 
 @dataclass
@@ -23,6 +34,7 @@ class Finding:
     fix: str  # or what was done
     count: int = 0
     examples: list[str] = field(default_factory=list)
+    spots: list[Spot] = field(default_factory=list)
 
     def describe(self, most: int = MAX_EXAMPLES) -> str:
         shown = [printable(example) for example in self.examples[:most]]
@@ -65,6 +77,20 @@ class Findings:
             self.add(code, describe(row))
         if len(rows) > len(described):
             self._by_code[code].count += len(rows) - len(described)
+
+    def add_objects(
+        self, code: str, annotations: Annotations, found: ArrayLike, describe: Callable[[int], str] | None = None
+    ) -> None:
+        """As `add_each`, for objects."""
+        self.add_each(code, found, describe or annotations.place)
+        for row in np.flatnonzero(found)[:MAX_EXAMPLES].tolist():
+            self.add_spot(code, annotations, row)
+
+    def add_spot(self, code: str, annotations: Annotations, row: int) -> None:
+        one = annotations.objects[row : row + 1]
+        name = list(annotations.categories.values())[one.category[0]]
+        mask = None if code == "bad_mask" else annotations.masks[one.mask[0]]
+        self._by_code[code].spots.append(Spot(annotations.images[one.image[0]], one.corners[0].tolist(), name, mask))
 
     def __iter__(self) -> Iterator[Finding]:
         """Errors first."""

@@ -26,8 +26,9 @@ CHECK_CONFIG = "finetune_mask_rcnn"  # whose input size and anchors the objects 
 class Inspection:
     """A dataset's splits as written, which scoring uses, and as repaired, which training uses."""
 
-    def __init__(self, config: Config, labels_only: bool = False) -> None:
-        self.config, self.labels_only = config, labels_only
+    def __init__(self, config: Config, labels_only: bool = False, finds_images: bool = False) -> None:
+        """With `labels_only` the images need not exist, and are not even looked for unless it `finds_images`."""
+        self.config, self.labels_only, self.finds_images = config, labels_only, finds_images
         self.findings = Findings(drops=config.data.drop_bad_records)
         self.written: dict[str, Annotations] = {}
         self.repaired: dict[str, Annotations] = {}
@@ -52,10 +53,11 @@ class Inspection:
         self.repaired[split] = objects.repair_objects(self.written[split], self.findings)
         # A test split is often published without its labels.
         if split != "test" or len(annotations.objects):
-            splits.check_split(self.repaired[split], self.config.model.box_head.max_detections, self.findings)
+            splits.check_split(self.repaired[split], self.findings)
 
     def compare(self) -> None:
         """The checks for training, once all splits are there."""
+        self.check_cap()
         data = self.config.data
         for name in [*data.keep_classes, *data.drop_classes, *data.rename_classes] if self.class_keys else []:
             if name not in self.class_keys:
@@ -69,6 +71,10 @@ class Inspection:
                     splits.check_leakage(train, held_out, self.findings)
         if first := train or next(iter(self.repaired.values()), None):
             self._sizes = measure_sizes(first, self.config.model, self.findings)
+
+    def check_cap(self) -> None:
+        for annotations in self.repaired.values():
+            splits.check_cap(annotations, self.config.model.box_head.max_detections, self.findings)
 
     def accept(self) -> None:
         """Refuse data with errors, and tell of everything else that was found."""
@@ -112,7 +118,7 @@ class Inspection:
         chosen = Path(folder).expanduser() if folder else None
         if self.labels_only:
             unsized = [image for image in images if image.size is None or image.file_name.endswith(".*")]
-            image_files.locate_images(unsized, labels, chosen)
+            image_files.locate_images(images if self.finds_images else unsized, labels, chosen)
             image_files.read_sizes(unsized, input)
             return annotations
         before = len(self.findings.dropped)

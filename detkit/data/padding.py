@@ -5,6 +5,7 @@ from functools import partial
 
 from detkit.config.model import InputConfig
 from detkit.config.schema import Config
+from detkit.data.augmentation import crop_size
 from detkit.structures.masks import Size
 
 PAD_TO = 32  # the backbone's coarsest stride
@@ -13,8 +14,8 @@ PAD_TO = 32  # the backbone's coarsest stride
 def training_padding(config: Config, on_gpu: bool) -> Callable[[Size], Size]:
     if not on_gpu and not config.train.compile:
         return padded
-    if config.augment.crop:
-        return partial(_padded_to_crop, crop=config.augment.crop)
+    if crop := crop_size(config.augment, config.model.input):
+        return partial(_padded_to_crop, crop=crop)
     return partial(padded_to_few_shapes, config=config.model.input)
 
 

@@ -38,6 +38,8 @@ class Splits:
     def order(self, config: Config) -> Order:
         threshold, sizes = config.data.repeat_threshold, np.array([image.size for image in self.train.images])
         repeats = repeat_factors(self.train, threshold) if threshold else None
+        if tiles := config.model.input.tiles:  # an epoch has as many crops of an image as would cover it
+            repeats = (sizes * tiles.scale / tiles.size).clip(min=1).prod(1) * (1 if repeats is None else repeats)
         return Order(sizes, config.train.batch_size, config.train.seed, repeats)
 
 
@@ -58,11 +60,21 @@ class TrainingData:
 
 
 def check_training_data(config: Config, own: OwnDatasets | None = None) -> Splits:
+    return accept_training_data(read_training_data(config, own), config)
+
+
+def read_training_data(config: Config, own: OwnDatasets | None = None) -> Inspection:
+    """This half depends only on how the config says to read the data, so the rest can be chosen from its result."""
     inspection = Inspection(config)
     if own:
         own.read_into(inspection)
     else:
         inspection.read(training_labels(config.data, inspection.findings))
+    return inspection
+
+
+def accept_training_data(inspection: Inspection, config: Config) -> Splits:
+    inspection.config = config
     is_held_out = "val" not in inspection.written and _hold_out(inspection)
     inspection.compare()
     inspection.accept()
@@ -79,7 +91,7 @@ def check_training_data(config: Config, own: OwnDatasets | None = None) -> Split
 
 def read_truth(config: Config, labels_only: bool = False, was_trained_on: bool = False) -> Annotations:
     """The split to score. Of the dataset that a model `was_trained_on`, that is the one which its run scored."""
-    inspection, data = Inspection(config, labels_only), config.data
+    inspection, data = Inspection(config, labels_only, finds_images=True), config.data
     labels = training_labels(data, inspection.findings) if was_trained_on and not data.val else {}
     if "train" in labels and "val" not in labels and data.val_fraction:
         inspection.read(labels)
@@ -89,6 +101,7 @@ def read_truth(config: Config, labels_only: bool = False, was_trained_on: bool =
             log.warning("no image could be held out, so the training images are scored, which flatters the model")
         return inspection.written["val" if is_held_out else "train"]
     inspection.read({"val": labels.get("val") or validation_labels(data.val or data.train, data, inspection.findings)})
+    inspection.check_cap()
     inspection.accept()
     return inspection.written["val"]
 

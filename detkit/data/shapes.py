@@ -29,7 +29,7 @@ def draw_shapes(folder: Path, train: int = 400, val: int = 60) -> None:
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
         for id in range(1, count + 1):
-            pixels, objects = _draw_image(random)
+            pixels, objects = draw_image(random)
             name = f"{split}_{id:04}.png"
             with atomic_write(folder / "images" / name) as path:
                 Image.fromarray(pixels).save(path, "PNG", compress_level=1)
@@ -41,7 +41,7 @@ def draw_shapes(folder: Path, train: int = 400, val: int = 60) -> None:
             path.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
 
 
-def _draw_image(random: np.random.Generator) -> tuple[np.ndarray, list[dict[str, Any]]]:
+def draw_image(random: np.random.Generator) -> tuple[np.ndarray, list[dict[str, Any]]]:
     """Up to four shapes that do not overlap, of any bright colour, on a dark mottled ground."""
     ground = random.uniform(0, 110, (4, 5, 3)).astype(np.uint8)
     pixels = cv2.resize(ground, SIZE[::-1], interpolation=cv2.INTER_CUBIC)

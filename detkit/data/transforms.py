@@ -19,6 +19,8 @@ def resized_size(size: Size, config: InputConfig, jitter: float = 1.0) -> Size:
 
 def input_scale(size: tuple[float, float], config: InputConfig) -> float:
     """The factor at which the short side is as configured, or else the long side is at its limit."""
+    if config.tiles:
+        return config.tiles.scale
     return min(config.short_side / min(size), config.max_side / max(size))
 
 

@@ -40,7 +40,7 @@ def explained(start: Start, batches: TrainingBatches, world: World) -> Iterator[
 
 
 def _explain(error: Exception, start: Start, batches: TrainingBatches, world: World) -> RunError | None:
-    text = " ".join(str(error).strip().splitlines()[:1])[:300]
+    text = " ".join(str(error).strip().splitlines()[:2])[:300]
     in_a_step = world.phase.startswith("step")
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or re.search(OUT_OF_MEMORY, text):
         what, fix = f"the memory ran out: {text}", _memory_fix(start, batches) if in_a_step else EVALUATION_FIX

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,17 @@ from detkit.config.schema import Config
 from detkit.data.preparation import TrainingData
 from detkit.data.write_coco import write_coco
 from detkit.engine.progress import Progress
-from detkit.engine.run_folder import RunFolder
+from detkit.engine.run_folder import RunFolder, read_rows
 from detkit.engine.state_file import State, write_state
 from detkit.engine.stepper import Stepper
 from detkit.errors import WeightsError
-from detkit.evaluation.evaluator import Evaluation
+from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.metrics import Metrics, merit
 from detkit.evaluation.table import headline
 from detkit.files import write_text
 from detkit.models.detector import Detector
 from detkit.report.drawing import as_jpeg
+from detkit.report.model_page import write_model_page
 from detkit.report.pictures import sample_predictions
 from detkit.weights.file import Checkpoint, read_checkpoint, write_checkpoint
 
@@ -44,6 +45,7 @@ class Journal:
         write_text(self._rows, "".join(json.dumps(row) + "\n" for row in kept))
         self._tensorboard = SummaryWriter(str(folder.path), purge_step=progress.logged_step + 1)
         self.best: Metrics = {}
+        self.best_evaluation: Evaluation | None = None  # unless the best dates from before a resume
         with suppress(WeightsError):  # it knows its own scores, and may be newer than the resume state
             self._note_best(read_checkpoint(self._best).metrics)
 
@@ -55,8 +57,9 @@ class Journal:
         for name, value in ({f"train/{name}": value for name, value in figures.items()} | scores).items():
             if value is not None:
                 self._tensorboard.add_scalar(name, value, step)
-        if evaluation and evaluation.metrics:
-            for number, picture in enumerate(sample_predictions(evaluation, self._data.val), 1):
+        if evaluation and evaluation.outcomes:
+            pictures = sample_predictions(evaluation.outcomes, evaluation.threshold or 0.0, self._data.val)
+            for number, picture in enumerate(pictures, 1):
                 self._add_picture(f"predictions/{number}", picture, step)
 
     def save(self, stepper: Stepper, progress: Progress) -> None:
@@ -69,16 +72,29 @@ class Journal:
         for path in self.folder.states()[KEPT_STATES:]:
             path.unlink()
         if progress.step:
-            write_checkpoint(self._checkpoint(stepper.result), self.folder.path / "last.safetensors")
+            write_checkpoint(
+                replace(self._checkpoint(stepper.result), threshold=progress.threshold),
+                self.folder.path / "last.safetensors",
+            )
 
     def keep_if_best(self, model: Detector, evaluation: Evaluation, epoch: float) -> None:
         metrics = evaluation.metrics
         if is_best := merit(metrics) >= merit(self.best):
-            write_checkpoint(self._checkpoint(model, metrics), self._best)
+            write_checkpoint(
+                replace(self._checkpoint(model), metrics=metrics, threshold=evaluation.threshold), self._best
+            )
+            self.best_evaluation = evaluation
             self._note_best(metrics)
         if metrics:
             loss = f"; validation loss {evaluation.losses['loss']:.3f}" if evaluation.losses else ""
             log.info("epoch %.3g: %s%s%s", epoch, headline(metrics), ", the best so far" if is_best else "", loss)
+
+    def write_report(self, evaluation: Evaluation) -> None:
+        splits, images = self._data.splits, self._data.val
+        facts = {"Weights": str(self._best), "Trained on": splits.train.describe()}
+        facts |= {"Scored on": splits.truth.describe() + ", held out" * splits.is_held_out} if splits.has_val else {}
+        page, rows = self.folder.path / "report.html", read_rows(self._rows)
+        write_model_page(page, facts, rows, evaluation, lambda index: images.sample(index).image)
 
     def close(self) -> None:
         self._tensorboard.close()
@@ -92,8 +108,8 @@ class Journal:
         self.best = metrics
         write_text(self.folder.path / "metrics.json", json.dumps(metrics, indent=2, ensure_ascii=False) + "\n")
 
-    def _checkpoint(self, model: Detector, metrics: Metrics | None = None) -> Checkpoint:
-        return Checkpoint(model.state_dict(), self._config, model.classes, metrics or {})
+    def _checkpoint(self, model: Detector) -> Checkpoint:
+        return Checkpoint(model.state_dict(), self._config, model.classes)
 
     def _record_data(self) -> None:
         """What was decided about the data: the records that were dropped, and the images that were held out."""
@@ -103,12 +119,3 @@ class Journal:
         if splits.is_held_out:
             names = [str(image.path.absolute()) if image.path else image.file_name for image in splits.truth.images]
             write_coco(splits.truth, names, self.folder.path / "held_out.json")
-
-
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The whole rows of a metrics.jsonl. A kill or a full disk may have cut the last one short."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]

@@ -28,3 +28,9 @@ class Pace:
             return {"images_per_second": None, "data_wait": None}
         speed = self._steps * self._batch_size / (time.perf_counter() - self._start)
         return {"images_per_second": speed, "data_wait": self._waited / self._steps}
+
+
+def describe_duration(seconds: float) -> str:
+    if seconds < 90:
+        return "about a minute" if seconds > 45 else "under a minute"
+    return f"about {seconds / 60:.0f} minutes" if seconds < 2 * 3600 else f"about {seconds / 3600:.1f} hours"

@@ -8,7 +8,7 @@ from detkit.config.load import Data, gather
 from detkit.data.batches import TrainingBatches
 from detkit.data.preparation import TrainingData, check_training_data
 from detkit.errors import RunError
-from detkit.files import atomic_write
+from detkit.files import write_bytes
 from detkit.report.drawing import as_jpeg
 from detkit.report.pictures import draw_sample
 from detkit.weights.build import with_weights
@@ -27,6 +27,5 @@ def preview(config: str | Path, data: Data, out: Path, count: int, overrides: Se
     samples = (sample for position in range(count) for sample in batches.samples(position)[0])
     for number, sample in enumerate(islice(samples, count), 1):
         paths.append(out / f"{number:03}_{Path(sample.name).stem[:50]}.jpg")
-        with atomic_write(paths[-1]) as temporary:
-            temporary.write_bytes(as_jpeg(draw_sample(sample, names)))
+        write_bytes(paths[-1], as_jpeg(draw_sample(sample, names)))
     return paths

@@ -13,6 +13,7 @@ class Progress:
     bad_steps: list[int] = field(default_factory=list)  # the recent ones that were not finite
     best_merit: float | None = None
     stale_evaluations: int = 0  # since the merit last rose
+    threshold: float | None = None  # with the best F1, at the latest evaluation
     extended_at: int = 0  # the step at which the run had finished, before it was made longer
     is_finished: bool = False
 

@@ -1,18 +1,18 @@
 """Chooses the folder that a run writes to, and keeps other runs out of it."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from detkit.distributed.launch import Launch
 from detkit.errors import RunError
-from detkit.files import write_text
+from detkit.files import RUNS, new_run_folder, write_text
 
-RUNS = Path("runs")
 RUN_FILES = ("config.yaml", "metrics.jsonl", "metrics.json", "best.safetensors", "last.safetensors")
 LOCK, LAUNCHES = ".lock", ".launches"
 LOCK_SECONDS = 2  # a killed run's loader workers hold its lock for a moment
@@ -73,8 +73,7 @@ def _choose(out: str | Path | None, name: str | None, resume: bool, launches: Se
     named = [path for path in earlier if name is None or name in (path.name, path.name.rstrip("0123456789")[:-1])]
     if resume and named:
         return max(named, key=lambda path: (path / "config.yaml").stat().st_mtime), True
-    paths = (RUNS / f"{name or 'train'}{f'-{number}' if number > 1 else ''}" for number in count(1))
-    return next(path for path in paths if not path.exists()), resume
+    return new_run_folder(name or "train"), resume
 
 
 @contextmanager
@@ -99,3 +98,12 @@ def _remove_if_unused(made: list[Path]) -> None:
                 (made[0] / name).unlink(missing_ok=True)
             for folder in made:
                 folder.rmdir()
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The whole rows of a metrics.jsonl. A kill or a full disk may have cut the last one short."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]

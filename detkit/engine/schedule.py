@@ -51,8 +51,17 @@ class Schedule:
         progress = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
         return self.peak_rate * (1 + math.cos(math.pi * progress)) / 2
 
+    @property
+    def _evaluation_steps(self) -> int:
+        return max(1, round(self.config.eval_every * self.epoch_steps))
+
+    def images_left(self, step: int, validation_images: int) -> float:
+        """The work after a step, in training images. A validation image costs about two thirds of one."""
+        evaluations = math.ceil(self.steps / self._evaluation_steps) - (step - 1) // self._evaluation_steps
+        return (self.steps - step) * self.config.batch_size + evaluations * validation_images * 2 / 3
+
     def evaluates(self, step: int) -> bool:
-        return step == self.steps or step % max(1, round(self.config.eval_every * self.epoch_steps)) == 0
+        return step == self.steps or step % self._evaluation_steps == 0
 
     def logs(self, step: int) -> bool:
         return step == 1 or step % self.config.log_every == 0 or self.evaluates(step)

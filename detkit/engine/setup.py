@@ -1,16 +1,19 @@
 """The leader's work before a run: the config, the checks on the data and the model, in that order."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from detkit.config.layer import Layer
+from detkit.config.load import gather, validate
 from detkit.config.schema import Config
 from detkit.data.augmentation import mirrored_labels
-from detkit.data.preparation import Splits
+from detkit.data.inspection import CHECK_CONFIG, Inspection
+from detkit.data.own_dataset import OwnDatasets
+from detkit.data.preparation import Splits, accept_training_data, read_training_data
 from detkit.data.shapes import SHAPES
 from detkit.distributed.world import World
 from detkit.engine import resuming
@@ -20,9 +23,12 @@ from detkit.engine.run_folder import RunFolder
 from detkit.engine.schedule import Schedule
 from detkit.errors import ConfigError
 from detkit.models.detector import Detector
+from detkit.recipe.rules import Machine, choose_recipe
+from detkit.recipe.survey import Survey
 from detkit.weights.build import initial_model, restore_model, with_weights
 
 log = logging.getLogger(__name__)
+READING_KEYS = ("model.input.exif", "model.input.white_level")  # beside the `data` section
 
 
 @dataclass(frozen=True)
@@ -37,12 +43,16 @@ class Start:
     stepper_state: dict[str, Tensor] = field(default_factory=dict)
 
 
-def set_up(layer: Layer, folder: RunFolder, check_data: Callable[[Config], Splits], world: World) -> Start:
+def set_up(layer: Layer, is_complete: bool, folder: RunFolder, own: OwnDatasets | None, world: World) -> Start:
+    """Unless the user's `layer` is complete, as it is with a config, what it leaves open is chosen from the data."""
     state = resuming.newest_state(folder) if folder.resumes else None
     layer = _with_absolute_paths(resuming.over_saved(layer, folder, state) if folder.resumes else layer)
+    inspection = None
+    if not (is_complete or state or folder.config.is_file()):
+        layer, inspection = _with_recipe(layer, own, world)
     config, weights = (resuming.resumed_config(layer, folder, state), None) if state else with_weights(layer)
     _check_launch(config, world)
-    splits = check_data(config)
+    splits = accept_training_data(inspection or read_training_data(config, own), config)
     mirrored_labels(config.augment, [category.name for category in splits.classes])
     if config.train.patience and not splits.has_val:
         raise ConfigError("early stopping needs a validation split", "train.patience", "give data.val, or unset it")
@@ -55,6 +65,19 @@ def set_up(layer: Layer, folder: RunFolder, check_data: Callable[[Config], Split
     return Start(
         folder, config, splits, model, resuming.resumed_progress(schedule, splits, folder, state), state.stepper
     )
+
+
+def _with_recipe(user: Layer, own: OwnDatasets | None, world: World) -> tuple[Layer, Inspection]:
+    reading = Layer({key: user.tree[key] for key in ("device", "data") if key in user.tree}, dict(user.origins))
+    for key in READING_KEYS:
+        if user.get(key) is not None:
+            reading.set(key, user.get(key), user.origins[key])
+    config = validate(reading.over(gather(CHECK_CONFIG)))
+    device = choose_device(config.device, world)
+    inspection = read_training_data(config, own)
+    inspection.findings.refuse_errors()
+    machine = Machine(torch.cuda.mem_get_info(device)[1] / 2**30 if device.type == "cuda" else None, world.size)
+    return choose_recipe(user, Survey.of(*inspection.repaired.values()), machine), inspection
 
 
 def _check_launch(config: Config, world: World) -> None:

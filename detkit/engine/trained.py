@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from detkit.config.layer import Layer
@@ -9,16 +11,20 @@ from detkit.config.load import gather, load_config, validate
 from detkit.config.schema import Config, DataConfig
 from detkit.data.annotations import Annotations
 from detkit.data.dataset import Dataset
+from detkit.data.images import read_image
 from detkit.data.inspection import CHECK_CONFIG
 from detkit.data.preparation import read_truth
 from detkit.distributed.launch import join_world
 from detkit.engine.device import choose_device
+from detkit.engine.run_folder import read_rows
 from detkit.errors import DataError, DetkitError, WeightsError, abridge
 from detkit.evaluation.evaluator import Evaluator
 from detkit.evaluation.metrics import Metrics
 from detkit.evaluation.results_file import score_results_file
-from detkit.inference.predictor import Predictor
+from detkit.inference.predictor import Predictor, inference_batch_size
 from detkit.models.detector import Detector
+from detkit.report.model_page import write_model_page
+from detkit.report.page import check_destination
 from detkit.weights.build import open_weights, restore_model
 from detkit.weights.file import Checkpoint, write_checkpoint
 
@@ -27,9 +33,33 @@ CLASS_RULES = ("keep_classes", "drop_classes", "rename_classes", "default_class"
 
 
 def load(path: str | Path, overrides: Sequence[str] = ()) -> Predictor:
-    """Weights as a function from an image to its Prediction. `overrides` are KEY=VALUE texts."""
-    model, settings, _ = _restore(path, overrides)
-    return Predictor(model.to(choose_device(settings.device)))
+    """Weights as a function from images to their Predictions. `overrides` are KEY=VALUE texts."""
+    model, settings, checkpoint = _restore(path, overrides)
+    threshold, device = settings.model.box_head.score_threshold, choose_device(settings.device)
+    if checkpoint.threshold is not None and gather(None, overrides).get("model.box_head.score_threshold") is None:
+        threshold = checkpoint.threshold
+    return Predictor(model.to(device), threshold, inference_batch_size(settings, device))
+
+
+def export(
+    checkpoint: str | Path,
+    out: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    threshold: float | None = None,
+    images: Sequence[str | Path] = (),
+) -> Path:
+    """Write a model as ONNX, as `detkit export` does. It is checked on drawn images, and on your `images`."""
+    out = _new_file(out, ".onnx")
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+        raise DetkitError(
+            f"exporting needs {abridge(missing)}", "detkit export", "pip install onnx onnxscript onnxruntime"
+        )
+    from detkit.onnx.writing import write_onnx
+
+    predictor = load(checkpoint, [*(text for text in overrides if not text.startswith("device=")), "device=cpu"])
+    write_onnx(predictor if threshold is None else replace(predictor, threshold=threshold), out, images)
+    return out
 
 
 def import_weights(
@@ -39,12 +69,9 @@ def import_weights(
     overrides: Sequence[str] = (),
 ) -> Path:
     """Write another framework's weights as a detkit weight file, as `detkit import` does."""
-    out = Path(out).expanduser()
-    if out.suffix != ".safetensors" or out.exists():
-        what = "this would overwrite a file" if out.exists() else "a weight file's name ends in .safetensors"
-        raise WeightsError(what, out, "choose another --out")
-    model, settings, _ = _restore(source, overrides, class_names=str(classes) if isinstance(classes, Path) else classes)
-    write_checkpoint(Checkpoint(model.state_dict(), settings, model.classes), out)
+    out, names = _new_file(out, ".safetensors"), str(classes) if isinstance(classes, Path) else classes
+    model, settings, checkpoint = _restore(source, overrides, class_names=names)
+    write_checkpoint(Checkpoint(model.state_dict(), settings, model.classes, threshold=checkpoint.threshold), out)
     return out
 
 
@@ -55,26 +82,38 @@ def evaluate(
     config: str | Path | None = None,
     overrides: Sequence[str] = (),
     detections: str | Path | None = None,
+    report: str | Path | None = None,
 ) -> Metrics:
-    """Score a weight file, or else a results file, as `detkit eval --json` does."""
-    if detections and data and not checkpoint:
-        settings = load_config(config or CHECK_CONFIG, overrides, data)
-        truth = read_truth(settings, labels_only=True)
-        return score_results_file(Path(detections).expanduser(), truth, settings.model.box_head.max_detections)
-    if detections or not checkpoint:
+    """Score a weight file, or else a results file, as `detkit eval --json` does. `report` is a page to write."""
+    page = Path(report).expanduser() if report else None
+    if page:
+        check_destination(page)
+    if bool(detections) == bool(checkpoint) or (detections and not data):
         raise DetkitError("it is not clear what to score", fix="give a checkpoint, or just detections and data")
     with join_world() as world:
-        model, settings, truth = world.from_leader(lambda: _what_to_score(checkpoint, data, config, overrides))
-        world.phase = "the evaluation"
-        model.to(choose_device(settings.device, world))
-        images = Dataset(truth, (), settings.model.input)
-        return Evaluator(model, truth, images, settings, world, with_losses=False)().metrics
+        if checkpoint:
+            model, settings, truth = world.from_leader(lambda: _what_to_score(checkpoint, data, config, overrides))
+            world.phase = "the evaluation"
+            model.to(choose_device(settings.device, world))
+            images = Dataset(truth, (), settings.model.input)
+            evaluation = Evaluator(model, truth, images, settings, world, with_losses=False)()
+        else:
+            settings = load_config(config or CHECK_CONFIG, overrides, data)
+            truth = read_truth(settings, labels_only=True)
+            evaluation = score_results_file(Path(detections or "").expanduser(), truth, settings.model.box_head)
+        if page and world.leads:
+            facts = {"Weights" if checkpoint else "Detections": str(checkpoint or detections)}
+            rows = read_rows(Path(checkpoint).expanduser().parent / "metrics.jsonl") if checkpoint else []
+            facts["Scored on"], input = truth.describe(), settings.model.input
+            write_model_page(page, facts, rows, evaluation, lambda i: read_image(truth.images[i].path or Path(), input))
+    return evaluation.metrics
 
 
 def _what_to_score(
     checkpoint: str | Path, data: str | Path | None, config: str | Path | None, overrides: Sequence[str]
 ) -> tuple[Detector, Config, Annotations]:
-    model, settings, trained_on = _restore(checkpoint, overrides, config, data)
+    model, settings, weights = _restore(checkpoint, overrides, config, data)
+    trained_on = weights.config.data
     if not settings.data.val and not settings.data.train:
         raise DataError("the weights name no dataset to score", checkpoint, "give --data")
     # A file that is named is scored whole. A folder means its validation split, also one that the run held out.
@@ -94,8 +133,8 @@ def _restore(
     config: str | Path | None = None,
     data: str | Path | None = None,
     class_names: object = None,
-) -> tuple[Detector, Config, DataConfig]:
-    """The model on the CPU, its settings, and the data that it was trained on."""
+) -> tuple[Detector, Config, Checkpoint]:
+    """The model on the CPU, its settings, and what the file holds."""
     chosen = gather(config, overrides, data)
     # A config file's class names are those of the weights that its run started from, not of these.
     checkpoint = open_weights(str(path), class_names or gather(None, overrides).get("model.weights_classes"))
@@ -106,7 +145,15 @@ def _restore(
         # The class rules belong to the model. The other data settings were for its own files, such as their boxes.
         own["data"] = {key: own["data"][key] for key in CLASS_RULES}
         settings = validate(chosen.over(Layer(own)))
-    return restore_model(checkpoint, settings, str(path)), settings, checkpoint.config.data
+    return restore_model(checkpoint, settings, str(path)), settings, checkpoint
+
+
+def _new_file(name: str | Path, suffix: str) -> Path:
+    path = Path(name).expanduser()
+    if path.suffix != suffix or path.exists():
+        what = "this would overwrite a file" if path.exists() else f"the file's name must end in {suffix}"
+        raise WeightsError(what, path, "choose another --out")
+    return path
 
 
 def _same_dataset(this: DataConfig, that: DataConfig) -> bool:

@@ -4,23 +4,24 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 
-import torch
 from tqdm import tqdm
 
 from detkit.engine.average import live_statistics
 from detkit.engine.journal import Journal
 from detkit.engine.monitor import Monitor
-from detkit.engine.pace import Pace
+from detkit.engine.pace import Pace, describe_duration
 from detkit.engine.progress import Progress
 from detkit.engine.schedule import Schedule
 from detkit.engine.signals import Signals
 from detkit.engine.stepper import Stepper
 from detkit.errors import stopped_by
-from detkit.evaluation.evaluator import Evaluation, Evaluator
+from detkit.evaluation.evaluation import Evaluation
+from detkit.evaluation.evaluator import Evaluator
 from detkit.evaluation.metrics import merit
 from detkit.structures.batch import Batch
 
 log = logging.getLogger(__name__)
+FORECAST_AFTER = 5  # steps; the first ones are slow
 
 
 class Trainer:
@@ -38,6 +39,7 @@ class Trainer:
         self.progress, self.world, self.signals = progress, stepper.world, Signals()
         self.monitor, self.pace = Monitor(progress, self.world, stepper.dtype), Pace(schedule.config.batch_size)
         self._next_save = time.monotonic() + 60 * schedule.config.save_every_minutes
+        self._first_step, self._has_forecast = progress.step, False
 
     def run(self, steps: Iterable[Sequence[Batch]]) -> None:
         """`steps` gives this process's micro-batches, for each step that is left."""
@@ -81,6 +83,8 @@ class Trainer:
         self.monitor.collect()
         row = {"epoch": step / schedule.epoch_steps, "lr": schedule.rate(step)} | self.monitor.means()
         row |= self.pace.read()
+        if not self._has_forecast and (step >= self._first_step + FORECAST_AFTER or schedule.evaluates(step)):
+            self._forecast(row["images_per_second"])
         evaluation = self._evaluate() if schedule.evaluates(step) else None
         if self.journal:
             self.journal.log(step, row, evaluation)
@@ -95,13 +99,22 @@ class Trainer:
         self.world.phase = f"the evaluation after step {self.progress.step}"
         if self.evaluator:
             self.world.copy_from_leader(live_statistics(model))  # all score the model that is saved
-            with self.signals.at_once(), torch.compiler.set_stance("force_eager"):  # too many shapes to compile
+            with self.signals.at_once():
                 evaluation = self.evaluator()
             self.progress.note_merit(merit(evaluation.metrics))
+            self.progress.threshold = evaluation.threshold
             self.stepper.model.train()
         if self.journal:
             self.journal.keep_if_best(model, evaluation, self.progress.step / self.schedule.epoch_steps)
         return evaluation
+
+    def _forecast(self, speed: float | None) -> None:
+        if speed:
+            scored = self.evaluator.inputs if self.evaluator else 0
+            log.info(
+                "expected time: %s", describe_duration(self.schedule.images_left(self.progress.step, scored) / speed)
+            )
+            self._has_forecast = True
 
     def _is_out_of_patience(self) -> bool:
         if is_out := self.schedule.is_out_of_patience(self.progress):

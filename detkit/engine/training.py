@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from detkit.data.batches import TrainingBatches
 from detkit.data.loader import load
 from detkit.data.own_dataset import OwnDatasets
 from detkit.data.padding import training_padding
-from detkit.data.preparation import TrainingData, check_training_data
+from detkit.data.preparation import TrainingData
 from detkit.distributed.launch import Launch, join_world
 from detkit.distributed.world import World
 from detkit.engine.device import choose_device, choose_dtype, describe_device
@@ -30,12 +29,13 @@ from detkit.engine.setup import Start, set_up
 from detkit.engine.stepper import Stepper
 from detkit.engine.trainer import Trainer
 from detkit.errors import DataError, Stopped
+from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
 from detkit.evaluation.metrics import Metrics
 from detkit.structures.batch import Batch
+from detkit.weights.file import read_checkpoint
 
 log = logging.getLogger(__name__)
-DEFAULT_CONFIG = "faster_rcnn_r18_small"
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ def train(
     resume: bool = False,
 ) -> Run:
     """Train as `detkit train` does: `config` is a file or a shipped name, `overrides` are KEY=VALUE texts.
+    Without a config, the settings are chosen from the data and the device.
 
     `data` is a path, a list of them, or a Dataset of torchvision's (image, target) pairs. With a Dataset, `val` is
     another to score, and `classes` names the labels from 1 on.
@@ -70,9 +71,7 @@ def train(
         def lead() -> Start:
             layer = gather(config, overrides, paths)
             folder = stack.enter_context(claim_folder(out, Path(config).stem if config else None, resume, launches))
-            if not config and not folder.config.is_file():
-                layer = gather(DEFAULT_CONFIG, overrides, paths)
-            return set_up(layer, folder, partial(check_training_data, own=own), world)
+            return set_up(layer, bool(config), folder, own, world)
 
         start = world.from_leader(lead)
         return Run(start.folder.path, _run(start, TrainingData.of(start.splits, start.config, own), world))
@@ -112,7 +111,19 @@ def _run(start: Start, data: TrainingData, world: World) -> Metrics:
         except Stopped:
             log.warning("stopped; to go on: detkit train --resume --out %s", shlex.quote(str(start.folder.path)))
             raise
-        return world.from_leader(lambda: journal.best if journal else {})
+        return _report(start, evaluator, journal)
+
+
+def _report(start: Start, evaluator: Evaluator, journal: Journal | None) -> Metrics:
+    """Write the best model's page, and return its scores."""
+    world, evaluation = evaluator.world, journal and journal.best_evaluation
+    if start.splits.has_val and world.from_leader(lambda: evaluation is None):
+        best = world.from_leader(lambda: read_checkpoint(start.folder.path / "best.safetensors"))
+        evaluator.model.load_state_dict(best.tensors)
+        evaluation = evaluator()
+    if journal:
+        journal.write_report(evaluation or Evaluation())
+    return world.from_leader(lambda: journal.best if journal else {})
 
 
 def _steps(

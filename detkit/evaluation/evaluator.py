@@ -1,9 +1,9 @@
 """Runs a model over a split and scores it."""
 
 import logging
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,30 +14,21 @@ from detkit.data.annotations import Annotations
 from detkit.data.batches import EvaluationBatches
 from detkit.data.dataset import Source
 from detkit.data.loader import load
+from detkit.data.tiles import tile_windows
 from detkit.distributed.world import World
 from detkit.errors import DataError, abridge
-from detkit.evaluation.metrics import Kind, Metrics
+from detkit.evaluation.evaluation import Evaluation
+from detkit.evaluation.metrics import Kind
 from detkit.evaluation.scoring import Result, score
 from detkit.inference.predictions import Prediction, predictions_of
+from detkit.inference.predictor import inference_batch_size
+from detkit.inference.tiling import detect_in_tiles
 from detkit.models.detector import Detector
 from detkit.models.losses import named_losses
+from detkit.structures.batch import Batch
+from detkit.structures.masks import Size
 
 log = logging.getLogger(__name__)
-GPU_BATCH_SIZE = 8
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: Metrics = field(default_factory=dict)
-    losses: dict[str, float] = field(default_factory=dict)
-    # On the leader alone:
-    truth: Annotations | None = None
-    results: list[Result] = field(default_factory=list)
-
-    def flat(self) -> dict[str, float | None]:
-        """With keys like `bbox/AP` and `val/loss`."""
-        sections = self.metrics | {"val": {name: x if math.isfinite(x) else None for name, x in self.losses.items()}}
-        return {f"{kind}/{name}": x for kind, row in sections.items() for name, x in row.items() if name != "per_class"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +51,9 @@ class Evaluator:
         self.model, self.truth, self.world = model, truth.with_categories(self._category_ids), world
         self.kinds: list[Kind] = ["bbox", "segm"] if model.mask_head and truth.has_masks() else ["bbox"]
         self._workers, self._with_losses = config.data.workers, with_losses
-        batch_size = config.inference.batch_size or (GPU_BATCH_SIZE if model.device.type == "cuda" else 1)
+        self._is_compiled = with_losses and config.train.compile
+        self._batch_size = inference_batch_size(config, model.device)
+        batch_size = 1 if model.config.input.tiles else self._batch_size  # a batch is then some tiles of one image
         names = [category.name for category in model.classes]
         self._batches = EvaluationBatches(images, model.config.input, batch_size, len(names), bool(model.mask_head))
         if not self._category_ids.keys() & set(names):
@@ -70,6 +63,12 @@ class Evaluator:
                 "score the data that the model was trained for, or set data.rename_classes.DATA_NAME=MODEL_NAME",
             )
 
+    @property
+    def inputs(self) -> int:
+        """The images or tiles that go through the model."""
+        tiles, sizes = self.model.config.input.tiles, self._batches.source.sizes.tolist()
+        return sum(len(tile_windows((height, width), tiles)) if tiles else 1 for height, width in sizes)
+
     def __call__(self) -> Evaluation:
         """Each rank takes its share of the batches, which may be none, and the leader scores them all."""
         world = self.world
@@ -78,8 +77,8 @@ class Evaluator:
         own = self._find(positions, self._workers)
         shares = world.gather(list(tqdm(own, "evaluating", count, leave=False, disable=None if world.leads else True)))
         evaluation = self._score([found for share in shares for found in share]) if world.leads else Evaluation()
-        metrics, losses = world.from_leader(lambda: (evaluation.metrics, evaluation.losses))
-        return replace(evaluation, metrics=metrics, losses=losses)
+        summary = world.from_leader(lambda: replace(evaluation, outcomes=None))
+        return evaluation if world.leads else summary
 
     def rehearse(self) -> None:
         """Take one batch through detection, masks and scoring, so that a fault shows before training.
@@ -97,28 +96,39 @@ class Evaluator:
         if not results:
             best_score = max(one.best_score for one in found)
             log.warning("there are no detections to score, so AP is 0; the highest score was %.3f", best_score)
-        metrics = score(self.truth, results, self.kinds, self.model.config.box_head.max_detections)
-        losses = {name: sum(one.losses[name] for one in found) / len(found) for name in found[0].losses}
-        return Evaluation(metrics, losses, self.truth, results)
+        losses = _means([one.losses for one in found])
+        return replace(Evaluation.of(self.truth, results, self.kinds, self.model.config.box_head), losses=losses)
 
     def _find(self, positions: np.ndarray, workers: int | None, threshold: float | None = None) -> Iterator[_Found]:
-        model = self.model.eval()
-        batches = load(self._batches, positions, model.device, workers, self.world.local_size)
-        for batch, position in zip(batches, positions, strict=True):
-            with torch.no_grad():
-                features = model.features(batch)
-                detections = model.detections(features, batch, threshold)
-                losses = named_losses(model.losses(features, batch)) if self._with_losses else {}
-            indices, figures = self._batches.indices[position], {name: float(x) for name, x in losses.items()}
-            sizes = [(height, width) for height, width in self._batches.source.sizes[indices].tolist()]
-            for index, found in zip(indices, predictions_of(model, detections, batch, sizes), strict=True):
-                yield _Found(index, list(self._results(index, found)), found.best_score, figures)
+        model, batches, losses = self.model.eval(), self._batches, []
+
+        @torch.no_grad()
+        def detect(batch: Batch, sizes: Sequence[Size]) -> list[Prediction]:
+            with torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext():  # too many shapes
+                pyramid = model.features(batch)
+                own = named_losses(model.losses(pyramid, batch)) if self._with_losses else {}
+                detections = model.detections(pyramid, batch, threshold)
+            losses.append({name: float(value) for name, value in own.items()})
+            return predictions_of(model, detections, batch, sizes)
+
+        lots = [batches.indices[position] for position in positions]
+        if model.config.input.tiles:
+            found = ([detect_in_tiles(model, batches.sample(lot[0]), self._batch_size, detect)] for lot in lots)
+        else:
+            loaded = load(batches, positions, model.device, workers, self.world.local_size)
+            sizes = ([(height, width) for height, width in batches.source.sizes[lot].tolist()] for lot in lots)
+            found = (detect(*pair) for pair in zip(loaded, sizes, strict=True))
+        for predictions, lot in zip(found, lots, strict=True):
+            for index, prediction in zip(lot, predictions, strict=True):
+                yield _Found(index, list(self._results(index, prediction)), prediction.best_score, _means(losses))
+            losses.clear()
 
     def _results(self, index: int, prediction: Prediction) -> Iterator[Result]:
-        image, size, masks = self.truth.images[index].id, prediction.size, prediction.masks
-        for row, name in enumerate(prediction.names):
-            if name in self._category_ids:
-                x0, y0, x1, y1 = prediction.boxes[row].tolist()
-                mask = masks[row].to_rle(size).encode(size) if masks else None
-                confidence = float(prediction.scores[row])
-                yield Result(image, self._category_ids[name], confidence, (x0, y0, x1 - x0, y1 - y0), mask)
+        image, ids = self.truth.images[index].id, self._category_ids
+        for name, row in zip(prediction.names, prediction.coco_rows(), strict=True):
+            if name in ids:
+                yield Result(image, ids[name], row["score"], row["bbox"], row.get("segmentation"))
+
+
+def _means(rows: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}

@@ -10,3 +10,11 @@ Metrics = dict[str, dict[str, Any]]  # kind -> the twelve COCO figures, and `per
 def merit(metrics: Metrics) -> float:
     """Box AP plus mask AP. Without a validation split it is always 0, so the best weights are the last."""
     return sum(figures["AP"] or 0 for figures in metrics.values())
+
+
+def unusual_cap(metrics: Metrics) -> int | None:
+    """The detection cap that the figures were counted with, unless it is COCO's."""
+    cap = max(
+        int(name[2:]) for figures in metrics.values() for name in figures if name[:2] == "AR" and name[2:].isdecimal()
+    )
+    return cap if cap > COCO_CAP else None

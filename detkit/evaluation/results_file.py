@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from detkit.config.model import BoxHeadConfig
 from detkit.data.annotations import Annotations, ImageEntry, Xywh
 from detkit.data.formats import values
 from detkit.data.limits import MAX_OUTLINE
 from detkit.errors import DataError, abridge
-from detkit.evaluation.metrics import Kind, Metrics
-from detkit.evaluation.scoring import Result, score
+from detkit.evaluation.evaluation import Evaluation
+from detkit.evaluation.metrics import Kind
+from detkit.evaluation.scoring import Result
 from detkit.structures.category import Id
 from detkit.structures.masks import Mask, Polygons, Rle
 
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 FORMAT = "give a JSON list of {image_id, category_id, score, and bbox or segmentation}"
 
 
-def score_results_file(path: Path, truth: Annotations, cap: int) -> Metrics:
+def score_results_file(path: Path, truth: Annotations, head: BoxHeadConfig) -> Evaluation:
     try:
         rows = values.read_json(path)
     except ValueError as error:
@@ -35,7 +37,7 @@ def score_results_file(path: Path, truth: Annotations, cap: int) -> Metrics:
             fix = f"{FORMAT}, made for the images of {truth.path}"
             raise DataError(f"a detection cannot be scored: {error}", f"{path}, row {position}", fix) from None
     kinds = _kinds(rows, results, truth, path)
-    return score(truth, _of_known_categories(results, truth, path), kinds, cap)
+    return Evaluation.of(truth, _of_known_categories(results, truth, path), kinds, head)
 
 
 def _parse(row: object, images: dict[Id, ImageEntry]) -> Result:

@@ -1,7 +1,7 @@
 """Scores as text."""
 
 from detkit.errors import printable
-from detkit.evaluation.metrics import COCO_CAP, Metrics
+from detkit.evaluation.metrics import COCO_CAP, Metrics, unusual_cap
 
 KIND_NAMES = {"bbox": "box", "segm": "mask"}
 
@@ -27,7 +27,7 @@ def format_metrics(metrics: Metrics) -> str:
             classes.append([name, str(counts["objects"]), str(counts["detections"]), *cells])
     undefined = any("n/a" in row[1:] for row in overall + classes)
     note = ["n/a: the data has no objects of that size or class"] if undefined else []
-    if f"AR{COCO_CAP}" not in first:
+    if unusual_cap(metrics):
         note.append(
             f"These figures count more than COCO's {COCO_CAP} detections an image, so they do not compare with others'."
         )

@@ -1,6 +1,11 @@
 """What was found in one image."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, overload
 
 import numpy as np
 
@@ -8,6 +13,25 @@ from detkit.inference.paste import paste
 from detkit.models.detector import Detector
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.masks import Bitmap, Size
+
+
+class Masks(Sequence[Bitmap]):
+    """Each mask is pasted when it is asked for, so hundreds of large ones take no memory."""
+
+    def __init__(self, makers: Iterable[Callable[[], Bitmap]]) -> None:
+        self.makers = list(makers)
+
+    def __len__(self) -> int:
+        return len(self.makers)
+
+    @overload
+    def __getitem__(self, index: int) -> Bitmap: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Masks: ...
+
+    def __getitem__(self, index: int | slice) -> Bitmap | Masks:
+        return Masks(self.makers[index]) if isinstance(index, slice) else self.makers[index]()
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,16 +43,28 @@ class Prediction:
     scores: np.ndarray  # float32 [N]
     labels: np.ndarray  # int64 [N], positions in the model's classes
     names: list[str]
-    masks: list[Bitmap] | None  # `mask.to_array(size)` is image-sized
+    masks: Masks | None  # `mask.to_array(size)` is image-sized
     best_score: float  # also when it is under the threshold
 
+    def take(self, rows: np.ndarray) -> Prediction:
+        """The objects at the positions `rows`."""
+        masks = None if self.masks is None else Masks(self.masks.makers[row] for row in rows)
+        names = [self.names[row] for row in rows]
+        own = {name: getattr(self, name)[rows] for name in ("boxes", "scores", "labels")}
+        return replace(self, **own, names=names, masks=masks)
 
-def predict(model: Detector, batch: Batch, sizes: list[Size], threshold: float | None = None) -> list[Prediction]:
-    """Detect in a batch whose images had `sizes` before they were resized."""
-    return predictions_of(model, model.detect(batch, threshold), batch, sizes)
+    def above(self, threshold: float) -> Prediction:
+        return self.take(np.flatnonzero(self.scores > threshold))
+
+    def coco_rows(self) -> Iterator[dict[str, Any]]:
+        """Each object's `bbox`, `score` and perhaps `segmentation`, as in a COCO results file."""
+        for row, (x0, y0, x1, y1) in enumerate(self.boxes.tolist()):
+            mask = {"segmentation": self.masks[row].to_rle(self.size).encode(self.size)} if self.masks else {}
+            yield {"bbox": (x0, y0, x1 - x0, y1 - y0), "score": float(self.scores[row]), **mask}
 
 
-def predictions_of(model: Detector, detections: Detections, batch: Batch, sizes: list[Size]) -> list[Prediction]:
+def predictions_of(model: Detector, detections: Detections, batch: Batch, sizes: Sequence[Size]) -> list[Prediction]:
+    """From the detections in a batch whose images had `sizes` before they were resized."""
     detections, mask_head = detections.to("cpu"), model.config.mask_head
     predictions = []
     for image, (size, resized) in enumerate(zip(sizes, batch.sizes.tolist(), strict=True)):
@@ -39,8 +75,8 @@ def predictions_of(model: Detector, detections: Detections, batch: Batch, sizes:
         boxes, scores, labels = (boxes[keep], detections.scores[image].numpy(), detections.labels[image].numpy()[keep])
         masks = None
         if mask_head and detections.masks is not None:
-            grids = detections.masks[image].numpy()[keep]
-            masks = [paste(grid, box, size, mask_head.paste) for grid, box in zip(grids, boxes, strict=True)]
+            grids = zip(detections.masks[image].numpy()[keep], boxes.copy(), strict=True)
+            masks = Masks(partial(paste, grid, box, size, mask_head.paste) for grid, box in grids)
         names = [model.classes[label].name for label in labels]
         predictions.append(Prediction(size, boxes, scores[keep], labels, names, masks, float(scores.max())))
     return predictions

@@ -1,45 +1,125 @@
-"""A trained model as a function of an image."""
+"""A trained model as a function of images."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from numbers import Real
 from pathlib import Path
+from typing import Any, overload
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
+from detkit.config.schema import Config
 from detkit.data.collate import collate
 from detkit.data.images import pixels_of, read_image
+from detkit.data.padding import padded
 from detkit.data.transforms import resize
 from detkit.errors import DataError
-from detkit.inference.predictions import Prediction, predict
+from detkit.inference.predictions import Prediction, predictions_of
+from detkit.inference.tiling import detect_in_tiles
 from detkit.models.detector import Detector
+from detkit.structures.batch import Batch
 from detkit.structures.instances import Instances, Sample
+from detkit.structures.masks import Size
 
-Picture = str | Path | Image.Image | np.ndarray
+Picture = str | Path | Image.Image | np.ndarray | Tensor
+GPU_BATCH_SIZE = 8
+PICTURE_FIX = "give a file, a Pillow image, an RGB array (uint8 [H, W, 3]) or a tensor ([3, H, W], uint8 or 0 to 1)"
+
+
+def inference_batch_size(config: Config, device: torch.device) -> int:
+    return config.inference.batch_size or (GPU_BATCH_SIZE if device.type == "cuda" else 1)
 
 
 @dataclass(frozen=True)
 class Predictor:
     model: Detector
+    threshold: float  # the score that detections must pass, unless a call gives another
+    batch_size: int = 1
 
     @property
     def classes(self) -> list[str]:
         return [category.name for category in self.model.classes]
 
-    def __call__(self, image: Picture, threshold: float | None = None) -> Prediction:
-        """Detect in a file, a Pillow image or an RGB array, uint8 [H, W, 3]."""
-        sample = Sample("the image", self._pixels(image), Instances.of())
-        batch = collate([resize(sample, self.model.config.input)], classes=0).to(self.model.device)
-        return predict(self.model, batch, [sample.size], threshold)[0]
+    @overload
+    def __call__(self, image: Picture, threshold: float | None = None) -> Prediction: ...
 
-    def _pixels(self, image: Picture) -> np.ndarray:
+    @overload
+    def __call__(self, image: Iterable[Picture], threshold: float | None = None) -> list[Prediction]: ...
+
+    def __call__(self, image: Any, threshold: float | None = None) -> Prediction | list[Prediction]:
+        """Detect in one image; or in a list or a batch of them, which gives a list."""
+        is_one = image.ndim != 4 if isinstance(image, np.ndarray | Tensor) else isinstance(image, str)
+        is_one = is_one or not isinstance(image, Iterable)
+        samples = (
+            Sample(str(i), self.pixels(one), Instances.of()) for i, one in enumerate([image] if is_one else image)
+        )
+        found = {int(sample.name): prediction for sample, prediction in self.stream(samples, threshold)}
+        return found[0] if is_one else [found[number] for number in sorted(found)]
+
+    def stream(self, samples: Iterable[Sample], threshold: float | None = None) -> Iterator[tuple[Sample, Prediction]]:
+        """Each sample with its prediction, as its batch becomes full, so not in their order."""
+        threshold, config = self.threshold if threshold is None else threshold, self.model.config
+        if not isinstance(threshold, Real) or not 0 <= float(threshold) <= 1:
+            raise DataError(f"the threshold is {threshold!r}", fix="give a score from 0 to 1")
+        if config.input.tiles:
+            # A piece of an object may score low, and still belong to it.
+            detect = partial(self._detect, threshold=min(threshold, config.box_head.score_threshold))
+            for sample in samples:
+                yield sample, detect_in_tiles(self.model, sample, self.batch_size, detect).above(threshold)
+            return
+        for lot in self._lots(samples):
+            originals, resized = zip(*lot, strict=True)
+            batch = collate(resized, classes=0).to(self.model.device)
+            yield from zip(originals, self._detect(batch, [one.size for one in originals], threshold), strict=True)
+
+    def whole(self, pixels: np.ndarray, threshold: float) -> Prediction:
+        """Detect in an image at one go, even if the model has tiles."""
+        sample = Sample("", pixels, Instances.of())
+        batch = collate([resize(sample, self.model.config.input)], classes=0).to(self.model.device)
+        return self._detect(batch, [sample.size], threshold)[0]
+
+    def pixels(self, image: Picture) -> np.ndarray:
+        """As RGB, uint8 [H, W, 3]."""
         if isinstance(image, str | Path):
-            return read_image(Path(image), self.model.config.input)
+            return read_image(Path(image).expanduser(), self.model.config.input)
         if isinstance(image, Image.Image):
             return pixels_of(image, self.model.config.input)
-        if not isinstance(image, np.ndarray):
-            found = f"a {type(image).__name__}"
-        elif image.dtype != np.uint8 or image.shape[2:] != (3,) or image.size == 0:
-            found = f"{image.dtype} {list(image.shape)}"
-        else:
-            return image
-        raise DataError(f"the image is {found}", fix="give a file, a Pillow image or an RGB array, uint8 [H, W, 3]")
+        if not isinstance(image, np.ndarray | Tensor):
+            raise DataError(f"the image is a {type(image).__name__}", fix=PICTURE_FIX)
+        pixels = _from_tensor(image) if isinstance(image, Tensor) and image.ndim == 3 else image
+        if (
+            not isinstance(pixels, np.ndarray)
+            or pixels.dtype != np.uint8
+            or pixels.shape[2:] != (3,)
+            or not pixels.size
+        ):
+            raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=PICTURE_FIX)
+        return pixels
+
+    def _detect(self, batch: Batch, sizes: Sequence[Size], threshold: float) -> list[Prediction]:
+        return predictions_of(self.model, self.model.detect(batch, threshold), batch, sizes)
+
+    def _lots(self, samples: Iterable[Sample]) -> Iterator[list[tuple[Sample, Sample]]]:
+        """Samples and their resized copies, of one padded size a lot, as in evaluation. Only a few wait at a time."""
+        waiting: dict[Size, list[tuple[Sample, Sample]]] = {}
+        for sample in samples:
+            resized = resize(sample, self.model.config.input)
+            waiting.setdefault(padded(resized.size), []).append((sample, resized))
+            fullest = max(waiting, key=lambda size: len(waiting[size]))
+            if len(waiting[fullest]) == self.batch_size or sum(map(len, waiting.values())) >= 4 * self.batch_size:
+                yield waiting.pop(fullest)
+        yield from waiting.values()
+
+
+def _from_tensor(image: Tensor) -> np.ndarray:
+    image = image.detach().cpu()
+    if image.is_floating_point() and image.numel():
+        if not 0 <= image.min() <= image.max() <= 1.001:
+            what = f"the image's values run from {image.min():.3g} to {image.max():.3g}"
+            raise DataError(what, fix="give floats from 0 to 1, not normalised: detkit does that")
+        image = (image.float() * 255).round().to(torch.uint8)
+    return (image.expand(3, -1, -1) if len(image) == 1 else image).permute(1, 2, 0).contiguous().numpy()

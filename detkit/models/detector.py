@@ -17,8 +17,6 @@ from detkit.structures.batch import Batch, Detections
 from detkit.structures.category import Category
 from detkit.structures.pyramid import Pyramid
 
-Features = tuple[list[Tensor], Pyramid]  # the levels as maps [B, C, h, w], and as one table
-
 
 class Detector(nn.Module):
     def __init__(self, config: ModelConfig, classes: Sequence[Category], ops: Ops) -> None:
@@ -56,21 +54,19 @@ class Detector(nn.Module):
         """The detections that score above `threshold`, by default the config's. Call `eval()` first."""
         return self.detections(self.features(batch), batch, threshold)
 
-    def features(self, batch: Batch) -> Features:
+    def features(self, batch: Batch) -> Pyramid:
         maps = self.neck(self.backbone(self.normalise(batch.images, batch.sizes)))
-        return maps, Pyramid.of(maps, [1 / stride for stride in PYRAMID_STRIDES])
+        return Pyramid.of(maps, [1 / stride for stride in PYRAMID_STRIDES])
 
-    def losses(self, features: Features, batch: Batch) -> dict[str, Tensor]:
-        maps, pyramid = features
-        proposals, rpn_losses = self.rpn(maps, pyramid, batch)
+    def losses(self, pyramid: Pyramid, batch: Batch) -> dict[str, Tensor]:
+        proposals, rpn_losses = self.rpn(pyramid, batch)
         rois, box_losses = self.box_head(pyramid, proposals, batch)
         mask_losses = self.mask_head(pyramid, rois, batch) if self.mask_head else {}
         return rpn_losses | box_losses | mask_losses
 
-    def detections(self, features: Features, batch: Batch, threshold: float | None = None) -> Detections:
-        maps, pyramid = features
+    def detections(self, pyramid: Pyramid, batch: Batch, threshold: float | None = None) -> Detections:
         threshold = self.config.box_head.score_threshold if threshold is None else threshold
-        proposals = self.rpn.propose(maps, pyramid, batch)
+        proposals = self.rpn.propose(pyramid, batch)
         detections = self.box_head.detect(pyramid, proposals, batch.sizes, threshold)
         if self.mask_head is None:
             return detections

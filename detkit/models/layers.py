@@ -62,8 +62,10 @@ class ConvNorm(nn.Conv2d):
         return self.norm is None or isinstance(self.norm, FrozenBatchNorm)
 
     def forward(self, input: Tensor, pad: bool = True) -> Tensor:
-        if isinstance(self.norm, FrozenBatchNorm) and self.weight.numel() < input.numel():
-            # The scale goes to whichever is smaller, the weights or the activations: nearly always the weights.
+        # A frozen scale goes to whichever is smaller, the weights or the activations: nearly always the weights.
+        if isinstance(self.norm, FrozenBatchNorm) and (
+            torch.compiler.is_exporting() or self.weight.numel() < input.numel()
+        ):
             return self._convolve(input, self.weight * self.norm.scale.view(-1, 1, 1, 1), self.norm.shift, pad)
         output = self._convolve(input, self.weight, self.bias, pad)
         return output if self.norm is None else self.norm(output)

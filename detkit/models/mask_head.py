@@ -74,7 +74,7 @@ def _compact(wanted: Tensor) -> tuple[Tensor, Tensor]:
     This is the one place where a training step waits for the GPU: running the head on every slot would be
     slower. The result is never empty, so every parameter gets a gradient at every step.
     """
-    count = max(int(wanted.sum()), 1)
+    count = torch.sym_max(wanted.sum().item(), 1)  # in a form that ONNX export can trace
     if wanted.is_cuda:
         count = -(-count // GPU_ROI_STEP) * GPU_ROI_STEP
     order = wanted.flatten().to(torch.uint8).argsort(descending=True, stable=True)[:count]

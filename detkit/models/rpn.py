@@ -1,7 +1,5 @@
 """The region proposal network."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -26,7 +24,7 @@ class RPN(nn.Module):
         self.anchors = Anchors(config.anchors)
         self.head = RpnHead(config, channels, self.anchors.per_cell)
 
-    def forward(self, maps: Sequence[Tensor], pyramid: Pyramid, batch: Batch) -> tuple[Proposals, dict[str, Tensor]]:
+    def forward(self, pyramid: Pyramid, batch: Batch) -> tuple[Proposals, dict[str, Tensor]]:
         """The proposals to train the RoI heads on, and the RPN's two losses."""
         config, targets = self.config, batch.targets
         anchors = self.anchors(pyramid.levels)
@@ -38,9 +36,9 @@ class RPN(nn.Module):
             # In this order: autocast caches the weights' casts, and a cast made without gradients keeps none.
             sampled = self.head.at(pyramid, samples.index)
             with torch.no_grad():
-                outputs = self.head(maps)
+                outputs = self.head(pyramid.maps)
         else:
-            outputs = self.head(maps)
+            outputs = self.head(pyramid.maps)
             sampled = take(outputs, samples.index)
 
         errors = F.binary_cross_entropy_with_logits(sampled[..., 0].float(), samples.positive.float(), reduction="none")
@@ -51,10 +49,10 @@ class RPN(nn.Module):
         }
         return self._select(outputs.detach(), anchors, pyramid, batch, config.train_proposals), losses
 
-    def propose(self, maps: Sequence[Tensor], pyramid: Pyramid, batch: Batch) -> Proposals:
+    def propose(self, pyramid: Pyramid, batch: Batch) -> Proposals:
         """The proposals to detect from."""
         anchors = self.anchors(pyramid.levels)
-        return self._select(self.head(maps), anchors, pyramid, batch, self.config.test_proposals)
+        return self._select(self.head(pyramid.maps), anchors, pyramid, batch, self.config.test_proposals)
 
     def _select(
         self, outputs: Tensor, anchors: Tensor, pyramid: Pyramid, batch: Batch, limits: ProposalConfig

@@ -1,20 +1,18 @@
 """Pictures of samples, labels and results."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-import cv2
 import numpy as np
 
-from detkit.data.annotations import Annotations
 from detkit.data.dataset import Source
-from detkit.evaluation.evaluator import Evaluation
-from detkit.evaluation.scoring import Result
-from detkit.report.drawing import IGNORED, Mark, class_colour, draw
+from detkit.evaluation.outcomes import Outcomes
+from detkit.inference.predictions import Prediction
+from detkit.report.drawing import IGNORED, Colour, Mark, Picture, class_colour, draw
 from detkit.structures.instances import Sample
-from detkit.structures.masks import Extent, Rle, Size, decompress_runs
+from detkit.structures.masks import Rle, decompress_runs
 
-PICTURE_SIDE = 560
-SAMPLES, SAMPLE_THRESHOLD = 4, 0.3
+OVERLAY_SIDES = (480, 4096)
+SAMPLES = 4
 
 
 def draw_sample(sample: Sample, names: Sequence[str]) -> np.ndarray:
@@ -27,40 +25,35 @@ def draw_sample(sample: Sample, names: Sequence[str]) -> np.ndarray:
     return draw(sample.image, marks)
 
 
-def sample_predictions(evaluation: Evaluation, images: Source) -> Iterator[np.ndarray]:
+def overlay(image: np.ndarray, found: Prediction) -> np.ndarray:
+    """At the image's own size, unless that is too small to write on or too large to open."""
+    picture = Picture(image, min(max(*found.size, OVERLAY_SIDES[0]), OVERLAY_SIDES[1]))
+    return picture.with_marks(
+        picture.mark(
+            box,
+            found.names[row],
+            class_colour(found.labels[row]),
+            found.scores[row],
+            found.masks[row] if found.masks else None,
+        )
+        for row, box in enumerate(found.boxes.tolist())
+    )
+
+
+def sample_predictions(outcomes: Outcomes, threshold: float, images: Source) -> Iterator[np.ndarray]:
     """The same few images at every evaluation, spread over the split."""
-    truth = evaluation.truth
-    assert truth is not None
     for index in np.unique(np.linspace(0, len(images) - 1, SAMPLES).astype(int)).tolist():
-        id = truth.images[index].id
-        results = [one for one in evaluation.results if one.image == id and one.score >= SAMPLE_THRESHOLD]
         picture = Picture(images.sample(index).image)
-        yield picture.with_marks(picture.of_results(results, truth))
-
-
-class Picture:
-    """An image at a size for looking at, which turns objects in the original's pixels into marks."""
-
-    def __init__(self, image: np.ndarray) -> None:
-        self._original: Size = image.shape[0], image.shape[1]
-        scale = PICTURE_SIDE / max(self._original)
-        self._size: Size = max(1, round(image.shape[0] * scale)), max(1, round(image.shape[1] * scale))
-        self._pixels = cv2.resize(
-            image, self._size[::-1], interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC
+        rows = np.flatnonzero((outcomes.images == index) & (outcomes.scores > threshold))
+        yield picture.with_marks(
+            detection_mark(picture, outcomes, row, class_colour(outcomes.classes[row])) for row in rows
         )
 
-    def with_marks(self, marks: Iterable[Mark]) -> np.ndarray:
-        return draw(self._pixels, list(marks))
 
-    def of_results(self, results: Iterable[Result], truth: Annotations) -> Iterator[Mark]:
-        colours = {id: class_colour(position) for position, id in enumerate(truth.categories)}
-        for result in results:
-            rle = Rle(self._original, decompress_runs(result.mask["counts"])) if result.mask else None
-            mask = rle.rasterise(self._original, self._size) if rle else None
-            name = truth.categories[result.category]
-            yield Mark(self._scaled(result.box), name, colours[result.category], result.score, mask)
-
-    def _scaled(self, box: Sequence[float]) -> Extent:
-        """From x, y, width and height."""
-        x, y, width, height = np.multiply(box, np.tile(np.divide(self._size, self._original)[::-1], 2)).tolist()
-        return x, y, x + width, y + height
+def detection_mark(picture: Picture, outcomes: Outcomes, row: int, colour: Colour) -> Mark:
+    result = outcomes.results[row]
+    x, y, width, height = result.box
+    mask = Rle(tuple(result.mask["size"]), decompress_runs(result.mask["counts"])) if result.mask else None
+    return picture.mark(
+        (x, y, x + width, y + height), outcomes.truth.categories[result.category], colour, result.score, mask
+    )

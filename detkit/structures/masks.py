@@ -61,6 +61,19 @@ class Bitmap:
         part = Bitmap.crop(self.pixels[y0:y1, x0:x1])
         return part.moved(self.x0 + x0 - window.x0, self.y0 + y0 - window.y0) if part.pixels.any() else part
 
+    def rasterise(self, size: Size, new_size: Size) -> Bitmap:
+        """The mask in the image resized from `size` to `new_size`, read at the pixels' centres."""
+        if new_size == size:
+            return self
+        window = _window(self.extent(), size, new_size)
+        rows, columns = _centres(window, size, new_size)
+        around = np.pad(self.pixels, 1)
+        rows, columns = (
+            (rows - self.y0 + 1).clip(0, len(around) - 1),
+            (columns - self.x0 + 1).clip(0, around.shape[1] - 1),
+        )
+        return Bitmap(*window[:2], around[rows][:, columns])
+
     def area(self) -> int:
         return int(np.count_nonzero(self.pixels))
 
@@ -103,11 +116,10 @@ class Rle:
 
     def rasterise(self, size: Size, new_size: Size) -> Bitmap:
         """The mask in the image resized from `size` to `new_size`, read at the pixels' centres."""
-        x0, y0, x1, y1 = _window(self.extent(), size, new_size)
-        rows = ((np.arange(y0, y1) + 0.5) * size[0] / new_size[0]).astype(np.int64)
-        columns = ((np.arange(x0, x1) + 0.5) * size[1] / new_size[1]).astype(np.int64)
+        window = _window(self.extent(), size, new_size)
+        rows, columns = _centres(window, size, new_size)
         run = np.searchsorted(np.cumsum(self.runs), columns[:, None] * size[0] + rows, side="right")
-        return Bitmap(x0, y0, run.T % 2 == 1)
+        return Bitmap(*window[:2], run.T % 2 == 1)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -173,7 +185,7 @@ def decompress_runs(text: str) -> np.ndarray:
     return runs
 
 
-def _window(extent: Extent, size: Size, new_size: Size) -> tuple[int, int, int, int]:
+def _window(extent: Extent, size: Size, new_size: Size) -> Window:
     """The pixels of the resized image that cover an extent: at least one, all inside the image."""
 
     def span(low: float, high: float, axis: int) -> tuple[int, int]:
@@ -182,7 +194,14 @@ def _window(extent: Extent, size: Size, new_size: Size) -> tuple[int, int, int, 
         return start, min(max(math.ceil(high * scale), start + 1), new_size[axis])
 
     (x0, x1), (y0, y1) = span(extent[0], extent[2], 1), span(extent[1], extent[3], 0)
-    return x0, y0, x1, y1
+    return Window(x0, y0, x1, y1)
+
+
+def _centres(window: Window, size: Size, new_size: Size) -> tuple[np.ndarray, np.ndarray]:
+    """The original's rows and columns under the centres of the pixels in a window of the resized image."""
+    rows = (np.arange(window.y0, window.y1) + 0.5) * size[0] / new_size[0]
+    columns = (np.arange(window.x0, window.x1) + 0.5) * size[1] / new_size[1]
+    return rows.astype(np.int64), columns.astype(np.int64)
 
 
 def _with_text_counts(rle: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class Pyramid:
     pixels: Tensor  # [rows, C]
     levels: tuple[Level, ...]
     images: int
+    maps: tuple[Tensor, ...] = ()  # the same levels as [B, C, h, w]
 
     @classmethod
     def of(cls, maps: Sequence[Tensor], scales: Sequence[float]) -> Pyramid:
@@ -30,9 +31,9 @@ class Pyramid:
         levels, start = [], 0
         for feature, table, scale in zip(maps, tables, scales, strict=True):
             levels.append(Level(start, feature.shape[2], feature.shape[3], scale))
-            start += len(table)
+            start += table.shape[0]
         pixels = torch.cat(tables) if len(tables) > 1 else tables[0].contiguous()
-        return cls(pixels, tuple(levels), len(maps[0]))
+        return cls(pixels, tuple(levels), maps[0].shape[0], tuple(maps))
 
     def describe(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The start, height, width and scale of the level at each index in `level` [...]."""

@@ -15,7 +15,7 @@ from detkit.config.layer import Layer
 from detkit.config.load import validate
 from detkit.config.schema import Config
 from detkit.errors import WeightsError
-from detkit.files import atomic_write
+from detkit.files import write_bytes
 from detkit.structures.category import Category
 
 FORMAT_VERSION = 1
@@ -28,6 +28,7 @@ class Checkpoint:
     config: Config
     classes: tuple[Category, ...]
     metrics: dict[str, Any] = field(default_factory=dict)  # its scores, if it is a run's best
+    threshold: float | None = None  # the score threshold with the best F1 on the validation split
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
@@ -36,6 +37,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "config": checkpoint.config.model_dump(mode="json"),
         "classes": [category._asdict() for category in checkpoint.classes],
         "metrics": checkpoint.metrics,
+        "threshold": checkpoint.threshold,
     }
     write_safetensors(finite_copies(checkpoint.tensors, path), {METADATA_KEY: json.dumps(header)}, path)
 
@@ -50,8 +52,7 @@ def finite_copies(tensors: Mapping[str, Tensor], path: Path) -> dict[str, Tensor
 
 
 def write_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str], path: Path) -> None:
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(save(tensors, metadata))
+    write_bytes(path, save(tensors, metadata))
 
 
 def is_safetensors(path: Path) -> bool:
@@ -80,7 +81,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
             what = f"the weights have format {version}, and this detkit reads up to {FORMAT_VERSION}"
             raise WeightsError(what, path, "upgrade detkit")
         classes = tuple(Category(row["id"], row["name"]) for row in header["classes"])
-        return Checkpoint(tensors, validate(Layer(header["config"])), classes, header.get("metrics", {}))
+        return Checkpoint(
+            tensors, validate(Layer(header["config"])), classes, header.get("metrics", {}), header.get("threshold")
+        )
     except (ValueError, KeyError, TypeError) as error:
         raise WeightsError(f"the weights' header is damaged: {error!r}", path, "copy the file again") from None
 

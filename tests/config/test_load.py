@@ -5,6 +5,7 @@ import pytest
 from detkit.config.explain import all_keys
 from detkit.config.load import dump_config, load_config, shipped_configs
 from detkit.errors import ConfigError
+from scripts.config_reference import reference
 from tests.helpers import ROOT
 
 
@@ -124,3 +125,4 @@ def test_the_manual_lists_every_key_and_no_other():
     keys = set(all_keys())
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert leaves <= listed <= keys
+    assert reference() == (ROOT / "docs/config.md").read_text(), "run: python -m scripts.config_reference"

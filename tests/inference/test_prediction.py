@@ -31,7 +31,7 @@ def test_box_local_pasting_equals_pasting_on_the_whole_image(style, whole):
 def test_a_file_a_pillow_image_and_an_array_give_the_same(run, shapes):
     predictor, path = detkit.load(run.checkpoint), shapes / "images/train_0001.png"
     with Image.open(path) as image:
-        first, *others = (predictor(given) for given in (path, image, np.asarray(image)))
+        first, *others = (predictor(given, 0.05) for given in (path, image, np.asarray(image)))
     assert predictor.classes == ["triangle", "square", "circle"]
     assert len(first.boxes) == len(first.names) == len(first.masks) > 0
     assert all(np.array_equal(first.boxes, other.boxes) for other in others)
@@ -42,6 +42,20 @@ def test_a_file_a_pillow_image_and_an_array_give_the_same(run, shapes):
 def test_results_are_in_the_original_images_pixels(run, shapes):
     predictor = detkit.load(run.checkpoint)
     with Image.open(shapes / "images/train_0001.png") as image:
-        small, large = predictor(image), predictor(image.resize((480, 384)))
+        small, large = predictor(image, 0.05), predictor(image.resize((480, 384)), 0.05)
     assert large.size == (384, 480)
     assert np.abs(large.boxes / 3 - small.boxes[0]).max(1).min() < 2
+
+
+def test_tensors_lists_and_batches_keep_their_order(run, shapes):
+    predictor = detkit.load(run.checkpoint, ["inference.batch_size=2", "model.box_head.score_threshold=0.05"])
+    first, second = (np.array(Image.open(shapes / f"images/train_000{number}.png")) for number in (1, 2))
+    tall, tensor = second.transpose(1, 0, 2), torch.from_numpy(second).permute(2, 0, 1)
+    expected = [predictor(image).boxes for image in (tall, first, second, second)]
+    for found, boxes in zip(predictor([tall, first, tensor, tensor / 255]), expected, strict=True):
+        assert len(boxes)
+        np.testing.assert_allclose(found.boxes, boxes, atol=1e-3)
+    assert len(predictor(tensor[None])) == len(predictor(first[None])) == 1 and predictor([]) == []
+    for bad, message in ((tensor * 1.0, "from 0 to 1"), (tensor[0], r"uint8 \[128, 160\]"), (7, "a int")):
+        with pytest.raises(detkit.DetkitError, match=message):
+            predictor(bad)

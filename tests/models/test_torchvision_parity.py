@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from detkit.config.load import load_config
-from detkit.inference.predictions import predict
+from detkit.inference.predictions import predictions_of
 from detkit.models.detector import Detector
 from detkit.models.sampling import sample
 from detkit.ops.forms import Ops
@@ -42,7 +42,7 @@ def test_detections_match_as_sets(models, batch):
     with torch.no_grad():
         expected = twin.eval()(peer.as_lists(batch)[0])
     sizes = [tuple(size) for size in batch.sizes.tolist()]
-    for ours, theirs in zip(predict(model.eval(), batch, sizes), expected, strict=True):
+    for ours, theirs in zip(predictions_of(model, model.eval().detect(batch), batch, sizes), expected, strict=True):
         assert len(ours.boxes) >= 50
         partner = match_as_sets(
             (ours.boxes, ours.scores, ours.labels + 1), (theirs["boxes"], theirs["scores"], theirs["labels"])

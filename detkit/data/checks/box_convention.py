@@ -23,8 +23,8 @@ def check_box_convention(annotations: Annotations, config: DataConfig, findings:
     boxes = annotations.objects.boxes
     if config.coordinates is None:
         fractional = (abs(boxes) <= 1.001).all(1) & (boxes[:, 2:] > 0).all(1) & (boxes[:, 2:] < 1).any(1)
-        findings.add_each(
-            "normalised_boxes", fractional, lambda row: f"{annotations.place(row)}: {boxes[row].tolist()}"
+        findings.add_objects(
+            "normalised_boxes", annotations, fractional, lambda row: f"{annotations.place(row)}: {boxes[row].tolist()}"
         )
         if fractional.any():
             return False
@@ -62,6 +62,7 @@ def _are_xywh(annotations: Annotations, findings: Findings) -> bool:
             evidence = f"{misfits.sum()} of {len(objects)} boxes miss their image or mask, but all fit as {layout}"
             example = f"{annotations.place(row)}: {objects.boxes[row].tolist()}; {evidence}: data.box_format={format}"
             findings.add("box_convention", example)
+            findings.add_spot("box_convention", annotations, row)
             return False
     return True
 

@@ -31,8 +31,8 @@ def without_bad_objects(annotations: Annotations, findings: Findings) -> Annotat
     bad = np.zeros(len(objects), bool)
 
     def refuse(code: str, broken: Any, details: str, values: np.ndarray) -> None:
-        findings.add_each(
-            code, broken & ~bad, lambda row: f"{annotations.place(row)}: {details} {values[row].tolist()}"
+        findings.add_objects(
+            code, annotations, broken & ~bad, lambda row: f"{annotations.place(row)}: {details} {values[row].tolist()}"
         )
         bad[broken] = True
 
@@ -63,10 +63,10 @@ def repair_objects(annotations: Annotations, findings: Findings) -> Annotations:
     def describe(row: int) -> str:
         return f"{annotations.place(row)}: {objects.boxes[row].tolist()}"
 
-    findings.add_each("empty_box", empty, describe)
-    findings.add_each("duplicate_object", repeated, describe)
-    findings.add_each("box_overhang", kept & (overhang > ROUNDING), describe)
-    findings.add_each("mask_box_mismatch", kept & _mask_misses_box(objects), annotations.place)
+    findings.add_objects("empty_box", annotations, empty, describe)
+    findings.add_objects("duplicate_object", annotations, repeated, describe)
+    findings.add_objects("box_overhang", annotations, kept & (overhang > ROUNDING), describe)
+    findings.add_objects("mask_box_mismatch", annotations, kept & _mask_misses_box(objects))
     boxes = np.where(overhang[:, None] > 0, np.hstack([clipped[:, :2], sides]), objects.boxes)
     return replace(annotations, objects=replace(objects, boxes=boxes)[kept])
 

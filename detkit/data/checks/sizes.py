@@ -20,6 +20,7 @@ def measure_sizes(annotations: Annotations, model: ModelConfig, findings: Findin
     known = np.isfinite(limits[:, 0]) & ~annotations.objects.crowd
     limits, labels = limits[known], annotations.labels(names)[known]
     scale = np.minimum(model.input.short_side / limits.min(1), model.input.max_side / limits.max(1))
+    scale = np.full_like(scale, model.input.tiles.scale) if model.input.tiles else scale
     width, height = annotations.objects.boxes[known, 2:].T * scale
     order, ends = np.argsort(labels, kind="stable"), np.bincount(labels, minlength=len(names)).cumsum()
     side, unfit = np.sqrt(width * height), _best_anchor_iou(width, height, model.rpn.anchors) < model.rpn.negative_iou
@@ -33,6 +34,7 @@ def measure_sizes(annotations: Annotations, model: ModelConfig, findings: Findin
                 row = int(np.flatnonzero(known)[first := rows[unfit[rows].argmax()]])
                 example = f"{annotations.place(row)} becomes {width[first]:.0f} x {height[first]:.0f} px"
                 findings.add("no_anchor_fits", f"{count} of {len(rows)} {name!r}; {example}")
+                findings.add_spot("no_anchor_fits", annotations, row)
     return sizes
 
 

@@ -11,7 +11,7 @@ from detkit.data.findings import Findings
 from detkit.errors import abridge
 
 
-def check_split(annotations: Annotations, max_detections: int, findings: Findings) -> None:
+def check_split(annotations: Annotations, findings: Findings) -> None:
     objects, images = annotations.objects, annotations.images
     crowds = int(objects.crowd.sum())
     if len(objects) == 0:
@@ -20,11 +20,15 @@ def check_split(annotations: Annotations, max_detections: int, findings: Finding
     elif 2 * crowds > len(objects):
         code = "all_crowd" if crowds == len(objects) else "many_crowds"
         findings.add(code, f"{annotations.path}: {crowds} of {len(objects)} objects")
+    if annotations.has_masks():
+        findings.add_objects("missing_masks", annotations, ~objects.has_mask & ~objects.crowd)
+
+
+def check_cap(annotations: Annotations, max_detections: int, findings: Findings) -> None:
+    objects, images = annotations.objects, annotations.images
     counts = np.bincount(objects.image[~objects.crowd], minlength=len(images))
     crowded = counts > max(100, max_detections)
     findings.add_each("crowded_image", crowded, lambda index: f"{images[index].place()} has {counts[index]} objects")
-    if annotations.has_masks():
-        findings.add_each("missing_masks", ~objects.has_mask & ~objects.crowd, annotations.place)
 
 
 def check_sources(sources: Sequence[Annotations], findings: Findings) -> None:
@@ -39,12 +43,18 @@ def check_training_classes(train: Annotations, augment: AugmentConfig, findings:
     names = [category.name for category in train.classes()]
     for name in sorted(set(train.categories.values()) - set(names)) if names else []:
         findings.add("unused_class", f"{train.path}: {name!r}")
-    by_words = {_words(name): name for name in names}
     swapped = {name for pair in augment.swap_classes for name in pair}
-    for words, name in by_words.items() if augment.mirrors else ():
-        mirrored = tuple({"left": "right", "l": "r"}.get(word, word) for word in words)
-        if mirrored != words and mirrored in by_words and words != ("l",) and name not in swapped:
-            findings.add("left_right_classes", f"{train.path}: {name!r} and {by_words[mirrored]!r}")
+    for left, right in mirrored_classes(names) if augment.mirrors else ():
+        if left not in swapped:
+            findings.add("left_right_classes", f"{train.path}: {left!r} and {right!r}")
+
+
+def mirrored_classes(names: Sequence[str]) -> list[tuple[str, str]]:
+    """The pairs of names that differ by left and right."""
+    by_words = {_words(name): name for name in names}
+    mirror = {words: tuple({"left": "right", "l": "r"}.get(word, word) for word in words) for words in by_words}
+    pairs = ((words, other) for words, other in mirror.items() if other != words and words != ("l",))
+    return [(by_words[words], by_words[other]) for words, other in pairs if other in by_words]
 
 
 def check_validation_classes(train: Annotations, val: Annotations, findings: Findings) -> None:

@@ -1,0 +1,71 @@
+"""Resizing and padding as an ONNX graph. Its output's size depends on values, which torch.export cannot trace."""
+
+import onnx
+
+from detkit.config.model import InputConfig
+from detkit.data.padding import PAD_TO
+from detkit.onnx.ops import OPSET
+
+GRAPH = """
+<ir_version: 10, opset_import: ["": {opset}]>
+preprocessing (uint8[height, width, 3] image)
+    => (uint8[1, rows, columns, 3] padded, int64[1, 2] resized, int64[2] size, float threshold)
+<double[2] limits = {{{short_side}, {max_side}}},
+ double rounding = {{{rounding}}}, float half = {{0.5}}, int64 step = {{{step}}},
+ int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[2] leading = {{1, 3}}, int64[5] before = {{0, 0, 0, 0, 0}}>
+{{
+    threshold = Constant<value = float {{{threshold:.9f}}}>()
+    size = Shape<end = 2>(image)
+    sides = Cast<to = 11>(size)
+    short = ReduceMin(sides)
+    long = ReduceMax(sides)
+    both = Concat<axis = 0>(short, long)
+    scales = Div(limits, both)
+    scale = {scale}
+    exact = Mul(sides, scale)
+    nudged = Add(exact, rounding)
+    whole = Cast<to = 7>(nudged)
+    target = Max(whole, one)
+    resized = Unsqueeze(target, zero)
+
+    planes = Transpose<perm = [2, 0, 1]>(image)
+    floats = Cast<to = 1>(planes)
+    maps = Unsqueeze(floats, zero)
+    old_height = Gather(size, zero)
+    new_width = Gather(target, one)
+    wide_shape = Concat<axis = 0>(leading, old_height, new_width)
+    wide = Resize<{filter}>(maps, , , wide_shape)
+    {between}
+    tall_shape = Concat<axis = 0>(leading, target)
+    tall = Resize<{filter}>(between, , , tall_shape)
+    tall_nudged = Add(tall, half)
+    bytes = Cast<to = 2>(tall_nudged)
+    pixels = Transpose<perm = [0, 2, 3, 1]>(bytes)
+
+    negative = Neg(target)
+    missing = Mod(negative, step)
+    pads = Concat<axis = 0>(before, missing, zero)
+    padded = Pad(pixels, pads)
+}}
+"""
+ROUNDED = "wide_nudged = Add(wide, half) between = Floor(wide_nudged)"
+
+
+def preprocessing(config: InputConfig, threshold: float) -> onnx.ModelProto:
+    """`image` [H, W, 3] -> the network's inputs: `padded`, its `resized` size, its original `size` and `threshold`.
+
+    Pillow rounds to bytes between its two passes, and so does this.
+    """
+    like_pillow = config.resize == "pillow"
+    text = GRAPH.format(
+        opset=OPSET,
+        threshold=threshold,
+        short_side=config.short_side,
+        max_side=config.max_side,
+        scale=f"Constant<value = double {{{config.tiles.scale!r}}}>()" if config.tiles else "ReduceMin(scales)",
+        rounding=0.5 if like_pillow else 0.0,
+        filter='mode = "linear"' + (", antialias = 1, exclude_outside = 1" if like_pillow else ""),
+        between=ROUNDED if like_pillow else "between = Identity(wide)",
+        step=PAD_TO,
+    )
+    return onnx.parser.parse_model(text)

@@ -1,0 +1,1 @@
+"""The settings for a run without a config, chosen from its data and its device."""

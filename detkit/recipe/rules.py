@@ -1,0 +1,181 @@
+"""One set of rules for all datasets. Each looks at the data, the device and the choices before it."""
+
+import math
+import re
+from typing import NamedTuple
+
+from detkit.config.layer import Layer
+from detkit.recipe.choices import Choices
+from detkit.recipe.survey import Survey
+
+
+class Machine(NamedTuple):
+    gpu_memory: float | None  # GiB; None on a CPU
+    processes: int = 1
+
+
+class Budget(NamedTuple):
+    """What a device can afford."""
+
+    short_sides: tuple[int, int]
+    small_object: int  # the side, in pixels, to which the small objects are scaled
+    crop: int
+    tile: int
+    images_seen: int  # crops of the largest size
+    epochs: tuple[int, int]
+
+
+# On a CPU, this makes about a quarter of an hour on two cores.
+CPU = Budget(short_sides=(320, 640), small_object=24, crop=384, tile=512, images_seen=2000, epochs=(3, 60))
+GPU = Budget(short_sides=(640, 1024), small_object=32, crop=1024, tile=1024, images_seen=40_000, epochs=(12, 100))
+VANISHING_SIDE = 12  # an object that is scaled to less is hardly ever found
+EVALUATIONS = 4
+
+
+def choose_recipe(user: Layer, data: Survey, machine: Machine) -> Layer:
+    choices, budget = Choices(user), GPU if machine.gpu_memory else CPU
+    _task(choices, data)
+    is_trained = _start(choices, machine)
+    _resolution(choices, data, budget)
+    _anchors(choices, data, is_trained)
+    _counts(choices, data, is_trained)
+    _augmentation(choices, data, budget)
+    _optimiser(choices, data, machine, is_trained)
+    _length(choices, data, budget)
+    return choices.layer
+
+
+def _task(choices: Choices, data: Survey) -> None:
+    share = f"{data.masked_share:.0%} of the objects have masks"
+    if data.masked_share < 0.5:
+        choices.choose({"model.mask_head": None}, f"{share}: a Faster R-CNN")
+    else:
+        choices.choose({"model.mask_head.type": "standard"}, f"{share}: a Mask R-CNN")
+
+
+def _start(choices: Choices, machine: Machine) -> bool:
+    """The weights and the model's size. Returns whether the run starts from a whole trained detector."""
+    has_masks = choices.layer.get("model.mask_head") is not None
+    if machine.gpu_memory and not choices.is_set("model.backbone"):
+        weights = f"torchvision/{'mask' if has_masks else 'faster'}rcnn_resnet50_fpn_v2"
+        choices.choose({"model.weights": weights}, "a GPU can afford a COCO-trained ResNet-50 detector")
+    if choices.layer.get("model.weights"):
+        return True
+    named = re.search(r"resnet(\d+)", str(choices.user.get("model.backbone.weights")))
+    depth = int(choices.number("model.backbone.depth", int(named[1]) if named else 50 if machine.gpu_memory else 18))
+    backbone = {"model.backbone.depth": depth, "model.backbone.weights": f"timm/resnet{depth}.a1_in1k"}
+    choices.choose(backbone, "ImageNet weights" + (" suit a CPU, on a small network" if depth == 18 else " fit it"))
+    heads: dict[str, object] = {"model.neck.norm": "gn"} | ({"model.mask_head.norm": "gn"} if has_masks else {})
+    if not machine.gpu_memory:
+        heads |= {"model.neck.channels": 128, "model.box_head.fc_channels": 512}
+        heads |= {"model.mask_head.channels": 64} if has_masks else {}
+    choices.choose(heads, "the heads start from nothing, and GroupNorm makes them learn sooner")
+    return False
+
+
+def _resolution(choices: Choices, data: Survey, budget: Budget) -> None:
+    if choices.layer.get("model.input.tiles") is not None:
+        return
+    least, most = budget.short_sides
+    is_open = not choices.is_set("model.input.short_side", "model.input.max_side", "model.input.tiles")
+    if is_open and data.short_side > 1.5 * most and (shrunk := data.usual_object(most)) < VANISHING_SIDE:
+        scale = round(min(1, max(0.1, budget.small_object / data.small_object())), 2)
+        tiles = {"model.input.tiles.size": budget.tile, "model.input.tiles.scale": scale}
+        choices.choose(tiles, f"the images are large, and scaled whole their objects would shrink to {shrunk:.0f} px")
+        return
+    wanted = budget.small_object / data.small_object(1)
+    short = _multiple(min(max(min(wanted, data.short_side), least), most), 32)
+    short = int(choices.number("model.input.short_side", min(short, choices.number("model.input.max_side", short))))
+    sides = {"model.input.short_side": short, "model.input.max_side": _multiple(short * min(data.elongation, 3), 32)}
+    sides["model.input.max_side"] = max(sides["model.input.max_side"], short)
+    reason = f"the images' short side is about {data.short_side:.0f} px"
+    choices.choose(sides, f"{reason}, and at this size the small objects have {data.small_object(short):.0f} px")
+
+
+def _anchors(choices: Choices, data: Survey, is_trained: bool) -> None:
+    small = _small_object(choices, data)
+    # A trained RPN knows its own anchors, so they change only for objects that they could not reach.
+    first = 32 if small >= (12 if is_trained else 20) else 16 if small >= 8 else 8
+    if first < 32 or not is_trained:
+        sizes = [[first << level] for level in range(5)]
+        choices.choose({"model.rpn.anchors.sizes": sizes}, f"the small objects have {small:.0f} px")
+    wide, tall = data.thin_shares()
+    if max(wide, tall) > 0.1:
+        ratios = [0.2] * (wide > 0.1) + [0.5, 1, 2] + [5] * (tall > 0.1)
+        choices.choose({"model.rpn.anchors.ratios": ratios}, f"{wide + tall:.0%} of the objects are long and thin")
+
+
+def _counts(choices: Choices, data: Survey, is_trained: bool) -> None:
+    cap = max(100, 50 * math.ceil(1.2 * data.most_objects / 50)) if data.most_objects > 100 else 100
+    counts = {"model.box_head.max_detections": cap}
+    if cap > 100 or not is_trained:
+        proposals = max(1000 if is_trained else 0, 4 * cap)
+        counts |= {f"model.rpn.test_proposals.{key}": proposals for key in ("per_level", "per_image")}
+    choices.choose(counts, f"the fullest image has {data.most_objects} objects")
+    if not is_trained:
+        samples = 128 if data.objects_per_image < 8 else 256 if data.objects_per_image < 50 else 512
+        choices.choose({"model.box_head.samples": samples}, f"an image has about {data.objects_per_image:.0f} objects")
+
+
+def _augmentation(choices: Choices, data: Survey, budget: Budget) -> None:
+    if not data.mirrored:
+        choices.choose({"augment.flip": 0.5}, "no classes differ by left and right")
+    elif not choices.is_set("augment.swap_classes"):
+        choices.choose({"augment.flip": 0}, "{!r} and {!r} differ by left and right".format(*data.mirrored[0]))
+    spread = data.size_spread()
+    jitter = [0.85, 1.15] if spread < 2 else [0.6, 1.3]
+    choices.choose({"augment.scale_jitter": jitter}, f"objects of one class differ {spread:.1f} times in size")
+    crop = min(budget.crop, _multiple(choices.number("model.input.short_side", budget.crop), 32))
+    if choices.layer.get("model.input.tiles") is None:
+        choices.choose({"augment.crop": [crop, crop]}, "crops of one size are varied, quick and need no padding")
+    colour = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.03}
+    reason = "light varies, but a class may be known by its hue"
+    choices.choose({f"augment.colour.{name}": reach for name, reach in colour.items()}, reason)
+
+
+def _optimiser(choices: Choices, data: Survey, machine: Machine, is_trained: bool) -> None:
+    each, reason = 2, "on a CPU, more steps beat larger ones"
+    if machine.gpu_memory:
+        each = 8 if machine.gpu_memory >= 38 and data.images >= 1000 else 4 if machine.gpu_memory >= 20 else 2
+        reason = f"each GPU has {machine.gpu_memory:.0f} GiB, and there are {data.images} images"
+    choices.choose({"train.batch_size": each * machine.processes * int(choices.number("train.accumulate", 1))}, reason)
+    if choices.layer.get("train.optimizer.type") == "sgd":
+        rates, reason = {"lr": 0.01, "lr_batch_size": 16, "weight_decay": 1e-4}, "these are usual for SGD"
+    elif is_trained:
+        rates, reason = {"lr": 1e-4, "lr_batch_size": 4}, "a trained detector needs only small steps"
+    else:
+        rates = {"lr": 6e-4, "lr_batch_size": 2, "backbone_factor": 0.5}
+        reason = "new heads have more to learn than the backbone"
+    choices.choose({f"train.optimizer.{key}": value for key, value in rates.items()}, reason)
+    choices.choose({"train.clip_norm": 5, "train.ema": 0.998}, "clipping and averaging steady a run of small batches")
+
+
+def _length(choices: Choices, data: Survey, budget: Budget) -> None:
+    tile = choices.number("model.input.tiles.size", budget.tile)
+    has_tiles, crop = choices.layer.get("model.input.tiles") is not None, choices.layer.get("augment.crop")
+    side = tile if has_tiles else choices.number("model.input.short_side", budget.crop)
+    side = min(side, budget.crop) if crop and not has_tiles else side
+    # The heads cost as much on a small crop as on a large one.
+    cost = max(side / budget.crop, (side / budget.crop) ** 2)
+    cost *= 1 + (choices.layer.get("model.mask_head") is not None) * choices.number("model.box_head.samples", 128) / 512
+    scaled = data.image_sizes * choices.number("model.input.tiles.scale", 1) / tile
+    crops = float(scaled.clip(min=1).prod(1).sum()) if has_tiles else data.images
+    epochs = min(max(round(budget.images_seen / cost / crops), budget.epochs[0]), budget.epochs[1])
+    reason = f"an epoch has {crops:.0f} {'crops' if has_tiles else 'images'}"
+    choices.choose(
+        {"train.epochs": epochs}, f"{reason}, and the device can afford about {budget.images_seen / cost:.0f}"
+    )
+    steps = choices.number("train.max_steps", math.inf) * choices.number("train.batch_size", 2)
+    epochs_run = min(choices.number("train.epochs", math.inf), steps / crops)
+    every = max(1, math.ceil(epochs_run / EVALUATIONS)) if math.isfinite(epochs_run) else 1
+    choices.choose({"train.eval_every": every}, "evaluations take time from training")
+
+
+def _small_object(choices: Choices, data: Survey) -> float:
+    if choices.layer.get("model.input.tiles") is not None:
+        return data.small_object() * choices.number("model.input.tiles.scale", 1)
+    return data.small_object(choices.number("model.input.short_side", 800))
+
+
+def _multiple(value: float, step: int) -> int:
+    return max(step, step * round(value / step))

@@ -1,0 +1,57 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image
+
+import detkit
+from detkit.config.model import InputConfig
+from detkit.data.collate import collate
+from detkit.data.transforms import resize
+from detkit.onnx.preprocessing import preprocessing
+from detkit.onnx.verification import verify
+from detkit.structures.instances import Instances, Sample
+from tests.helpers import ROOT, match_as_sets
+
+
+@pytest.mark.parametrize("settings", [{}, {"resize": "torchvision"}, {"tiles": {"scale": 0.7}}])
+def test_the_files_preprocessing_is_detkits(settings):
+    config, random = InputConfig(short_side=96, max_side=160, **settings), np.random.default_rng(0)
+    session = onnxruntime.InferenceSession(preprocessing(config, 0.5).SerializeToString())
+    for size in [(1, 1), (96, 128), (3, 700), *random.integers(20, 400, (20, 2)).tolist()]:
+        image = random.integers(0, 256, (*size, 3), np.uint8)
+        expected = collate([resize(Sample("", image, Instances.of()), config)], classes=0)
+        padded, resized = session.run(["padded", "resized"], {"image": image})
+        assert resized.tolist() == expected.sizes.tolist()
+        difference = np.abs(padded.astype(int) - expected.images.numpy())
+        assert difference.max() <= 2 and difference.mean() < 0.2
+
+
+def test_a_file_is_not_overwritten(run, tmp_path):
+    (tmp_path / "mine.onnx").touch()
+    for name, message in (("mine.onnx", "overwrite"), ("mine.pt", r"must end in \.onnx")):
+        with pytest.raises(detkit.DetkitError, match=message):
+            detkit.export(run.checkpoint, tmp_path / name)
+
+
+@pytest.mark.slow
+def test_the_export_matches_at_any_size_and_its_check_is_no_formality(run, shapes, tmp_path):
+    path = detkit.export(run.checkpoint, tmp_path / "shapes.onnx", threshold=0.2)
+    session, predictor = onnxruntime.InferenceSession(path), detkit.load(run.checkpoint)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == predictor.classes
+    assert str(ROOT).encode() not in path.read_bytes()
+    image = np.array(Image.open(shapes / "images/train_0001.png"))
+    for pixels in (image, image.transpose(1, 0, 2).copy(), image[20:50], image[:, :128]):  # none needs resizing
+        expected, (*found, masks) = predictor(pixels, 0.2), session.run(None, {"image": pixels})
+        assert masks.shape == (len(expected.boxes), 28, 28) and (len(masks) or len(pixels) == 30)
+        if len(masks):
+            match_as_sets(found, (expected.boxes, expected.scores, expected.labels))
+    blank = np.zeros((333, 222, 3), np.uint8)
+    assert len(predictor(blank, 0.2).boxes) == 0
+    assert [len(output) for output in session.run(None, {"image": blank})] == [0] * 4
+
+    for layer in (predictor.model.mask_head.predictor, predictor.model.box_head.classifier):
+        layer.weight.data.neg_()
+        with pytest.raises(detkit.DetkitError, match="differs"):
+            verify(path.read_bytes(), predictor, 0.2, {"large": np.tile(image, (2, 2, 1)), "one": image})

@@ -1,0 +1,93 @@
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import detkit
+from detkit.config.layer import Layer, read_overrides
+from detkit.config.load import gather, load_config, validate
+from detkit.recipe.rules import Machine, choose_recipe
+from detkit.recipe.survey import Survey
+from tests.helpers import write_dataset
+
+
+def survey(images=200, size=(480, 640), side=(80, 80), **changes):
+    """Three objects an image."""
+    homes = np.arange(images).repeat(3)
+    plain = Survey(np.tile(size, (images, 1)), np.tile(side, (len(homes), 1)), homes, homes * 0, 1.0, 3, [])
+    return replace(plain, **changes)
+
+
+def chosen(data, *overrides, gpu=None, processes=1):
+    return validate(choose_recipe(gather(None, overrides), data, Machine(gpu, processes)))
+
+
+def test_the_labels_choose_the_task_and_the_device_the_weights():
+    on_cpu, on_gpus = chosen(survey()), chosen(survey(masked_share=0.1), gpu=24, processes=2)
+    assert on_cpu.model.mask_head and on_cpu.model.backbone.weights == "timm/resnet18.a1_in1k"
+    assert not on_gpus.model.mask_head and on_gpus.model.weights == "torchvision/fasterrcnn_resnet50_fpn_v2"
+    assert (on_cpu.train.batch_size, on_gpus.train.batch_size) == (2, 8)
+
+
+def test_small_objects_get_more_pixels_then_smaller_anchors_then_tiles():
+    large, small, tiny = (chosen(survey(side=(side, side))).model for side in (200, 24, 10))
+    assert [model.input.short_side for model in (large, small, tiny)] == [320, 480, 480]
+    assert [model.rpn.anchors.sizes[0][0] for model in (large, small, tiny)] == [32, 32, 16]
+    assert chosen(survey(size=(4000, 6000), side=(48, 48))).model.input.tiles.scale == 0.5
+    assert chosen(survey(size=(4000, 6000), side=(400, 400))).model.input.tiles is None
+
+
+def test_crowded_thin_and_mirrored_objects():
+    config = chosen(survey(side=(200, 20), most_objects=400, mirrored=[("left", "right")]))
+    assert config.model.box_head.max_detections == 500 and config.model.rpn.test_proposals.per_image >= 1000
+    assert min(config.model.rpn.anchors.ratios) == 0.2 and config.augment.flip == 0
+
+
+def test_more_images_mean_fewer_epochs():
+    epochs = [chosen(survey(images)).train.epochs for images in (5, 200, 100_000)]
+    assert epochs[0] == 60 and 3 < epochs[1] < 60 and epochs[2] == 3
+
+
+@pytest.mark.parametrize("gpu", [None, 16])
+@pytest.mark.parametrize(
+    "override",
+    [
+        "model.mask_head=null",
+        "model.input.short_side=1024",
+        "model.input.max_side=200",
+        "model.input.tiles.size=256",
+        "model.backbone.depth=34",
+        "model.weights=mine.safetensors",
+        "augment.crop=null",
+        "augment.colour.hue=0",
+        "train.optimizer.type=sgd",
+        "train.optimizer.lr=0.01",
+        "train.accumulate=3",
+        "train.max_steps=7",
+        "train.ema=null",
+    ],
+)
+def test_what_the_user_sets_wins_and_the_rest_fits_it(override, gpu):
+    config = chosen(survey(), override, gpu=gpu)
+    assert validate(read_overrides([override]).over(Layer(config.model_dump(mode="json")))) == config
+    assert (config.train.epochs is None) == ("max_steps" in override)
+    assert (config.train.optimizer.lr_batch_size is None) == ("lr=" in override)
+
+
+def test_a_users_backbone_weights_decide_its_depth():
+    assert chosen(survey(), "model.backbone.weights=timm/resnet50.a1_in1k").model.backbone.depth == 50
+
+
+def test_a_run_without_a_config_says_why_and_writes_an_ordinary_one(shapes, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "detkit")
+    small = ["model.backbone={weights: null, width: 8, norm: gn, frozen_stages: 0}", "model.input.short_side=64"]
+    run = detkit.train(None, shapes, tmp_path, [*small, "model.box_head.max_detections=5", "train.max_steps=2"])
+    assert "because 100% of the objects have masks" in caplog.text and "expected time: " in caplog.text
+    assert "chose model.input.short_side" not in caplog.text
+    assert load_config(run.folder / "config.yaml").augment.crop == (64, 64) and "segm" in run.metrics
+
+
+def test_bad_settings_are_still_refused_by_name(tmp_path):
+    with pytest.raises(detkit.DetkitError, match=r"model\.input\.short_side cannot be 'big'"):
+        detkit.train(None, write_dataset(tmp_path), tmp_path / "run", ["model.input.short_side=big"])

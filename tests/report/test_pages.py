@@ -1,0 +1,90 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import detkit
+from detkit.cli.main import main
+from detkit.report.drawing import SOUND, Mark, draw
+from detkit.report.fonts import writable
+from tests.helpers import coco, write_dataset
+
+HOSTILE = ["<script>alert(1)</script>", '"><img src=http://127.0.0.1:9/x onerror=alert(2)>{{ 7 * 7 }}']
+
+
+@pytest.fixture
+def pages(tmp_path):
+    """A model's page and a dataset's, with hostile class and file names."""
+    document = coco()
+    for category, name in zip(document["categories"], HOSTILE, strict=True):
+        category["name"] = name
+    document["images"][0]["file_name"] = "<i>1.jpg"
+    document["annotations"][0]["bbox"] = [-9, 6, 33, 30]
+    write_dataset(tmp_path, document, "val.json")
+    (tmp_path / "images/1.jpg").rename(tmp_path / "images/<i>1.jpg")
+    rows = [
+        {"image_id": 1, "category_id": 3, "score": 0.9 - n / 9, "bbox": row["bbox"]}
+        for n, row in enumerate(document["annotations"])
+    ]
+    (tmp_path / "found.json").write_text(json.dumps(rows))
+    model, data, labels = (str(tmp_path / name) for name in ("model.html", "data.html", "val.json"))
+    cap = "model.box_head.max_detections=300"
+    assert main(["eval", "--detections", str(tmp_path / "found.json"), "--data", labels, "--report", model, cap]) == 0
+    assert main(["check", labels, "--report", data]) == 0
+    return Path(model), Path(data)
+
+
+def test_names_are_escaped_pictures_are_inside_and_another_cap_is_labelled(pages):
+    model, data = (page.read_text() for page in pages)
+    for page in (model, data):
+        assert "&lt;script&gt;" in page and "<script" not in page and "<i>1.jpg" not in page and "{{ 7 * 7 }}" in page
+        assert 'src="data:image/jpeg' in page
+    assert "Box AP (cap 300)" in model and "box_overhang" in data
+
+
+def test_train_and_eval_write_the_report(run):
+    assert main(["eval", "--checkpoint", str(run.checkpoint)]) == 0
+    for page in (run.folder / "report.html", Path("runs/eval/report.html")):
+        text = page.read_text()
+        assert all(
+            part in text for part in ("Validation AP", "Precision by recall", "Confusion matrix", "Worst images")
+        )
+        assert f"<b>{run.metrics['segm']['AP']:.1f}</b>" in text and "(cap " not in text
+        assert f"<b>{detkit.load(run.checkpoint).threshold:.2f}</b>" in text
+
+
+def test_a_report_replaces_only_a_report(run, tmp_path):
+    (mine := tmp_path / "index.html").write_text("mine")
+    with pytest.raises(detkit.DetkitError, match="no detkit report"):
+        detkit.evaluate(run.checkpoint, report=mine)
+    assert (
+        main(["check", str(write_dataset(tmp_path)), "--report", shutil.copy(run.folder / "report.html", "r.html")])
+        == 0
+    )
+
+
+def test_names_in_any_script_draw_as_themselves_or_as_code_points(caplog):
+    assert writable("кошка γάτα", 13)[0] == "кошка γάτα"
+    assert writable("\U0010fffd", 13)[0] == r"\U0010fffd" and "no installed font" in caplog.text
+    pictures = [draw(np.zeros((60, 200, 3), np.uint8), [Mark((5, 30, 50, 55), name, SOUND)]) for name in "猫犬"]
+    assert not np.array_equal(*pictures)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_in_a_browser_nothing_runs_fails_or_is_fetched(pages, run):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
+        for path in (*pages, run.folder / "report.html"):
+            page, events = browser.new_page(viewport={"width": 420, "height": 800}), []
+            for kind in ("console", "pageerror", "dialog", "request"):
+                page.on(kind, lambda event, events=events: events.append(getattr(event, "url", event)))
+            page.goto(path.as_uri())
+            assert [event for event in events if not str(event).startswith("data:")] == [path.as_uri()]
+            assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth)")
+            assert page.evaluate("document.scripts.length === 0 && document.body.scrollWidth <= innerWidth")
+            assert path not in pages or all(name in page.inner_text("body") for name in HOSTILE)
