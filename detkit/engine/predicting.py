@@ -21,7 +21,8 @@ from detkit.report.pictures import overlay
 from detkit.structures.instances import Instances, Sample
 
 log = logging.getLogger(__name__)
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 Rows = list[dict[str, Any]]
 
 

@@ -16,7 +16,8 @@ def find_images(inputs: Sequence[str | Path]) -> dict[str, Path]:
     files: dict[Path, None] = {}
     folders = []
     for given in inputs:
-        path, found = Path(given).expanduser(), []
+        path = Path(given).expanduser()
+        found: list[Path] = []
         for match in [path] if os.path.lexists(path) else map(Path, sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207
             match = Path(os.path.normpath(match.absolute()))
             if match.is_dir() or match.suffix.lower() in IMAGE_SUFFIXES or os.path.lexists(path):

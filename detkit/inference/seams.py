@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, combinations
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +64,9 @@ def _is_needed(boxes: np.ndarray, tile: int, views: np.ndarray) -> np.ndarray:
 
 
 def _joined(parts: Sequence[Prediction]) -> Prediction:
-    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in ("boxes", "scores", "labels")}
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in parts]) for name in ("boxes", "scores", "labels")
+    }
     makers = [make for part in parts if part.masks for make in part.masks.makers]
     return replace(
         parts[0],

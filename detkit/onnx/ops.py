@@ -14,6 +14,7 @@ from detkit.ops.forms import Ops
 from detkit.structures.pyramid import Pyramid
 
 OPSET = 18  # the first with an antialiased Resize
+NODES: Any = opset18
 
 
 @dataclass(frozen=True)
@@ -46,17 +47,17 @@ class OnnxOps(Ops):
 
 def _stable_sort(values: Any, stable: bool | None = None, dim: int = -1, descending: bool = False) -> tuple[Any, Any]:
     """The exporter lacks it, although ONNX's TopK is stable."""
-    count = opset18.Gather(opset18.Shape(values), opset18.Constant(value_ints=[dim]))
-    ordered, index = opset18.TopK(opset18.Cast(values, to=TensorProto.FLOAT), count, axis=dim, largest=descending)
-    return opset18.CastLike(ordered, values), index
+    count = NODES.Gather(NODES.Shape(values), NODES.Constant(value_ints=[dim]))
+    ordered, index = NODES.TopK(NODES.Cast(values, to=TensorProto.FLOAT), count, axis=dim, largest=descending)
+    return NODES.CastLike(ordered, values), index
 
 
 def _remainder(values: Any, divisor: Any) -> Any:
     """The exporter's own fails on a divisor that depends on the image's size."""
-    return opset18.Mod(values, divisor)
+    return NODES.Mod(values, divisor)
 
 
-TRANSLATIONS = {torch.ops.aten.sort.stable: _stable_sort, torch.ops.aten.remainder.Scalar: _remainder}
+TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.sort.stable: _stable_sort, torch.ops.aten.remainder.Scalar: _remainder}
 
 
 def _node(name: str, inputs: list[Tensor], attributes: dict, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:

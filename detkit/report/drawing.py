@@ -49,7 +49,7 @@ class Picture:
         mask: Mask | Bitmap | None = None,
     ) -> Mark:
         x0, y0, x1, y1 = np.multiply(corners, np.tile(np.divide(self._size, self._original)[::-1], 2)).tolist()
-        return Mark((x0, y0, x1, y1), name, colour, score, mask and mask.rasterise(self._original, self._size))
+        return Mark((x0, y0, x1, y1), name, colour, score, mask.rasterise(self._original, self._size) if mask else None)
 
     def with_marks(self, marks: Iterable[Mark]) -> np.ndarray:
         return draw(self._pixels, marks)

@@ -50,7 +50,7 @@ def sample_predictions(outcomes: Outcomes, threshold: float, images: Source) -> 
         )
 
 
-def detection_mark(picture: Picture, outcomes: Outcomes, row: int, colour: Colour) -> Mark:
+def detection_mark(picture: Picture, outcomes: Outcomes, row: int | np.integer, colour: Colour) -> Mark:
     result = outcomes.results[row]
     x, y, width, height = result.box
     mask = Rle(tuple(result.mask["size"]), decompress_runs(result.mask["counts"])) if result.mask else None
