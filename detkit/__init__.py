@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from detkit.errors import DetkitError
 
 if TYPE_CHECKING:
-    from detkit import ops
+    from detkit import ops, parts
     from detkit.data.conversion import convert
     from detkit.data.inspection import check
     from detkit.data.tensor_lists import make_batch, validate_targets
@@ -27,6 +27,7 @@ __all__ = [
     "load",
     "make_batch",
     "ops",
+    "parts",
     "train",
     "validate_targets",
 ]
@@ -48,8 +49,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module("detkit.ops")
+    if name in ("ops", "parts"):
+        return import_module(f"detkit.{name}")
     if name in _HOMES:
         return getattr(import_module(f"detkit.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'detkit' has no attribute {name!r}")

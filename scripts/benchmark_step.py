@@ -55,6 +55,7 @@ def main() -> None:
 def prepare(config: Config, weights: Checkpoint | None, folder: Path, steps: int) -> None:
     """Save both models and the batches, so that neither side's memory peaks while it sets up."""
     splits = check_training_data(config)
+    config = splits.completed(config)
     model = initial_model(config, splits.classes, weights)
     torch.save(model, folder / "detkit")
     torch.save(peer.twin(model), folder / "torchvision")

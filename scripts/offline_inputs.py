@@ -11,7 +11,7 @@ import torch
 import torchvision
 from PIL import Image
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.images import read_image
 from detkit.data.shapes import SIZE, draw_shapes
 

@@ -7,6 +7,7 @@ import detkit
 from detkit.data.shapes import draw_shapes
 from detkit.ops import forms
 from detkit.ops.cuda import kernel
+from tests.helpers import add_keypoints
 from tests.kernels.host import Host
 
 
@@ -33,6 +34,7 @@ def shapes(tmp_path_factory):
     """A dataset of 8 training and 4 validation images. Do not change it."""
     folder = tmp_path_factory.mktemp("shapes")
     draw_shapes(folder, train=8, val=4)
+    add_keypoints(folder)
     return folder
 
 

@@ -54,13 +54,25 @@ def write_dataset(folder, document=None, file="train.json", images="images", see
     return folder
 
 
+def add_keypoints(folder):
+    """To drawn shapes: their furthest points in three directions."""
+    for path in folder.glob("*.json"):
+        document = json.loads(path.read_text())
+        for category in document["categories"]:
+            category["keypoints"] = ["left_tip", "right_tip", "top"]
+        for row in document["annotations"]:
+            x, y = np.reshape(row["segmentation"], (-1, 2)).T
+            row["keypoints"] = [number for at in (x.argmin(), x.argmax(), y.argmin()) for number in (x[at], y[at], 2)]
+        path.write_text(json.dumps(document))
+
+
 def prepare(config, own=None):
     return TrainingData.of(check_training_data(config, own), config, own)
 
 
 def training_batches(data, config, parts=1):
     names = [category.name for category in data.splits.classes]
-    return TrainingBatches(data.train, data.splits.order(config), config, names, parts)
+    return TrainingBatches(data.train, data.splits.order(config), data.splits.completed(config), names, parts)
 
 
 def rows_of(folder, timed=True):

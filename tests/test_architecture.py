@@ -9,6 +9,7 @@ LAYERS = [
     "files",
     "structures",
     "config",
+    "parts",
     "distributed",
     "ops",
     "data",

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import detkit
-from detkit.config.model import BoxHeadConfig
+from detkit.config.heads import BoxHeadConfig
 from detkit.engine import setup
 from detkit.engine.stepper import Stepper
 from detkit.models.mask_head import MaskHead

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from detkit.cli.arguments import add_overrides
 from detkit.errors import abridge
 
 SOUND = "The batches are sound on the CPU, so the fault lies with the device or its memory, not with the data."
@@ -11,13 +12,14 @@ UNSOUND = "A batch is not finite on the CPU either. Look at its images' labels, 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a run's failed-step-N.safetensors")
+    add_overrides(parser, "allow_imports=my_parts")
 
 
 def run(options: Namespace, parser: ArgumentParser) -> int:
     from detkit.engine.replay import replay
 
     is_sound = True
-    for one in replay(Path(options.file).expanduser()):
+    for one in replay(Path(options.file).expanduser(), options.overrides):
         height, width = one.batch.images.shape[1:3]
         objects = int(one.batch.targets.valid.sum())
         print(f"step {one.step}: {abridge(one.batch.names, 16)}; {objects} objects, {width} x {height} px")

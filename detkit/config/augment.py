@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
+from detkit.config.parts import Part
 from detkit.config.section import Contradiction, Fraction, Section, Text
 
 Side = Annotated[int, Field(ge=32)]
@@ -36,6 +37,8 @@ class AugmentConfig(Section):
     """The chance of turning by 90, 180 or 270 degrees."""
     swap_classes: tuple[tuple[Text, Text], ...] = ()
     """Pairs of classes that either mirror swaps, like `[[left_hand, right_hand]]`."""
+    swap_keypoints: tuple[tuple[Text, Text], ...] = ()
+    """Pairs of keypoints that either mirror swaps, beside those whose names differ by left and right."""
     random_crop: RandomCropConfig | None = None
     """Cuts a part out of the image, which is then scaled as a whole image would be."""
     scale_jitter: tuple[PositiveFloat, PositiveFloat] = (1, 1)
@@ -45,6 +48,8 @@ class AugmentConfig(Section):
     min_visible: Fraction = 0.25
     """An object of which a crop leaves less is neither learnt nor taken for background."""
     colour: ColourConfig = ColourConfig()
+    transforms: tuple[Part, ...] = ()
+    """A list of [your own transforms](models.md#your-own-parts), which come last."""
 
     @property
     def mirrors(self) -> bool:

@@ -1,6 +1,6 @@
 """Builds a Config from layers: the schema's defaults, the base, the file, then the overrides."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import yaml
@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from detkit.config.explain import explain
 from detkit.config.layer import Layer, read_file, read_overrides
+from detkit.config.parts import is_import_path
 from detkit.config.schema import Config
 from detkit.errors import ConfigError, suggest
 
@@ -26,7 +27,19 @@ def gather(config: str | Path | None, overrides: Sequence[str] = (), data: Data 
     if data is not None:
         paths = [str(path) for path in ([data] if isinstance(data, str | Path) else data)]
         layer = Layer.of({"data": {"train": paths, "val": None, "images": None}}, "--data").over(layer)
-    return _with_replacements(read_overrides(overrides)).over(layer)
+    layer = _with_replacements(read_overrides(overrides)).over(layer)
+    given = layer.get("allow_imports") or []
+    if given or any(_import_paths(layer.tree)):  # to name a class is to allow it
+        allowed = [*([given] if isinstance(given, str) else given), *_import_paths(layer.tree)]
+        layer.set("allow_imports", allowed, layer.origin("allow_imports") or "the config")
+    return layer
+
+
+def _import_paths(value: object) -> Iterator[str]:
+    if isinstance(value, dict) and is_import_path(value.get("type")):
+        yield value["type"]
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _import_paths(inner)
 
 
 def _read_with_base(config: str | Path) -> Layer:
@@ -84,4 +97,10 @@ def _with_replacements(layer: Layer) -> Layer:
     for key, replaced in REPLACES.items():
         if layer.get(key) is not None and replaced not in layer.origins:
             layer.set(replaced, None, layer.origins[key])
+    name, kind = layer.get("model.backbone.name"), layer.get("model.backbone.type")
+    if name or is_import_path(kind):  # another backbone has no use for the inherited one's weights
+        implied = {"type": "timm", "name": None, "weights": f"timm/{name}" if name else None}
+        for key, value in implied.items():
+            if f"model.backbone.{key}" not in layer.origins:
+                layer.set(f"model.backbone.{key}", value, layer.origin("model.backbone") or "")
     return layer

@@ -189,6 +189,9 @@ class Config(Section):
     """`auto` (the first GPU, or else the CPU), `cpu`, `cuda` or `cuda:N`."""
     ops: Literal["auto", "cuda", "portable"] = "auto"
     """Use [the CUDA kernels](gpu.md) where they work, insist on them, or do without."""
+    allow_imports: Paths = Field((), exclude=True)
+    """The modules from which a weight file or a resumed run may take [your own parts](models.md#your-own-parts).
+    It is never stored."""
     data: DataConfig = DataConfig()
     """Where the labels are, and how to read them. See [data.md](data.md)."""
     augment: AugmentConfig = AugmentConfig()
@@ -229,14 +232,14 @@ class Config(Section):
                 "use a larger batch, frozen_bn with pretrained weights, or gn",
             )
         from_scratch = self.model.weights is None and backbone.weights is None
-        if from_scratch and (backbone.norm == "frozen_bn" or backbone.frozen_stages > 0):
+        if from_scratch and not backbone.is_own and (backbone.norm == "frozen_bn" or backbone.frozen_stages > 0):
             raise Contradiction(
                 "the backbone has no pretrained weights, so its frozen layers would stay random",
                 ("model.backbone.weights", "model.backbone.norm", "model.backbone.frozen_stages"),
                 "give model.weights or model.backbone.weights; or, to train from scratch, "
-                "set model.backbone.norm=gn model.backbone.frozen_stages=0",
+                f"set model.backbone.norm={'bn' if backbone.name else 'gn'} model.backbone.frozen_stages=0",
             )
-        for name in ("neck", "rpn", "box_head", "mask_head") if self.model.weights is None else ():
+        for name in ("neck", "rpn", "box_head", "mask_head", "keypoint_head") if self.model.weights is None else ():
             if (part := getattr(self.model, name)) and part.norm == "frozen_bn":
                 raise Contradiction(
                     f"the {name} has no pretrained weights, so its frozen BatchNorm would have no statistics",

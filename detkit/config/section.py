@@ -1,9 +1,10 @@
 """What all parts of the schema share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+Norm = Literal["none", "frozen_bn", "bn", "gn"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from detkit.data.mask_table import MaskTable
 from detkit.structures.category import Category, Id
+from detkit.structures.keypoints import Skeleton, rearranged
 from detkit.structures.masks import Mask, Size
 
 Xywh = tuple[float, float, float, float]
@@ -44,6 +45,7 @@ class Objects:
     mask: np.ndarray  # int32 [N]: rows of the mask table
     extent: np.ndarray  # float32 [N, 4]: the mask's, as corners; NaN without a mask
     outline: np.ndarray  # float32 [N]: the polygons' length
+    keypoints: np.ndarray  # float32 [N, P, 3], in the order of the skeleton's names
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -51,11 +53,11 @@ class Objects:
     def __getitem__(self, index: np.ndarray | slice) -> Objects:
         if isinstance(index, np.ndarray) and index.dtype == bool and index.all():
             return self
-        return Objects(*(getattr(self, field.name)[index] for field in fields(self)))
+        return Objects(*(getattr(self, one.name)[index] for one in fields(self)))
 
     @classmethod
     def join(cls, lots: Sequence[Objects]) -> Objects:
-        return cls(*(np.concatenate([getattr(lot, field.name) for lot in lots]) for field in fields(cls)))
+        return cls(*(np.concatenate([getattr(lot, one.name) for lot in lots]) for one in fields(cls)))
 
     @property
     def has_mask(self) -> np.ndarray:
@@ -73,6 +75,7 @@ class ObjectEntry(NamedTuple):
     area: float
     crowd: bool
     mask: Mask | None
+    keypoints: np.ndarray  # [P, 3]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +85,7 @@ class Annotations:
     images: list[ImageEntry]
     objects: Objects
     masks: MaskTable
+    skeleton: Skeleton = field(default_factory=Skeleton)
 
     def entries(self) -> Iterator[tuple[ImageEntry, ObjectEntry]]:
         """The objects one by one, for code that is in no hurry."""
@@ -95,14 +99,18 @@ class Annotations:
             objects.crowd,
             objects.mask,
         )
-        for id, image, category, box, area, crowd, mask in zip(*(column.tolist() for column in columns), strict=True):
-            yield self.images[image], ObjectEntry(id, ids[category], tuple(box), area, crowd, self.masks[mask])
+        rows = zip(*(column.tolist() for column in columns), objects.keypoints, strict=True)
+        for id, image, category, box, area, crowd, mask, points in rows:
+            yield self.images[image], ObjectEntry(id, ids[category], tuple(box), area, crowd, self.masks[mask], points)
 
     def describe(self) -> str:
         return f"{self.path}: {len(self.images)} images, {len(self.objects)} objects"
 
     def has_masks(self) -> bool:
         return bool((self.objects.has_mask & ~self.objects.crowd).any())
+
+    def has_keypoints(self) -> bool:
+        return bool(self.objects.keypoints[~self.objects.crowd, :, 2].any())
 
     def limits(self) -> np.ndarray:
         """The width and height of each object's image, [N, 2]; infinite where they are not known."""
@@ -141,6 +149,11 @@ class Annotations:
         """The same objects, under categories that have these names and ids."""
         objects = replace(self.objects, category=self.labels(list(ids)))
         return replace(self, categories={id: name for name, id in ids.items()}, objects=objects)
+
+    def with_skeleton(self, skeleton: Skeleton) -> Annotations:
+        """The same objects, with these keypoints in this order."""
+        keypoints = rearranged(self.objects.keypoints, self.skeleton.names, skeleton.names)
+        return replace(self, objects=replace(self.objects, keypoints=keypoints), skeleton=skeleton)
 
     def with_objects(self, kept: np.ndarray) -> Annotations:
         return replace(self, objects=self.objects[kept])

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.random import Generator
 
 from detkit.config.augment import AugmentConfig, ColourConfig
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data import transforms
-from detkit.errors import ConfigError, suggest
+from detkit.data.mirrors import keypoint_pairs, swapped
+from detkit.errors import ConfigError
+from detkit.parts import Transform, build_part
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size, Window
 
@@ -19,15 +21,24 @@ ON_AN_OBJECT = 0.7  # the share of a large image's crops that are placed so, sin
 
 
 class Augmentation:
-    def __init__(self, config: AugmentConfig, input: InputConfig, classes: Sequence[str]) -> None:
+    def __init__(
+        self, config: AugmentConfig, input: InputConfig, classes: Sequence[str], keypoints: Sequence[str] = ()
+    ) -> None:
         self.config, self.input = config, input
-        self._mirrored_labels = mirrored_labels(config, classes)
+        self._mirrored_labels = swapped(classes, config.swap_classes, "augment.swap_classes")
+        pairs = keypoint_pairs(keypoints, config.swap_keypoints) if keypoints else ()
+        self._mirrored_keypoints = swapped(keypoints, pairs, "augment.swap_keypoints")
+        self._own: list[Transform] = [build_part(part, "augment.transforms", object) for part in config.transforms]
 
     def __call__(self, sample: Sample, random: Generator) -> Sample:
         sample = transforms.view(sample, *self._frame(sample, random), self.input, self.config.min_visible)
         sample = self._reoriented(sample, random)
         if self.config.colour != ColourConfig():
             sample = replace(sample, image=jitter_colour(sample.image, self.config.colour, random))
+        for transform in self._own:
+            if not isinstance(sample := transform(sample, random), Sample):
+                what = f"{type(transform).__name__} returned a {type(sample).__name__}"
+                raise ConfigError(what, "augment.transforms", "return the sample, changed with dataclasses.replace")
         return sample
 
     def _frame(self, sample: Sample, random: Generator) -> tuple[Size, Window]:
@@ -53,8 +64,9 @@ class Augmentation:
             if _happens(chance, random):
                 # Either mirror makes a left hand of a right one. A turn does not.
                 sample = mirror(sample)
-                labels = self._mirrored_labels[sample.instances.labels]
-                sample = replace(sample, instances=replace(sample.instances, labels=labels))
+                own, order = sample.instances, self._mirrored_keypoints
+                own = replace(own, labels=self._mirrored_labels[own.labels], keypoints=own.keypoints[:, order])
+                sample = replace(sample, instances=own)
         if _happens(config.quarter_turn, random):
             for _ in range(random.integers(1, 4)):
                 sample = transforms.quarter_turn(sample)
@@ -65,23 +77,14 @@ def crop_size(config: AugmentConfig, input: InputConfig) -> Size | None:
     return config.crop or ((input.tiles.size, input.tiles.size) if input.tiles else None)
 
 
-def mirrored_labels(config: AugmentConfig, classes: Sequence[str]) -> np.ndarray:
-    """What each label becomes in a mirror, int64 [K]."""
-    labels = np.arange(len(classes))
-    for pair in config.swap_classes:
-        if unknown := [name for name in pair if name not in classes]:
-            what = f"the training data has no objects of class {unknown[0]!r}"
-            raise ConfigError(what, "augment.swap_classes", suggest(unknown[0], classes))
-        first, second = map(classes.index, pair)
-        labels[[first, second]] = second, first
-    return labels
-
-
 def jitter_colour(image: np.ndarray, config: ColourConfig, random: Generator) -> np.ndarray:
-    """All four changes are affine in RGB, so they take one pass over the pixels."""
+    """All four changes are affine in RGB, so they take one pass over the pixels. Other bands have no hue."""
     brightness, contrast, saturation = (
         random.uniform(1 - reach, 1 + reach) for reach in (config.brightness, config.contrast, config.saturation)
     )
+    if image.shape[2] != 3:
+        levels = brightness * (contrast * np.arange(256) + (1 - contrast) * image.mean())
+        return levels.round().clip(0, 255).astype(np.uint8)[image]
     turn = cv2.Rodrigues(np.full(3, 2 * np.pi * random.uniform(-config.hue, config.hue) / np.sqrt(3)))[0]  # about gray
     matrix = contrast * (saturation * np.eye(3) + (1 - saturation) * LUMA) @ turn
     offset = (1 - contrast) * LUMA @ cv2.mean(image)[:3]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.config.schema import Config
 from detkit.data.augmentation import Augmentation
 from detkit.data.collate import collate
@@ -31,7 +31,7 @@ class TrainingBatches:
         pad: Callable[[Size], Size] = padded,
     ) -> None:
         self.source, self.order, self.classes, self.parts, self._pad = source, order, classes, parts, pad
-        self._augment = Augmentation(config.augment, config.model.input, classes)
+        self._augment = Augmentation(config.augment, config.model.input, classes, config.model.keypoint_names)
         self._seed, self._wants_masks = config.train.seed, config.model.mask_head is not None
 
     def __getitem__(self, position: int) -> Batch:

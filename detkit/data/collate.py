@@ -17,7 +17,7 @@ def collate(samples: Sequence[Sample], classes: int, seed: int = 0, pad: Callabl
     for sample in samples:
         check_sample(sample, classes)
     sizes = np.array([sample.size for sample in samples], dtype=np.int64)
-    images = np.zeros((len(samples), *pad(tuple(sizes.max(0))), 3), dtype=np.uint8)
+    images = np.zeros((len(samples), *pad(tuple(sizes.max(0))), samples[0].image.shape[2]), dtype=np.uint8)
     for canvas, sample in zip(images, samples, strict=True):
         canvas[: sample.size[0], : sample.size[1]] = sample.image
     names = tuple(sample.name for sample in samples)
@@ -28,12 +28,16 @@ def _targets(samples: Sequence[Sample]) -> Targets:
     shape = (len(samples), max(1, *(len(sample.instances) for sample in samples)))
     boxes, labels = np.zeros((*shape, 4), np.float32), np.zeros(shape, np.int64)
     valid, crowd = np.zeros(shape, bool), np.zeros(shape, bool)
+    keypoints = np.zeros((*shape, max(sample.instances.keypoints.shape[1] for sample in samples), 3), np.float32)
     for row, sample in enumerate(samples):
         instances, used = sample.instances, slice(len(sample.instances))
         boxes[row, used], labels[row, used] = instances.boxes, instances.labels
         valid[row, used], crowd[row, used] = ~instances.crowd, instances.crowd
+        keypoints[row, used, : instances.keypoints.shape[1]] = instances.keypoints
     tensor = torch.from_numpy
-    return Targets(tensor(boxes), tensor(labels), tensor(valid), tensor(crowd), _pack_masks(samples, shape))
+    return Targets(
+        tensor(boxes), tensor(labels), tensor(valid), tensor(crowd), _pack_masks(samples, shape), tensor(keypoints)
+    )
 
 
 def _pack_masks(samples: Sequence[Sample], shape: tuple[int, int]) -> PackedMasks:

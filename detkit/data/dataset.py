@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.annotations import Annotations
 from detkit.data.images import read_image
 from detkit.errors import DataError
@@ -46,7 +46,7 @@ class Dataset:
     def sample(self, index: int, seed: Sequence[int] = ()) -> Sample:
         path, own = Path(os.fsdecode(self._paths[index])), self._objects[slice(*self._object_starts[index : index + 2])]
         masks = (None if crowd else self._masks[row] for row, crowd in zip(own.mask, own.crowd, strict=True))
-        instances = Instances.of(own.corners, own.category, own.crowd, masks, own.ids.tolist())
+        instances = Instances.of(own.corners, own.category, own.crowd, masks, own.ids.tolist(), own.keypoints)
         sample = Sample(str(path), read_image(path, self._input), instances)
         if sample.size != tuple(self.sizes[index]):
             raise DataError("the image's size has changed since it was checked", path, "restore the file")

@@ -60,6 +60,10 @@ BAD_RECORDS = {
         "a box is not four finite numbers with a positive size",
         "correct it; COCO's are [x, y, width, height]",
     ),
+    "bad_keypoints": (
+        "an object's keypoints cannot be read",
+        "give x, y and a visibility of 0, 1 or 2 for each keypoint that its category lists",
+    ),
     "bad_mask": ("a mask cannot be read", "export it again, as polygons or as RLE of the image's size"),
     "box_outside_image": (
         "a box lies wholly outside its image",
@@ -95,6 +99,12 @@ WARNINGS = {
     "unused_class": ("a category has no objects, so the model gets no output for it", "nothing, if it is unused"),
     "missing_masks": ("some objects have no mask, and only teach the boxes", "draw their masks"),
     "mask_box_mismatch": ("a mask does not lie where its box does", "check which of them is right"),
+    "unusable_keypoints": ("an object's keypoints cannot be read, and are left out", "nothing, unless you need them"),
+    "keypoints_box_mismatch": ("an object's keypoints do not lie where its box does", "check which of them is right"),
+    "unpaired_keypoints": (
+        "keypoints have no known partner, so a flip leaves a left one labelled left",
+        "nothing, if they have no sides; otherwise pair them in augment.swap_keypoints, or set augment.flip=0",
+    ),
     "many_crowds": ("most objects are crowd regions, which are ignored", "set data.crowds=learn if they are not"),
     "crowded_image": (
         "an image has more objects than the detections that are kept and scored, so AP cannot reach 100",

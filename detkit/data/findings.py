@@ -24,6 +24,7 @@ class Spot(NamedTuple):
     corners: list[float]
     name: str
     mask: Mask | None
+    keypoints: np.ndarray
 
 
 @dataclass
@@ -90,7 +91,9 @@ class Findings:
         one = annotations.objects[row : row + 1]
         name = list(annotations.categories.values())[one.category[0]]
         mask = None if code == "bad_mask" else annotations.masks[one.mask[0]]
-        self._by_code[code].spots.append(Spot(annotations.images[one.image[0]], one.corners[0].tolist(), name, mask))
+        self._by_code[code].spots.append(
+            Spot(annotations.images[one.image[0]], one.corners[0].tolist(), name, mask, one.keypoints[0])
+        )
 
     def __iter__(self) -> Iterator[Finding]:
         """Errors first."""

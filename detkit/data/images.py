@@ -11,7 +11,8 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
+from detkit.data.bands import is_tiff, tiff_bands
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
 from detkit.errors import DataError
 from detkit.files import read_text
@@ -31,15 +32,18 @@ class Picture(NamedTuple):
 
 
 def read_image(path: Path, config: InputConfig) -> np.ndarray:
-    """An image file as RGB, uint8 [H, W, 3]."""
+    """An image file as uint8 [H, W, bands], which are RGB unless the config asks for others."""
     try:
-        return to_uint8(decode(read_content(path), config.exif == "apply").pixels, config.white_level)
+        return to_uint8(decode(read_content(path), config.exif == "apply", config.bands).pixels, config.white_level)
     except DECODE_ERRORS as error:
         raise DataError(f"the image cannot be read: {reason(error)}", path, "replace the file") from None
 
 
 def read_size(path: Path, config: InputConfig) -> Size:
-    """From the header alone."""
+    """From the header alone, where Pillow knows it."""
+    if config.bands != 3:
+        height, width = read_image(path, config).shape[:2]
+        return height, width
     with _open(read_content(path)) as image:
         is_turned = config.exif == "apply" and _orientation(image) in QUARTER_TURNS
         return (image.width, image.height) if is_turned else (image.height, image.width)
@@ -59,10 +63,14 @@ def read_content(path: Path) -> bytes:
         raise ValueError("it is not an image") from None
 
 
-def decode(content: bytes, upright: bool = True) -> Picture:
+def decode(content: bytes, upright: bool = True, bands: int = 3) -> Picture:
+    if bands != 3 and is_tiff(content):
+        return Picture(_counted(tiff_bands(content), bands), 1, f"{bands} bands")
     with _open(content) as image:
         orientation, mode = _orientation(image), image.mode
-        if mode in ("RGB", "RGBA") and _has_16_bits(content, image):
+        if bands != 3:
+            pixels = _counted(np.atleast_3d(np.asarray(image)), bands)
+        elif mode in ("RGB", "RGBA") and _has_16_bits(content, image):
             pixels, mode = _deep_colours(content, image), f"{mode};16"
         else:
             pixels = _rgb(image)
@@ -70,8 +78,8 @@ def decode(content: bytes, upright: bool = True) -> Picture:
 
 
 def pixels_of(image: Image.Image, config: InputConfig) -> np.ndarray:
-    """An open image as RGB, uint8 [H, W, 3]."""
-    pixels = _rgb(image)
+    """An open image, as `read_image` would give it."""
+    pixels = _rgb(image) if config.bands == 3 else np.atleast_3d(np.asarray(image))
     return to_uint8(_turned(pixels, _orientation(image) if config.exif == "apply" else 1), config.white_level)
 
 
@@ -93,9 +101,20 @@ def reason(error: Exception) -> str:
     return "it is empty, or not an image" if isinstance(error, UnidentifiedImageError) else str(error)
 
 
+def _counted(pixels: np.ndarray, bands: int) -> np.ndarray:
+    if pixels.shape[2] != bands:
+        raise ValueError(f"it has {pixels.shape[2]} bands, and model.input.channels is {bands}")
+    return pixels
+
+
 def _open(content: bytes) -> Image.Image:
     Image.init()
-    image = Image.open(io.BytesIO(content), formats=[format for format in FORMATS if format in Image.OPEN])
+    try:
+        image = Image.open(io.BytesIO(content), formats=[format for format in FORMATS if format in Image.OPEN])
+    except UnidentifiedImageError:
+        if is_tiff(content) and (bands := tiff_bands(content).shape[2]) not in (1, 3):
+            raise ValueError(f"it has {bands} bands, which need model.input.channels={bands}") from None
+        raise
     if is_too_large((image.height, image.width)):
         raise Image.DecompressionBombError
     return image

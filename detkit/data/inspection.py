@@ -64,6 +64,8 @@ class Inspection:
                 self.findings.add("unknown_class_rule", f"{name!r}: {suggest(name, sorted(self.class_keys))}")
         if train := self.repaired.get("train"):
             splits.check_training_classes(train, self.config.augment, self.findings)
+            if self.config.model.keypoint_head:
+                splits.check_keypoints(train, self.config.augment, self.findings)
             if val := self.repaired.get("val"):
                 splits.check_validation_classes(train, val, self.findings)
             for split, held_out in self.repaired.items():
@@ -100,7 +102,7 @@ class Inspection:
     def _read_source(self, labels: Labels) -> tuple[Annotations, bool]:
         """The labels in pixels, and whether their boxes can be read."""
         before = len(self.findings.dropped)
-        builder = read_labels(labels, self.config.data, self.findings)
+        builder = read_labels(labels, self.config.data, self.findings, self.config.model.keypoint_head is not None)
         annotations = builder.finish()
         self.class_keys |= builder.class_keys
         self._refuse_mostly_bad(labels.path, before, max(len(annotations.objects), len(annotations.images)))
@@ -160,7 +162,7 @@ def inspect(
         settings = settings.model_copy(update={"data": settings.data.model_copy(update={"images": str(images)})})
     inspection = Inspection(settings, labels_only)
     try:
-        inspection.read(dataset_labels(settings.data, inspection.findings))
+        inspection.read(dataset_labels(settings, inspection.findings))
         inspection.compare()
     except DataError as error:
         inspection.findings.add("no_dataset", f"{error.where}: {error.what}; {error.fix}")

@@ -44,7 +44,9 @@ class Labels:
     files: tuple[Path, ...]
 
 
-def find_splits(path: Path, findings: Findings, format: Format | None = None) -> dict[str, Labels]:
+def find_splits(
+    path: Path, findings: Findings, format: Format | None = None, for_keypoints: bool = False
+) -> dict[str, Labels]:
     """A file, or labels that are not named after a split, are `train`."""
     if path.is_file() and path.suffix.lower() not in YOLO_SETTINGS:
         guess: Format = "voc" if path.suffix.lower() == ".xml" else "coco"
@@ -54,6 +56,10 @@ def find_splits(path: Path, findings: Findings, format: Format | None = None) ->
     if not path.is_dir():
         raise DataError("the dataset does not exist", path.absolute(), "give an annotation file or a dataset folder")
     files = list(_walk(path))
+    if for_keypoints and (
+        own := [file for file in files if file.suffix == ".json" and "keypoints" in words_of(file.name)]
+    ):
+        files = own  # COCO keeps them in files beside its instances
     near = [file for file in files if _is_near(file, path)]
     searches: list[Callable[[], dict[str, Labels]]] = [
         lambda: _whole_files(near, path, format),

@@ -6,22 +6,23 @@ from dataclasses import replace
 from detkit.data.annotations import Annotations, ImageEntry, Objects
 from detkit.data.mask_table import MaskTable
 from detkit.structures.category import Id
+from detkit.structures.keypoints import Skeleton
 
 
 def merge(sources: Sequence[Annotations]) -> Annotations:
     if len(sources) == 1:
         return sources[0]
-    ids = shared_ids(sources)
+    ids, skeleton = shared_ids(sources), Skeleton.union(source.skeleton for source in sources)
     images: list[ImageEntry] = []
     lots, masks_before = [], 0
     for number, source in enumerate(sources, 1):
-        objects = source.with_categories(ids).objects
+        objects = source.with_categories(ids).with_skeleton(skeleton).objects
         lots.append(replace(objects, image=objects.image + len(images), mask=objects.mask + masks_before))
         images += [replace(image, id=f"{image.id} of dataset {number}") for image in source.images]
         masks_before += len(source.masks)
     categories = {id: name for name, id in ids.items()}
     return Annotations(
-        sources[0].path, categories, images, Objects.join(lots), MaskTable.join([s.masks for s in sources])
+        sources[0].path, categories, images, Objects.join(lots), MaskTable.join([s.masks for s in sources]), skeleton
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.dataset import Source
 from detkit.data.formats.builder import Builder, Entry
@@ -22,6 +22,7 @@ from detkit.data.tensor_lists import as_sample
 from detkit.errors import DataError
 from detkit.structures.category import Category, is_background
 from detkit.structures.instances import Instances, Sample
+from detkit.structures.keypoints import Skeleton
 
 MOST_LABELS = 100_000  # without names, any label up to this is a class
 
@@ -58,13 +59,19 @@ def _read_dataset(dataset: Any, split: str, names: list[str] | None, inspection:
     if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
         raise DataError("this is neither a path nor a Dataset with a length", where, "give the Dataset, not its loader")
     config = inspection.config.data.model_copy(update={"box_format": None, "coordinates": None})
-    builder = Builder(where, config, inspection.findings)
+    builder = Builder(where, config, inspection.findings, inspection.config.model.keypoint_head is not None)
     for label, name in enumerate(names or (), 1):
         builder.add_category(label, name)
     for index in tqdm(range(len(dataset)), f"checking {where}", leave=False, disable=None):
         try:
             with _repeatable(index):
-                _add(_fetch(dataset, index, names, inspection.config.model.input), index, builder, names)
+                _add(
+                    _fetch(dataset, index, names, inspection.config.model.input),
+                    index,
+                    builder,
+                    names,
+                    inspection.config.model.keypoint_names,
+                )
         except DataError as error:
             inspection.findings.add("bad_target", f"{where}, {error.where}: {error.what}; {error.fix}")
     inspection.class_keys |= builder.class_keys
@@ -84,6 +91,7 @@ class _OwnSource:
         is_scored: bool,
     ) -> None:
         self._dataset, self._names, self._input = dataset, names, input
+        self._keypoints = len(annotations.skeleton.names)
         self._indices = np.array([image.id for image in annotations.images])
         positions = {category.name: label for label, category in enumerate(classes)}
         self._labels = {id: positions[name] for id, name in annotations.categories.items() if name in positions}
@@ -102,9 +110,12 @@ class _OwnSource:
             raise DataError("a validation image differs each time, so it cannot be scored", sample.name, fix)
         own = sample.instances
         labels = np.array([self._labels.get(label + 1, -1) for label in own.labels.tolist()], np.int64)
+        points = (
+            np.zeros((len(own), self._keypoints, 3)) if own.keypoints.shape[1] != self._keypoints else own.keypoints
+        )
         masks = [mask and mask.to_rle(sample.size) for mask in own.masks]
         return Sample(
-            sample.name, sample.image, Instances.of(own.boxes, labels, own.crowd, masks, own.ids)[labels >= 0]
+            sample.name, sample.image, Instances.of(own.boxes, labels, own.crowd, masks, own.ids, points)[labels >= 0]
         )
 
 
@@ -119,7 +130,10 @@ def _fetch(dataset: Any, index: int, names: list[str] | None, input: InputConfig
         image = torch.tensor(np.ascontiguousarray(image)).permute(2, 0, 1)
     if isinstance(target, Mapping) and set(target) <= {"image_id"}:
         target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}  # how torchvision's wrapper gives a background
-    return as_sample(image, target, len(names) + 1 if names else MOST_LABELS, name)
+    sample = as_sample(image, target, len(names) + 1 if names else MOST_LABELS, name)
+    if (bands := sample.image.shape[2]) != input.bands:
+        raise DataError(f"the image has {bands} channels", name, f"give RGB, or set model.input.channels={bands}")
+    return sample
 
 
 @contextmanager
@@ -141,7 +155,7 @@ def _digest(sample: Sample) -> str:
     return hashlib.sha256(sample.image.tobytes()).hexdigest()[:32]
 
 
-def _add(sample: Sample, index: int, builder: Builder, names: list[str] | None) -> None:
+def _add(sample: Sample, index: int, builder: Builder, names: list[str] | None, keypoints: tuple[str, ...]) -> None:
     builder.add_image(ImageEntry(index, sample.name, sample.size, builder.path, digest=_digest(sample)))
     own = sample.instances
     for row, (x0, y0, x1, y1) in enumerate(own.boxes.tolist()):
@@ -149,4 +163,8 @@ def _add(sample: Sample, index: int, builder: Builder, names: list[str] | None) 
         if not names:
             builder.add_category(label, f"class_{label}")
         written = mask.to_rle(sample.size) if mask and mask.pixels.any() else ()
-        builder.add_object(Entry(row, index, label, (x0, y0, x1 - x0, y1 - y0), written, iscrowd=bool(own.crowd[row])))
+        if keypoints:
+            builder.keypoints.declare(label, Skeleton(keypoints))
+        entry = Entry(row, index, label, (x0, y0, x1 - x0, y1 - y0), written, iscrowd=bool(own.crowd[row]))
+        entry.keypoints = own.keypoints[row].tolist()
+        builder.add_object(entry)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.config.schema import Config
 from detkit.data.augmentation import crop_size
 from detkit.structures.masks import Size

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from detkit.config.layer import Layer, merge
+from detkit.config.load import validate
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.dataset import Dataset, Source
@@ -16,8 +18,9 @@ from detkit.data.inspection import Inspection
 from detkit.data.own_dataset import OwnDatasets
 from detkit.data.sampler import Order, repeat_factors
 from detkit.data.sources import training_labels, validation_labels
-from detkit.errors import DataError, abridge
+from detkit.errors import DataError, abridge, suggest
 from detkit.structures.category import Category
+from detkit.structures.keypoints import Skeleton
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,14 @@ class Splits:
     is_held_out: bool  # detkit chose the validation split
     dropped: list[str]
     fingerprints: dict[str, Fingerprint]
+
+    def completed(self, config: Config) -> Config:
+        """With the keypoints' names, which the weights must keep."""
+        if config.model.keypoint_head is None:
+            return config
+        head = {"names": self.train.skeleton.names, "skeleton": self.train.skeleton.edges}
+        tree = merge(config.model_dump(), {"model": {"keypoint_head": head}, "allow_imports": config.allow_imports})
+        return validate(Layer(tree))
 
     def order(self, config: Config) -> Order:
         threshold, sizes = config.data.repeat_threshold, np.array([image.size for image in self.train.images])
@@ -69,7 +80,7 @@ def read_training_data(config: Config, own: OwnDatasets | None = None) -> Inspec
     if own:
         own.read_into(inspection)
     else:
-        inspection.read(training_labels(config.data, inspection.findings))
+        inspection.read(training_labels(config, inspection.findings))
     return inspection
 
 
@@ -82,6 +93,12 @@ def accept_training_data(inspection: Inspection, config: Config) -> Splits:
     if config.model.mask_head and not train.has_masks():
         fix = "use a faster_rcnn config, or set model.mask_head=null"
         raise DataError("the model has a mask head, but no object has a mask", train.path, fix)
+    skeleton = _skeleton(train, config)
+    train, val, truth = (
+        train.with_skeleton(skeleton),
+        val and val.with_skeleton(skeleton),
+        truth and truth.with_skeleton(skeleton),
+    )
     _describe(train, val)
     first = train.with_images(np.arange(len(train.images)) == 0)
     prints = {split: Fingerprint.of(annotations) for split, annotations in inspection.repaired.items()}
@@ -92,7 +109,7 @@ def accept_training_data(inspection: Inspection, config: Config) -> Splits:
 def read_truth(config: Config, labels_only: bool = False, was_trained_on: bool = False) -> Annotations:
     """The split to score. Of the dataset that a model `was_trained_on`, that is the one which its run scored."""
     inspection, data = Inspection(config, labels_only, finds_images=True), config.data
-    labels = training_labels(data, inspection.findings) if was_trained_on and not data.val else {}
+    labels = training_labels(config, inspection.findings) if was_trained_on and not data.val else {}
     if "train" in labels and "val" not in labels and data.val_fraction:
         inspection.read(labels)
         is_held_out = _hold_out(inspection)
@@ -100,10 +117,26 @@ def read_truth(config: Config, labels_only: bool = False, was_trained_on: bool =
         if not is_held_out:
             log.warning("no image could be held out, so the training images are scored, which flatters the model")
         return inspection.written["val" if is_held_out else "train"]
-    inspection.read({"val": labels.get("val") or validation_labels(data.val or data.train, data, inspection.findings)})
+    inspection.read(
+        {"val": labels.get("val") or validation_labels(data.val or data.train, config, inspection.findings)}
+    )
     inspection.check_cap()
     inspection.accept()
     return inspection.written["val"]
+
+
+def _skeleton(train: Annotations, config: Config) -> Skeleton:
+    """The keypoints to learn."""
+    if (head := config.model.keypoint_head) is None:
+        return Skeleton()
+    if not train.has_keypoints():
+        fix = "give COCO labels with `keypoints`, or set model.keypoint_head=null"
+        raise DataError("the model has a keypoint head, but no object has a keypoint", train.path, fix)
+    if unknown := [name for name in (*head.names, *head.sigmas) if name not in train.skeleton.names]:
+        fix = suggest(unknown[0], train.skeleton.names)
+        raise DataError(f"the training data has no keypoint {unknown[0]!r}", "model.keypoint_head", fix)
+    own = train.skeleton.only(head.names or train.skeleton.names)
+    return own._replace(edges=head.skeleton or own.edges)
 
 
 def _describe(train: Annotations, val: Annotations | None) -> None:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from detkit.config.schema import DataConfig
+from detkit.config.schema import Config
 from detkit.data.findings import Findings
 from detkit.data.layout import Labels, find_splits
 from detkit.data.shapes import SHAPES, shapes_dataset
@@ -13,25 +13,27 @@ from detkit.errors import DataError
 log = logging.getLogger(__name__)
 
 
-def dataset_labels(config: DataConfig, findings: Findings) -> dict[str, list[Labels]]:
+def dataset_labels(config: Config, findings: Findings) -> dict[str, list[Labels]]:
     """Every split of every training dataset. `data.val` replaces their validation splits."""
     labels: dict[str, list[Labels]] = {}
-    for source in config.train:
+    for source in config.data.train:
         for split, found in _splits(source, config, findings).items():
             labels.setdefault(split, []).append(found)
-    return labels | ({"val": validation_labels(config.val, config, findings)} if config.val else {})
+    return labels | ({"val": validation_labels(config.data.val, config, findings)} if config.data.val else {})
 
 
-def training_labels(config: DataConfig, findings: Findings) -> dict[str, list[Labels]]:
-    if not config.train:
+def training_labels(config: Config, findings: Findings) -> dict[str, list[Labels]]:
+    if not config.data.train:
         raise DataError("there is no dataset to train on", "data.train", "give --data FOLDER")
     labels = dataset_labels(config, findings)
-    if len(labels.get("train", ())) < len(config.train):
-        raise DataError("a dataset has no training split", ", ".join(config.train), "name its file, not its folder")
+    if len(labels.get("train", ())) < len(config.data.train):
+        raise DataError(
+            "a dataset has no training split", ", ".join(config.data.train), "name its file, not its folder"
+        )
     return {split: labels[split] for split in ("train", "val") if split in labels}
 
 
-def validation_labels(sources: Sequence[str], config: DataConfig, findings: Findings) -> list[Labels]:
+def validation_labels(sources: Sequence[str], config: Config, findings: Findings) -> list[Labels]:
     """A file as it is; of a folder, its validation split, or else its only split."""
     labels = []
     for source in sources:
@@ -46,5 +48,6 @@ def validation_labels(sources: Sequence[str], config: DataConfig, findings: Find
     return labels
 
 
-def _splits(source: str, config: DataConfig, findings: Findings) -> dict[str, Labels]:
-    return find_splits(shapes_dataset() if source == SHAPES else Path(source).expanduser(), findings, config.format)
+def _splits(source: str, config: Config, findings: Findings) -> dict[str, Labels]:
+    path = shapes_dataset() if source == SHAPES else Path(source).expanduser()
+    return find_splits(path, findings, config.data.format, for_keypoints=config.model.keypoint_head is not None)

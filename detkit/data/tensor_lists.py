@@ -24,7 +24,8 @@ def validate_targets(
     """Raise a DetkitError, naming image, object, cause and fix, unless the targets are fit to train on.
 
     `images` are [C, H, W]. A target has `boxes` [N, 4] as corners in pixels, `labels` [N] from 1 to
-    `num_classes` - 1 (0 is the background) and perhaps `masks` [N, H, W] of 0 and 1. The inputs are never
+    `num_classes` - 1 (0 is the background) and perhaps `masks` [N, H, W] of 0 and 1, or `keypoints` [N, P, 3].
+    The inputs are never
     changed; the result is a copy with float32 boxes, int64 labels and uint8 masks.
     """
     _check_lists(images, targets, num_classes)
@@ -54,6 +55,7 @@ def as_sample(image: Tensor, target: Target, num_classes: int, name: str) -> Sam
         crowd=torch.as_tensor(target.get("iscrowd", [0] * count)).flatten().tolist(),
         masks=map(Bitmap.crop, target["masks"].cpu().numpy()) if "masks" in target else [None] * count,
         ids=range(count),
+        keypoints=target["keypoints"].cpu().numpy() if "keypoints" in target else None,
     )
     return Sample(name, _uint8_pixels(image, name), instances)
 
@@ -86,6 +88,8 @@ def _validate(image: Tensor, target: Target, num_classes: int, where: str) -> di
         not_binary = ((masks != 0) & (masks != 1)).flatten(1).any(1).cpu().numpy()
         rules.append((not_binary, "has a mask with values other than 0 and 1", "use (mask > 0), one per object"))
         checked["masks"] = masks.to(torch.uint8)
+    if "keypoints" in target:
+        checked["keypoints"] = _keypoints(target["keypoints"], len(boxes), where)
     refuse_first(rules, lambda i: f"{where}, object {i}: box {corners[i].tolist()}, label {numbers[i]:g}")
     return checked
 
@@ -127,6 +131,15 @@ def _masks(target: Target, count: int, size: Size, where: str) -> Tensor:
     return masks
 
 
+def _keypoints(points: object, count: int, where: str) -> Tensor:
+    if isinstance(points, Tensor) and count == points.numel() == 0:
+        return points.reshape(0, points.shape[1] if points.dim() == 3 else 0, 3)
+    if not isinstance(points, Tensor) or points.dim() != 3 or points.shape[::2] != (count, 3):
+        found = list(points.shape) if isinstance(points, Tensor) else f"a {type(points).__name__}"
+        raise DataError(f"`keypoints` is {found}", where, f"give a tensor [{count}, P, 3] of x, y and visibility")
+    return points.float()
+
+
 def _pixel_rule(boxes: np.ndarray) -> Rule:
     fractional = (boxes <= 1).all(1) & (boxes % 1 != 0).any(1)
     return (fractional & (boxes <= 1).all(), "has a box in fractions of the image", "multiply by width and height")
@@ -147,8 +160,6 @@ def _label_rules(labels: np.ndarray, num_classes: int) -> list[Rule]:
 def _uint8_pixels(image: Tensor, where: str) -> np.ndarray:
     if image.is_floating_point() and image.min() >= 0 and image.max() <= 1:
         image = (image * 255).round().to(torch.uint8)
-    if image.dtype != torch.uint8 or len(image) not in (1, 3):
-        raise DataError(
-            "the image is not RGB or gray, as uint8 or from 0 to 1", where, "leave normalising to the model"
-        )
-    return image.expand(3, -1, -1).permute(1, 2, 0).contiguous().cpu().numpy()
+    if image.dtype != torch.uint8:
+        raise DataError("the image is neither uint8 nor from 0 to 1", where, "leave normalising to the model")
+    return (image.expand(3, -1, -1) if len(image) == 1 else image).permute(1, 2, 0).contiguous().cpu().numpy()

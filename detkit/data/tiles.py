@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from detkit.config.model import InputConfig, TilesConfig
+from detkit.config.input import InputConfig, TilesConfig
 from detkit.data.transforms import resize, view
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size, Window

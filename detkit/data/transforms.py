@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Bitmap, Size, Window
 
@@ -41,8 +41,9 @@ def view(sample: Sample, size: Size, window: Window, config: InputConfig, min_vi
     An object of which less than `min_visible` is left becomes a region to ignore: it is no background either.
     """
     old, instances = sample.size, sample.instances
-    boxes = (instances.boxes * np.tile([size[1] / old[1], size[0] / old[0]], 2)).astype(np.float32)
-    instances = replace(instances, boxes=boxes)
+    scale = size[1] / old[1], size[0] / old[0]
+    boxes = (instances.boxes * np.tile(scale, 2)).astype(np.float32)
+    instances = replace(instances, boxes=boxes, keypoints=(instances.keypoints * (*scale, 1)).astype(np.float32))
     if window.size != size:
         instances = instances[(boxes[:, :2] < window[2:]).all(1) & (boxes[:, 2:] > window[:2]).all(1)]
     masks = np.fromiter((mask and mask.rasterise(old, size) for mask in instances.masks), dtype=object)
@@ -58,15 +59,19 @@ def flip(sample: Sample) -> Sample:
     x0, y0, x1, y1 = instances.boxes.T
     boxes = np.stack([width - x1, y0, width - x0, y1], axis=1)
     masks = np.fromiter((mask and mask.flipped(width) for mask in instances.masks), dtype=object)
-    return Sample(sample.name, cv2.flip(sample.image, 1), replace(instances, boxes=boxes, masks=masks))
+    keypoints = (instances.keypoints * (-1, 1, 1) + (width, 0, 0)).astype(np.float32)
+    return Sample(
+        sample.name, cv2.flip(sample.image, 1), replace(instances, boxes=boxes, masks=masks, keypoints=keypoints)
+    )
 
 
 def transpose(sample: Sample) -> Sample:
     """Swap a resized sample's x and y."""
     instances = sample.instances
     masks = np.fromiter((mask and mask.transposed() for mask in instances.masks), dtype=object)
-    instances = replace(instances, boxes=instances.boxes[:, [1, 0, 3, 2]], masks=masks)
-    return Sample(sample.name, cv2.transpose(sample.image), instances)
+    boxes, keypoints = instances.boxes[:, [1, 0, 3, 2]], instances.keypoints[..., [1, 0, 2]]
+    image = cv2.transpose(sample.image) if sample.image.shape[2] <= 4 else sample.image.swapaxes(0, 1).copy()
+    return Sample(sample.name, image, replace(instances, boxes=boxes, masks=masks, keypoints=keypoints))
 
 
 def vertical_flip(sample: Sample) -> Sample:
@@ -83,7 +88,9 @@ def _scaled_pixels(image: np.ndarray, size: Size, window: Window, config: InputC
         height, width = image.shape[:2]
         x0, y0, x1, y1 = window
         source = x0 * width / size[1], y0 * height / size[0], x1 * width / size[1], y1 * height / size[0]
-        return np.asarray(Image.fromarray(image).resize(window.size[::-1], Image.Resampling.BILINEAR, source))
+        parts = [image] if image.shape[2] == 3 else np.moveaxis(image, 2, 0)  # Pillow takes a fourth band for alpha
+        resized = [Image.fromarray(part).resize(window.size[::-1], Image.Resampling.BILINEAR, source) for part in parts]
+        return np.dstack(resized) if resized[1:] else np.asarray(resized[0])
     if size != image.shape[:2]:
         image = cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)  # no antialiasing
     return image[window.y0 : window.y1, window.x0 : window.x1]
@@ -102,7 +109,9 @@ def _cut(instances: Instances, window: Window, min_visible: float) -> Instances:
             boxes[row] = np.r_[np.maximum(boxes[row, :2], extent[:2]), np.minimum(boxes[row, 2:], extent[2:])]
     is_left = (boxes[:, 2:] - boxes[:, :2] >= MIN_CUT_SIDE).all(1) & (visible > 0)
     crowd = instances.crowd | (visible < min_visible)
-    return replace(instances, boxes=boxes, crowd=crowd, masks=masks)[is_left | ~is_cut]
+    keypoints = instances.keypoints - np.array([*window[:2], 0], np.float32)
+    keypoints[..., 2] *= ((keypoints[..., :2] >= 0) & (keypoints[..., :2] <= window.size[::-1])).all(2)
+    return replace(instances, boxes=boxes, crowd=crowd, masks=masks, keypoints=keypoints)[is_left | ~is_cut]
 
 
 def _area(boxes: np.ndarray) -> np.ndarray:

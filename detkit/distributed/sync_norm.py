@@ -30,7 +30,8 @@ def _forward(norm: Any, world: World, input: Tensor) -> Tensor:
         norm.running_var.lerp_((variance * count / (count - 1)).float(), norm.momentum)
     scale = norm.weight * (variance + norm.eps).rsqrt()
     shift = norm.bias - mean * scale
-    return torch.addcmul(shift.float()[:, None, None], input, scale.float()[:, None, None]).to(input.dtype)
+    output = torch.addcmul(shift.float()[:, None, None], input, scale.float()[:, None, None]).to(input.dtype)
+    return norm.act(norm.drop(output)) if hasattr(norm, "act") else output  # timm's norms hold their activation
 
 
 class _Sum(torch.autograd.Function):

@@ -19,11 +19,12 @@ class LossScale:
 
 
 def make_optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
-    """Each group has a `factor` on the learning rate. Weight decay spares biases and norms."""
+    """Each group has a `factor` on the learning rate. Weight decay spares biases, norms, position tables and tokens."""
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in parameters.items():
         factor = config.backbone_factor if name.startswith("backbone.") else 1.0
-        members.setdefault((factor, config.weight_decay if parameter.dim() > 1 else 0.0), []).append(parameter)
+        decays = parameter.dim() > 1 and name.endswith("weight")
+        members.setdefault((factor, config.weight_decay if decays else 0.0), []).append(parameter)
     groups = [{"params": own, "factor": factor, "weight_decay": decay} for (factor, decay), own in members.items()]
     optimizer: torch.optim.Optimizer
     if config.type == "adamw":

@@ -59,7 +59,10 @@ def predict_files(
             for category, row in zip(categories, prediction.coco_rows(), strict=True)
         ]
         if overlays:
-            write_bytes(out / OVERLAYS / pictures[sample.name], as_jpeg(overlay(sample.image, prediction)))
+            write_bytes(
+                out / OVERLAYS / pictures[sample.name],
+                as_jpeg(overlay(sample.image, prediction, predictor.model.config.skeleton)),
+            )
 
     # Threads keep a GPU fed. A CPU has no core to spare, and large images would wait in memory.
     threads = 0 if predictor.model.device.type == "cpu" or predictor.model.config.input.tiles else predictor.batch_size

@@ -20,6 +20,7 @@ def preview(config: str | Path, data: Data, out: Path, count: int, overrides: Se
         raise RunError("the preview's folder is not empty", out, "choose another --out")
     settings = with_weights(gather(config, overrides, data))[0]
     splits = check_training_data(settings)
+    settings = splits.completed(settings)
     names = [category.name for category in splits.classes]
     source = TrainingData.of(splits, settings).train
     batches = TrainingBatches(source, splits.order(settings), settings, names, settings.train.accumulate)
@@ -27,5 +28,5 @@ def preview(config: str | Path, data: Data, out: Path, count: int, overrides: Se
     samples = (sample for position in range(count) for sample in batches.samples(position)[0])
     for number, sample in enumerate(islice(samples, count), 1):
         paths.append(out / f"{number:03}_{Path(sample.name).stem[:50]}.jpg")
-        write_bytes(paths[-1], as_jpeg(draw_sample(sample, names)))
+        write_bytes(paths[-1], as_jpeg(draw_sample(sample, names, settings.model.skeleton)))
     return paths

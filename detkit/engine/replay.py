@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from detkit.config.layer import Layer
+from detkit.config.load import gather, validate
 from detkit.engine.resuming import newest_state
 from detkit.engine.run_folder import RunFolder
 from detkit.errors import RunError
@@ -43,12 +45,13 @@ def write_record(batches: Sequence[tuple[int, Batch]], path: Path) -> None:
     write_safetensors(tensors, {RECORD_KEY: json.dumps({"format_version": FORMAT_VERSION, "batches": rows})}, path)
 
 
-def replay(path: Path) -> Iterator[Replayed]:
+def replay(path: Path, overrides: Sequence[str] = ()) -> Iterator[Replayed]:
     """Forward and backward in float32 with the portable ops, from the newest state of the record's run."""
     batches = _read_record(path)
     if (state := newest_state(RunFolder(path.parent, resumes=True))) is None:
         raise RunError("the record's run has no resume state", path.parent, "leave the record in its run's folder")
-    config = state.weights.config.model_copy(update={"ops": "portable"})
+    saved = Layer(state.weights.config.model_dump(mode="json") | {"ops": "portable"})
+    config = validate(gather(None, overrides).over(saved))
     model = restore_model(state.weights, config, str(path.parent)).train()
     for step, batch in batches:
         model.zero_grad()

@@ -45,6 +45,7 @@ def over_saved(layer: Layer, folder: RunFolder, state: State | None) -> Layer:
     """What is given now, over the run's own config.yaml, over the settings that the state was saved with."""
     saved = Layer.of(state.weights.config.model_dump(mode="json"), "the resume state") if state else Layer()
     saved = read_file(folder.config).over(saved) if folder.config.is_file() else saved
+    saved.tree.pop("allow_imports", None)  # the folder may be someone else's
     if layer.get("train.epochs") is not None:
         saved.set("train.max_steps", None, "the default")  # or it would cut a new length short
     return layer.over(saved)

@@ -10,7 +10,7 @@ from torch import Tensor
 from detkit.config.layer import Layer
 from detkit.config.load import gather, validate
 from detkit.config.schema import Config
-from detkit.data.augmentation import mirrored_labels
+from detkit.data.augmentation import Augmentation
 from detkit.data.inspection import CHECK_CONFIG, Inspection
 from detkit.data.own_dataset import OwnDatasets
 from detkit.data.preparation import Splits, accept_training_data, read_training_data
@@ -23,12 +23,18 @@ from detkit.engine.run_folder import RunFolder
 from detkit.engine.schedule import Schedule
 from detkit.errors import ConfigError
 from detkit.models.detector import Detector
+from detkit.parts import require_allowed
 from detkit.recipe.rules import Machine, choose_recipe
 from detkit.recipe.survey import Survey
 from detkit.weights.build import initial_model, restore_model, with_weights
 
 log = logging.getLogger(__name__)
-READING_KEYS = ("model.input.exif", "model.input.white_level")  # beside the `data` section
+READING_KEYS = (
+    "model.input.exif",
+    "model.input.white_level",
+    "model.input.channels",
+    "model.keypoint_head",
+)  # beside the `data` section
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,10 @@ def set_up(layer: Layer, is_complete: bool, folder: RunFolder, own: OwnDatasets 
     config, weights = (resuming.resumed_config(layer, folder, state), None) if state else with_weights(layer)
     _check_launch(config, world)
     splits = accept_training_data(inspection or read_training_data(config, own), config)
-    mirrored_labels(config.augment, [category.name for category in splits.classes])
+    config = splits.completed(config)
+    require_allowed(config.augment, config.allow_imports, str(folder.path))
+    # Its faults are the config's, and show before the model is built.
+    Augmentation(config.augment, config.model.input, [one.name for one in splits.classes], config.model.keypoint_names)
     if config.train.patience and not splits.has_val:
         raise ConfigError("early stopping needs a validation split", "train.patience", "give data.val, or unset it")
     if state is None:
@@ -71,7 +80,7 @@ def _with_recipe(user: Layer, own: OwnDatasets | None, world: World) -> tuple[La
     reading = Layer({key: user.tree[key] for key in ("device", "data") if key in user.tree}, dict(user.origins))
     for key in READING_KEYS:
         if user.get(key) is not None:
-            reading.set(key, user.get(key), user.origins[key])
+            reading.set(key, user.get(key), user.origin(key) or "")
     config = validate(reading.over(gather(CHECK_CONFIG)))
     device = choose_device(config.device, world)
     inspection = read_training_data(config, own)
@@ -96,6 +105,8 @@ def _check_launch(config: Config, world: World) -> None:
             "model.backbone.norm, train.batch_size, train.accumulate",
             "use larger micro-batches, train.sync_bn=true with several processes, frozen_bn, or gn",
         )
+    if model.input.bands > 3 and model.backbone.frozen_stages and not model.backbone.is_own:
+        log.warning("a frozen stem cannot learn what the other bands mean: set model.backbone.frozen_stages=0")
     backbone_weights = "" if model.weights else model.backbone.weights or ""
     if train.optimizer.type == "sgd" and ".a1" in backbone_weights:
         log.warning("%s is known not to train with SGD: use adamw, or the tv_in1k weights", backbone_weights)

@@ -58,6 +58,11 @@ def export(
     from detkit.onnx.writing import write_onnx
 
     predictor = load(checkpoint, [*(text for text in overrides if not text.startswith("device=")), "device=cpu"])
+    if (head := predictor.model.config.keypoint_head) and head.decode != "exact":
+        log.warning("the file finds keypoints as model.keypoint_head.decode=exact does, which moves them slightly")
+        return export(
+            checkpoint, out, [*overrides, "model.keypoint_head.decode=exact"], threshold=threshold, images=images
+        )
     write_onnx(predictor if threshold is None else replace(predictor, threshold=threshold), out, images)
     return out
 
@@ -100,7 +105,7 @@ def evaluate(
         else:
             settings = load_config(config or CHECK_CONFIG, overrides, data)
             truth = read_truth(settings, labels_only=True)
-            evaluation = score_results_file(Path(detections or "").expanduser(), truth, settings.model.box_head)
+            evaluation = score_results_file(Path(detections or "").expanduser(), truth, settings.model)
         if page and world.leads:
             facts = {"Weights" if checkpoint else "Detections": str(checkpoint or detections)}
             rows = read_rows(Path(checkpoint).expanduser().parent / "metrics.jsonl") if checkpoint else []

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from detkit.config.model import BoxHeadConfig
+from detkit.config.model import ModelConfig
 from detkit.data.annotations import Annotations
 from detkit.evaluation.analysis import best_threshold
 from detkit.evaluation.metrics import Kind, Metrics
@@ -22,11 +22,11 @@ class Evaluation:
     outcomes: Outcomes | None = None  # on the leader alone
 
     @classmethod
-    def of(
-        cls, truth: Annotations, results: Sequence[Result], kinds: Iterable[Kind], head: BoxHeadConfig
-    ) -> Evaluation:
-        outcomes = Outcomes.of(truth, results)
-        metrics = score(truth, results, kinds, head.max_detections)
+    def of(cls, truth: Annotations, results: Sequence[Result], kinds: Iterable[Kind], model: ModelConfig) -> Evaluation:
+        outcomes, head = Outcomes.of(truth, results), model.box_head
+        metrics = score(
+            truth, results, kinds, head.max_detections, model.keypoint_head.sigmas if model.keypoint_head else None
+        )
         return cls(metrics, {}, best_threshold(outcomes, head.score_threshold), outcomes)
 
     def flat(self) -> dict[str, float | None]:

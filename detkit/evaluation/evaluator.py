@@ -48,8 +48,13 @@ class Evaluator:
         self, model: Detector, truth: Annotations, images: Source, config: Config, world: World, with_losses: bool
     ) -> None:
         self._category_ids = truth.first_ids()
-        self.model, self.truth, self.world = model, truth.with_categories(self._category_ids), world
+        self.model, self.world = model, world
+        self.truth = truth.with_categories(self._category_ids).with_skeleton(model.config.skeleton)
         self.kinds: list[Kind] = ["bbox", "segm"] if model.mask_head and truth.has_masks() else ["bbox"]
+        if self.truth.has_keypoints():
+            self.kinds.append("keypoints")
+        elif model.keypoint_head:
+            log.warning("%s has none of the model's keypoints, so they are not scored", truth.path)
         self._workers, self._with_losses = config.data.workers, with_losses
         self._is_compiled = with_losses and config.train.compile
         self._batch_size = inference_batch_size(config, model.device)
@@ -97,7 +102,7 @@ class Evaluator:
             best_score = max(one.best_score for one in found)
             log.warning("there are no detections to score, so AP is 0; the highest score was %.3f", best_score)
         losses = _means([one.losses for one in found])
-        return replace(Evaluation.of(self.truth, results, self.kinds, self.model.config.box_head), losses=losses)
+        return replace(Evaluation.of(self.truth, results, self.kinds, self.model.config), losses=losses)
 
     def _find(self, positions: np.ndarray, workers: int | None, threshold: float | None = None) -> Iterator[_Found]:
         model, batches, losses = self.model.eval(), self._batches, []
@@ -127,7 +132,7 @@ class Evaluator:
         image, ids = self.truth.images[index].id, self._category_ids
         for name, row in zip(prediction.names, prediction.coco_rows(), strict=True):
             if name in ids:
-                yield Result(image, ids[name], row["score"], row["bbox"], row.get("segmentation"))
+                yield Result(image, ids[name], row["score"], row["bbox"], row.get("segmentation"), row.get("keypoints"))
 
 
 def _means(rows: Sequence[dict[str, float]]) -> dict[str, float]:

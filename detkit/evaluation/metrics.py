@@ -3,12 +3,12 @@
 from typing import Any, Literal
 
 COCO_CAP = 100  # the detections of one class in one image that count
-Kind = Literal["bbox", "segm"]
-Metrics = dict[str, dict[str, Any]]  # kind -> the twelve COCO figures, and `per_class`
+Kind = Literal["bbox", "segm", "keypoints"]
+Metrics = dict[str, dict[str, Any]]  # kind -> COCO's figures, and `per_class`
 
 
 def merit(metrics: Metrics) -> float:
-    """Box AP plus mask AP. Without a validation split it is always 0, so the best weights are the last."""
+    """The sum of the APs. Without a validation split it is always 0, so the best weights are the last."""
     return sum(figures["AP"] or 0 for figures in metrics.values())
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detkit.config.model import BoxHeadConfig
+from detkit.config.model import ModelConfig
 from detkit.data.annotations import Annotations, ImageEntry, Xywh
 from detkit.data.formats import values
 from detkit.data.limits import MAX_OUTLINE
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 FORMAT = "give a JSON list of {image_id, category_id, score, and bbox or segmentation}"
 
 
-def score_results_file(path: Path, truth: Annotations, head: BoxHeadConfig) -> Evaluation:
+def score_results_file(path: Path, truth: Annotations, model: ModelConfig) -> Evaluation:
     try:
         rows = values.read_json(path)
     except ValueError as error:
@@ -32,15 +32,15 @@ def score_results_file(path: Path, truth: Annotations, head: BoxHeadConfig) -> E
     results = []
     for position, row in enumerate(rows):
         try:
-            results.append(_parse(row, images))
+            results.append(_parse(row, images, len(truth.skeleton.names)))
         except ValueError as error:
             fix = f"{FORMAT}, made for the images of {truth.path}"
             raise DataError(f"a detection cannot be scored: {error}", f"{path}, row {position}", fix) from None
     kinds = _kinds(rows, results, truth, path)
-    return Evaluation.of(truth, _of_known_categories(results, truth, path), kinds, head)
+    return Evaluation.of(truth, _of_known_categories(results, truth, path), kinds, model)
 
 
-def _parse(row: object, images: dict[Id, ImageEntry]) -> Result:
+def _parse(row: object, images: dict[Id, ImageEntry], keypoints: int) -> Result:
     if not isinstance(row, dict):
         raise ValueError("it is not a JSON object")
     if (image := images.get(values.parse_id(row.get("image_id"), "image_id"))) is None:
@@ -50,14 +50,18 @@ def _parse(row: object, images: dict[Id, ImageEntry]) -> Result:
         image.size = image.size or mask.size
         if mask.size != image.size:
             raise ValueError(f"its mask has size {list(mask.size)}, and image {image.id} {list(image.size)}")
-    box = _box_of(mask) if mask and not row.get("bbox") else values.parse_box(row.get("bbox"))
+    points = values.parse_keypoints(row["keypoints"]) if row.get("keypoints") else None
+    if points and (len(points) % 3 or keypoints not in (0, len(points) // 3)):
+        raise ValueError(f"its keypoints are {len(points)} numbers, not three for each of {keypoints}")
+    outline = mask or (points and Polygons((np.reshape(points, (-1, 3))[:, :2],)))
+    box = _box_of(outline) if outline and not row.get("bbox") else values.parse_box(row.get("bbox"))
     if min(box[2:]) < 0:
         raise ValueError(f"its box {list(box)} has a negative size")
     if mask and not image.size:
         raise ValueError(f"image {image.id} has no listed size to draw polygons at")
     category, confidence = values.parse_id(row.get("category_id"), "category_id"), row.get("score")
     encoded = mask.encode(image.size) if mask and image.size else None
-    return Result(image.id, category, values.parse_number(confidence, "score"), box, encoded)
+    return Result(image.id, category, values.parse_number(confidence, "score"), box, encoded, points)
 
 
 def _parse_mask(segmentation: object) -> Mask | None:
@@ -85,6 +89,10 @@ def _kinds(rows: list[dict[str, object]], results: list[Result], truth: Annotati
         kinds.append("segm")
     elif any(masked):
         log.warning("%s has no masks, so only the boxes are scored", truth.path)
+    if all(result.keypoints for result in results) and truth.has_keypoints():
+        kinds.append("keypoints")
+    elif any(result.keypoints for result in results):
+        log.warning("keypoints are not scored: they must be in %s and in every row of %s", truth.path, path)
     return kinds or ["bbox"]
 
 

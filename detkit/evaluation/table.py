@@ -3,7 +3,7 @@
 from detkit.errors import printable
 from detkit.evaluation.metrics import COCO_CAP, Metrics, unusual_cap
 
-KIND_NAMES = {"bbox": "box", "segm": "mask"}
+KIND_NAMES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
 
 
 def headline(metrics: Metrics) -> str:
@@ -13,12 +13,24 @@ def headline(metrics: Metrics) -> str:
     )
 
 
+def figure_groups(metrics: Metrics) -> dict[tuple[str, ...], list[str]]:
+    """The kinds that have the same figures, by those figures' names."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for kind, figures in metrics.items():
+        groups.setdefault(tuple(name for name in figures if name != "per_class"), []).append(kind)
+    return groups
+
+
 def format_metrics(metrics: Metrics) -> str:
-    """The twelve COCO figures, then a row for each class that has objects or detections."""
+    """COCO's figures, then a row for each class that has objects or detections."""
     first = next(iter(metrics.values()))
-    names = [name for name in first if name != "per_class"]
-    overall = [["", *names]]
-    overall += [[KIND_NAMES[kind], *(_cell(figures[name]) for name in names)] for kind, figures in metrics.items()]
+    overall: list[list[str]] = []
+    for names, kinds in figure_groups(metrics).items():
+        overall += [
+            ["", *names],
+            *([KIND_NAMES[kind], *(_cell(metrics[kind][name]) for name in names)] for kind in kinds),
+        ]
+    overall = [row + [""] * (max(map(len, overall)) - len(row)) for row in overall]
     columns = [(kind, figure) for kind in metrics for figure in ("AP", "AP50")]
     classes = [["class", "objects", "detections", *(f"{KIND_NAMES[kind]} {figure}" for kind, figure in columns)]]
     for name, counts in first["per_class"].items():

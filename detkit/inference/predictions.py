@@ -45,22 +45,25 @@ class Prediction:
     names: list[str]
     masks: Masks | None  # `mask.to_array(size)` is image-sized
     best_score: float  # also when it is under the threshold
+    keypoints: np.ndarray | None = None  # float32 [N, P, 3]: x, y and a confidence
 
     def take(self, rows: np.ndarray) -> Prediction:
         """The objects at the positions `rows`."""
         masks = None if self.masks is None else Masks(self.masks.makers[row] for row in rows)
         names = [self.names[row] for row in rows]
         own = {name: getattr(self, name)[rows] for name in ("boxes", "scores", "labels")}
-        return replace(self, **own, names=names, masks=masks)
+        keypoints = None if self.keypoints is None else self.keypoints[rows]
+        return replace(self, **own, names=names, masks=masks, keypoints=keypoints)
 
     def above(self, threshold: float) -> Prediction:
         return self.take(np.flatnonzero(self.scores > threshold))
 
     def coco_rows(self) -> Iterator[dict[str, Any]]:
-        """Each object's `bbox`, `score` and perhaps `segmentation`, as in a COCO results file."""
+        """Each object's `bbox`, `score` and perhaps `segmentation` and `keypoints`, as in a COCO results file."""
         for row, (x0, y0, x1, y1) in enumerate(self.boxes.tolist()):
             mask = {"segmentation": self.masks[row].to_rle(self.size).encode(self.size)} if self.masks else {}
-            yield {"bbox": (x0, y0, x1 - x0, y1 - y0), "score": float(self.scores[row]), **mask}
+            points = {} if self.keypoints is None else {"keypoints": self.keypoints[row].ravel().tolist()}
+            yield {"bbox": (x0, y0, x1 - x0, y1 - y0), "score": float(self.scores[row]), **mask, **points}
 
 
 def predictions_of(model: Detector, detections: Detections, batch: Batch, sizes: Sequence[Size]) -> list[Prediction]:
@@ -77,6 +80,8 @@ def predictions_of(model: Detector, detections: Detections, batch: Batch, sizes:
         if mask_head and detections.masks is not None:
             grids = zip(detections.masks[image].numpy()[keep], boxes.copy(), strict=True)
             masks = Masks(partial(paste, grid, box, size, mask_head.paste) for grid, box in grids)
+        points = detections.keypoints
+        keypoints = None if points is None else points[image].numpy()[keep] * np.r_[scale[:2], np.float32(1)]
         names = [model.classes[label].name for label in labels]
-        predictions.append(Prediction(size, boxes, scores[keep], labels, names, masks, float(scores.max())))
+        predictions.append(Prediction(size, boxes, scores[keep], labels, names, masks, float(scores.max()), keypoints))
     return predictions

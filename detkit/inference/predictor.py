@@ -27,7 +27,7 @@ from detkit.structures.masks import Size
 
 Picture = str | Path | Image.Image | np.ndarray | Tensor
 GPU_BATCH_SIZE = 8
-PICTURE_FIX = "give a file, a Pillow image, an RGB array (uint8 [H, W, 3]) or a tensor ([3, H, W], uint8 or 0 to 1)"
+PICTURE_FIX = "give a file, a Pillow image, an array (uint8 [H, W, 3]) or a tensor ([3, H, W], uint8 or 0 to 1)"
 
 
 def inference_batch_size(config: Config, device: torch.device) -> int:
@@ -43,6 +43,10 @@ class Predictor:
     @property
     def classes(self) -> list[str]:
         return [category.name for category in self.model.classes]
+
+    @property
+    def keypoints(self) -> list[str]:
+        return list(self.model.config.keypoint_names)
 
     @overload
     def __call__(self, image: Picture, threshold: float | None = None) -> Prediction: ...
@@ -83,21 +87,26 @@ class Predictor:
         return self._detect(batch, [sample.size], threshold)[0]
 
     def pixels(self, image: Picture) -> np.ndarray:
-        """As RGB, uint8 [H, W, 3]."""
+        """As uint8 [H, W, bands]. A gray image serves for RGB."""
         if isinstance(image, str | Path):
             return read_image(Path(image).expanduser(), self.model.config.input)
         if isinstance(image, Image.Image):
             return pixels_of(image, self.model.config.input)
         if not isinstance(image, np.ndarray | Tensor):
             raise DataError(f"the image is a {type(image).__name__}", fix=PICTURE_FIX)
-        pixels = _from_tensor(image) if isinstance(image, Tensor) and image.ndim == 3 else image
+        pixels, bands = (
+            _from_tensor(image) if isinstance(image, Tensor) and image.ndim == 3 else image,
+            self.model.config.input.bands,
+        )
+        if isinstance(pixels, np.ndarray) and bands == 3 and pixels.ndim in (2, 3) and pixels.shape[2:] in ((), (1,)):
+            pixels = np.atleast_3d(pixels).repeat(3, axis=2)
         if (
             not isinstance(pixels, np.ndarray)
             or pixels.dtype != np.uint8
-            or pixels.shape[2:] != (3,)
+            or pixels.shape[2:] != (bands,)
             or not pixels.size
         ):
-            raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=PICTURE_FIX)
+            raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=PICTURE_FIX.replace("3", str(bands)))
         return pixels
 
     def _detect(self, batch: Batch, sizes: Sequence[Size], threshold: float) -> list[Prediction]:
@@ -122,4 +131,4 @@ def _from_tensor(image: Tensor) -> np.ndarray:
             what = f"the image's values run from {image.min():.3g} to {image.max():.3g}"
             raise DataError(what, fix="give floats from 0 to 1, not normalised: detkit does that")
         image = (image.float() * 255).round().to(torch.uint8)
-    return (image.expand(3, -1, -1) if len(image) == 1 else image).permute(1, 2, 0).contiguous().numpy()
+    return image.permute(1, 2, 0).contiguous().numpy()

@@ -37,6 +37,9 @@ def merge_tiles(found: Sequence[Prediction], windows: Sequence[Window], size: Si
     corners = [np.r_[whole.boxes[rows, :2].min(0), whole.boxes[rows, 2:].max(0)] for rows in objects]
     masks = whole.masks and Masks(partial(_union, [whole.masks.makers[row] for row in rows]) for rows in objects)
     merged = replace(merged, boxes=np.array(corners, np.float32).reshape(-1, 4), masks=masks)
+    if whole.keypoints is not None and merged.keypoints is not None:
+        for points, rows in zip(merged.keypoints, objects, strict=True):  # each from the tile that is surest of it
+            points[:] = np.take_along_axis(whole.keypoints[rows], whole.keypoints[rows][..., 2:].argmax(0)[None], 0)[0]
     columns = (torch.from_numpy(column) for column in (merged.boxes, merged.scores, merged.labels))
     return merged.take(torchvision.ops.batched_nms(*columns, nms_iou).numpy())
 
@@ -46,7 +49,9 @@ _INWARD = np.array([1, 1, -1, -1])
 
 def _moved(found: Prediction, window: Window, size: Size) -> Prediction:
     masks = found.masks and Masks(partial(_moved_mask, make, window) for make in found.masks.makers)
-    return replace(found, size=size, boxes=found.boxes + np.array(window[:2] * 2, np.float32), masks=masks)
+    keypoints = None if found.keypoints is None else found.keypoints + np.array([*window[:2], 0], np.float32)
+    boxes = found.boxes + np.array(window[:2] * 2, np.float32)
+    return replace(found, size=size, boxes=boxes, masks=masks, keypoints=keypoints)
 
 
 def _moved_mask(make: Callable[[], Bitmap], window: Window) -> Bitmap:
@@ -64,9 +69,8 @@ def _is_needed(boxes: np.ndarray, tile: int, views: np.ndarray) -> np.ndarray:
 
 
 def _joined(parts: Sequence[Prediction]) -> Prediction:
-    columns: dict[str, Any] = {
-        name: np.concatenate([getattr(part, name) for part in parts]) for name in ("boxes", "scores", "labels")
-    }
+    names = ("boxes", "scores", "labels", *(() if parts[0].keypoints is None else ("keypoints",)))
+    columns: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
     makers = [make for part in parts if part.masks for make in part.masks.makers]
     return replace(
         parts[0],

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from detkit.config.model import PYRAMID_STRIDES, AnchorConfig
+from detkit.config.features import PYRAMID_STRIDES
+from detkit.config.rpn import AnchorConfig
 from detkit.structures.pyramid import Level
 
 

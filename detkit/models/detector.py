@@ -1,21 +1,26 @@
-"""Faster R-CNN, and with a mask head Mask R-CNN."""
+"""Faster R-CNN; and with more heads or stages, Mask, Keypoint and Cascade R-CNN."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from detkit.config.model import PYRAMID_STRIDES, InputConfig, ModelConfig
+from detkit.config.features import PYRAMID_STRIDES
+from detkit.config.model import ModelConfig
 from detkit.models.box_head import BoxHead
-from detkit.models.fpn import FPN
+from detkit.models.cascade import Cascade
+from detkit.models.features import blocks_of, build_backbone, build_neck
+from detkit.models.keypoint_head import KeypointHead
 from detkit.models.mask_head import MaskHead
-from detkit.models.resnet import ResNet
+from detkit.models.normalise import Normalise
 from detkit.models.rpn import RPN
+from detkit.models.selection import compact, select_positives
 from detkit.ops.forms import Ops
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.category import Category
 from detkit.structures.pyramid import Pyramid
+
+HEADS = (BoxHead, MaskHead, KeypointHead)
 
 
 class Detector(nn.Module):
@@ -24,17 +29,23 @@ class Detector(nn.Module):
         self.config, self.classes = config, tuple(classes)
         channels, count = config.neck.channels, len(classes)
         self.normalise = Normalise(config.input)
-        self.backbone = ResNet(config.backbone)
-        self.neck = FPN(config.neck, self.backbone.channels)
+        self.backbone, widths = build_backbone(config.backbone, config.input.network_channels)
+        self.neck = build_neck(config.neck, widths)
         self.rpn = RPN(config.rpn, channels, ops)
-        self.box_head = BoxHead(config.box_head, config.roi_align, channels, count, ops)
-        mask = config.mask_head
-        self.mask_head = MaskHead(mask, config.roi_align, channels, count, ops) if mask else None
+        box, mask, points, align = config.box_head, config.mask_head, config.keypoint_head, config.roi_align
+        self.box_head = (Cascade if box.cascade_ious else BoxHead)(box, align, channels, count, ops)
+        self.mask_head = MaskHead(mask, align, channels, count, ops) if mask else None
+        self.keypoint_head = KeypointHead(points, align, channels, ops) if points else None
         self.to(memory_format=torch.channels_last)
 
     @property
     def device(self) -> torch.device:
-        return self.backbone.stem.weight.device
+        return self.normalise.mean.device
+
+    @property
+    def object_heads(self) -> list[MaskHead | KeypointHead]:
+        """The heads that run only on objects, not on the background."""
+        return [head for head in (self.mask_head, self.keypoint_head) if head]
 
     def static_parts(self) -> list[nn.Module]:
         """The parts whose shapes depend on nothing but the padded images', so that they can be compiled."""
@@ -42,7 +53,7 @@ class Detector(nn.Module):
 
     def recomputable_parts(self) -> list[nn.Module]:
         """The parts that hold most of a step's activations, for gradient checkpointing."""
-        parts = [*self.backbone.blocks(), self.box_head.convs, *([self.mask_head.convs] if self.mask_head else [])]
+        parts = [*blocks_of(self.backbone), *(part.convs for part in self.modules() if isinstance(part, HEADS))]
         return [part for part in parts if any(parameter.requires_grad for parameter in part.parameters())]
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -61,32 +72,19 @@ class Detector(nn.Module):
     def losses(self, pyramid: Pyramid, batch: Batch) -> dict[str, Tensor]:
         proposals, rpn_losses = self.rpn(pyramid, batch)
         rois, box_losses = self.box_head(pyramid, proposals, batch)
-        mask_losses = self.mask_head(pyramid, rois, batch) if self.mask_head else {}
-        return rpn_losses | box_losses | mask_losses
+        losses = rpn_losses | box_losses
+        if heads := self.object_heads:
+            positives = select_positives(rois, torch.stack([head.can_learn(batch.targets) for head in heads]).any(0))
+            for head in heads:
+                losses |= head(pyramid, positives, batch)
+        return losses
 
     def detections(self, pyramid: Pyramid, batch: Batch, threshold: float | None = None) -> Detections:
         threshold = self.config.box_head.score_threshold if threshold is None else threshold
         proposals = self.rpn.propose(pyramid, batch)
         detections = self.box_head.detect(pyramid, proposals, batch.sizes, threshold)
-        if self.mask_head is None:
-            return detections
-        return replace(detections, masks=self.mask_head.detect(pyramid, detections))
-
-
-class Normalise(nn.Module):
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, config: InputConfig) -> None:
-        super().__init__()
-        self.bgr = config.channels == "bgr"
-        self.register_buffer("mean", torch.tensor(config.mean, dtype=torch.float32), persistent=False)
-        self.register_buffer("std", torch.tensor(config.std, dtype=torch.float32), persistent=False)
-
-    def forward(self, images: Tensor, sizes: Tensor) -> Tensor:
-        """uint8 [B, H, W, 3] -> float32 [B, 3, H, W], channels last, and zero in the padding."""
-        rows = torch.arange(images.shape[1], device=images.device) < sizes[:, :1]
-        columns = torch.arange(images.shape[2], device=images.device) < sizes[:, 1:]
-        inside = rows[:, :, None, None] & columns[:, None, :, None]
-        images = images.flip(3) if self.bgr else images
-        return (images - self.mean).div_(self.std).mul_(inside).permute(0, 3, 1, 2)
+        if heads := self.object_heads:
+            image, slot = compact(detections.valid)
+            for head in heads:
+                detections = head.detect(pyramid, detections, image, slot)
+        return detections

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.config.model import NeckConfig
+from detkit.config.features import NeckConfig
 from detkit.models.layers import ConvNorm
 
 

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.config.model import Norm
+from detkit.config.heads import HeadConfig
+from detkit.config.section import Norm
+from detkit.models.trial import freeze_unused, require_shapes, trial_of
 from detkit.ops import winograd
+from detkit.parts import build_part
 
 
 class FrozenBatchNorm(nn.Module):
@@ -82,12 +85,27 @@ class ConvStack(nn.ModuleList):
 
     def __init__(self, count: int, inputs: int, channels: int, norm: Norm) -> None:
         super().__init__(ConvNorm(channels if i else inputs, channels, 3, norm=norm) for i in range(count))
-        self.channels = channels if count else inputs
 
     def forward(self, features: Tensor) -> Tensor:
         for conv in self:
             features = conv(features).relu_()
         return features
+
+
+def head_layers(
+    config: HeadConfig, name: str, inputs: int, convs: int, channels: int, norm: Norm
+) -> tuple[nn.Module, int]:
+    """What a head does first with its pooled features, and the channels that come out."""
+    if not config.is_own:
+        return ConvStack(convs, inputs, channels, norm), channels if convs else inputs
+    size = config.pool_size
+    layers = build_part(config, f"model.{name}", nn.Module, inputs, size)
+    with trial_of(layers, f"model.{name}"):
+        output = layers(torch.zeros(2, inputs, size, size))
+        wanted = (2, output.shape[1]) if name == "box_head" else (2, output.shape[1], size, size)
+        require_shapes([output], [wanted])
+        freeze_unused(layers, [output])
+    return layers, output.shape[1]
 
 
 def predictor(inputs: int, outputs: int, std: float) -> nn.Linear:

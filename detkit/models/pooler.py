@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from detkit.config.model import RoiAlignConfig
+from detkit.config.heads import RoiAlignConfig
 from detkit.ops.bilinear import Grid
 from detkit.ops.forms import Ops
 from detkit.structures.boxes import area

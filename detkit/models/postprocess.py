@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from detkit.config.model import BoxHeadConfig
+from detkit.config.heads import BoxHeadConfig
 from detkit.ops.forms import Ops
 from detkit.structures.batch import Detections
-from detkit.structures.boxes import sides, take
+from detkit.structures.boxes import of_class, sides, take
 
 
 def select_detections(boxes: Tensor, scores: Tensor, threshold: float, config: BoxHeadConfig, ops: Ops) -> Detections:
@@ -15,6 +15,9 @@ def select_detections(boxes: Tensor, scores: Tensor, threshold: float, config: B
     An RoI's row, a class and a position in the class-by-rank table are three different indices; mixing them
     up reads out of bounds, so each has its own name.
     """
+    if config.agnostic_nms:
+        scores, own_class = scores.nan_to_num(0).max(2)
+        boxes, scores = of_class(boxes, own_class)[:, :, None], scores[..., None]
     images, rois, classes = scores.shape
     scores, roi_row = scores.nan_to_num(0).transpose(1, 2).sort(dim=2, descending=True, stable=True)
     boxes = boxes.transpose(1, 2).gather(2, roi_row[..., None].expand(-1, -1, -1, 4))
@@ -23,9 +26,12 @@ def select_detections(boxes: Tensor, scores: Tensor, threshold: float, config: B
     boxes, scores = boxes.flatten(1, 2), scores.flatten(1)
     # Survivors rank above all others; the others still rank by score, to show how near a model has come.
     table_position = torch.where(keep, scores, scores - 2).topk(min(config.max_detections, classes * rois))[1]
+    labels = (
+        own_class.gather(1, roi_row[:, 0].gather(1, table_position)) if config.agnostic_nms else table_position // rois
+    )
     return Detections(
         boxes=take(boxes, table_position),
         scores=scores.gather(1, table_position),
-        labels=table_position // rois,
+        labels=labels,
         valid=keep.gather(1, table_position),
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from detkit.config.model import ProposalConfig
+from detkit.config.rpn import ProposalConfig
 from detkit.ops.forms import Ops
 from detkit.structures.boxes import clip, decode, sides, take
 

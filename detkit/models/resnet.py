@@ -5,7 +5,8 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.config.model import RESNET_BLOCKS, BackboneConfig, Norm
+from detkit.config.features import RESNET_BLOCKS, BackboneConfig
+from detkit.config.section import Norm
 from detkit.models.layers import ConvNorm
 
 
@@ -35,13 +36,13 @@ class Block(nn.Module):
 class ResNet(nn.Module):
     """`frozen_stages` counts the stem as the first. A frozen stage's BatchNorm is frozen with it."""
 
-    def __init__(self, config: BackboneConfig) -> None:
+    def __init__(self, config: BackboneConfig, inputs: int = 3) -> None:
         super().__init__()
 
         def norm(stage: int) -> Norm:
             return "frozen_bn" if config.norm == "bn" and stage < config.frozen_stages else config.norm
 
-        self.stem = ConvNorm(3, config.width, 7, 2, norm(0), config.norm_eps)
+        self.stem = ConvNorm(inputs, config.width, 7, 2, norm(0), config.norm_eps)
         self.stages = nn.ModuleList()
         self.channels: list[int] = []
         channels = config.width
@@ -55,9 +56,6 @@ class ResNet(nn.Module):
             self.channels.append(channels)
         for part in [self.stem, *self.stages][: config.frozen_stages]:
             part.requires_grad_(False)
-
-    def blocks(self) -> list[nn.Module]:
-        return [module for module in self.modules() if isinstance(module, Block)]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, 3, H, W] -> the maps at strides 4, 8, 16 and 32."""

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.config.model import ProposalConfig, RpnConfig
+from detkit.config.rpn import ProposalConfig, RpnConfig
 from detkit.models.anchors import Anchors
-from detkit.models.losses import masked_mean, regression_loss
+from detkit.models.losses import BoxLoss, masked_mean
 from detkit.models.proposals import Proposals, select_proposals
 from detkit.models.rpn_head import RpnHead
 from detkit.models.sampling import sample
 from detkit.ops.forms import Ops
 from detkit.ops.matching import MatchRule
 from detkit.structures.batch import Batch
-from detkit.structures.boxes import encode, take
+from detkit.structures.boxes import take
 from detkit.structures.pyramid import Pyramid
 
 
@@ -21,6 +21,7 @@ class RPN(nn.Module):
     def __init__(self, config: RpnConfig, channels: int, ops: Ops) -> None:
         super().__init__()
         self.config, self.ops = config, ops
+        self.box_loss = BoxLoss(config, delta_weights=(1, 1), giou_weight=2)
         self.anchors = Anchors(config.anchors)
         self.head = RpnHead(config, channels, self.anchors.per_cell)
 
@@ -42,10 +43,10 @@ class RPN(nn.Module):
             sampled = take(outputs, samples.index)
 
         errors = F.binary_cross_entropy_with_logits(sampled[..., 0].float(), samples.positive.float(), reduction="none")
-        wanted = encode(take(targets.boxes, objects.gather(1, samples.index)), anchors[samples.index])
+        wanted = take(targets.boxes, objects.gather(1, samples.index))
         losses = {
             "rpn_objectness": masked_mean(errors, samples.valid),
-            "rpn_box": regression_loss(sampled[..., 1:], wanted, samples, config.smooth_l1_beta),
+            "rpn_box": self.box_loss(sampled[..., 1:], anchors[samples.index], wanted, samples),
         }
         return self._select(outputs.detach(), anchors, pyramid, batch, config.train_proposals), losses
 

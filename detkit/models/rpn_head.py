@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from detkit.config.model import RpnConfig
+from detkit.config.rpn import RpnConfig
 from detkit.models.layers import ConvNorm, ConvStack, predictor
 from detkit.structures.pyramid import Pyramid, pick
 

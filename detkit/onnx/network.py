@@ -21,14 +21,14 @@ INPUTS = ["padded", "resized", "size", "threshold"]
 
 
 def output_names(model: Detector) -> list[str]:
-    return ["boxes", "scores", "labels", *(["masks"] if model.mask_head else [])]
+    return ["boxes", "scores", "labels", *["masks"] * bool(model.mask_head), *["keypoints"] * bool(model.keypoint_head)]
 
 
 def network(model: Detector) -> onnx.ModelProto:
     twin = Detector(model.config, model.classes, OnnxOps())
     twin.load_state_dict(model.state_dict())
     rows, columns = (PAD_TO * torch.export.Dim(name, min=1, max=4096) for name in ("rows", "columns"))
-    example = torch.zeros(1, 11 * PAD_TO, 13 * PAD_TO, 3, dtype=torch.uint8)
+    example = torch.zeros(1, 11 * PAD_TO, 13 * PAD_TO, model.config.input.bands, dtype=torch.uint8)
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
             _Deployed(twin.to(memory_format=torch.contiguous_format)).eval(),
@@ -57,10 +57,12 @@ class _Deployed(nn.Module):
         batch = replace(self.blank, images=padded, sizes=resized)
         found = self.model.detections(self.model.features(batch), batch, threshold)
         limits = size.flip(0).repeat(2).float()
-        boxes = torch.minimum(found.boxes[0] * (limits / resized[0].flip(0).repeat(2)), limits)
-        rows = (found.valid[0] & (boxes[:, 2:] > boxes[:, :2]).all(1)).nonzero()[:, 0]
-        others = (one[0] for one in (found.scores, found.labels, found.masks) if one is not None)
-        return tuple(one.index_select(0, rows) for one in (boxes, *others))
+        scale = limits / resized[0].flip(0).repeat(2)
+        boxes = torch.minimum(found.boxes * scale, limits)
+        rows = (found.valid & (boxes[..., 2:] > boxes[..., :2]).all(2))[0].nonzero()[:, 0]
+        points = None if found.keypoints is None else found.keypoints * torch.cat([scale[:2], torch.ones(1)])
+        outputs = boxes, found.scores, found.labels, found.masks, points
+        return tuple(output[0].index_select(0, rows) for output in outputs if output is not None)
 
 
 @contextmanager

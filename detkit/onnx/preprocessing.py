@@ -2,17 +2,17 @@
 
 import onnx
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.padding import PAD_TO
 from detkit.onnx.ops import OPSET
 
 GRAPH = """
 <ir_version: 10, opset_import: ["": {opset}]>
-preprocessing (uint8[height, width, 3] image)
-    => (uint8[1, rows, columns, 3] padded, int64[1, 2] resized, int64[2] size, float threshold)
+preprocessing (uint8[height, width, {bands}] image)
+    => (uint8[1, rows, columns, {bands}] padded, int64[1, 2] resized, int64[2] size, float threshold)
 <double[2] limits = {{{short_side}, {max_side}}},
  double rounding = {{{rounding}}}, float half = {{0.5}}, int64 step = {{{step}}},
- int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[2] leading = {{1, 3}}, int64[5] before = {{0, 0, 0, 0, 0}}>
+ int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[2] leading = {{1, {bands}}}, int64[5] before = {{0, 0, 0, 0, 0}}>
 {{
     threshold = Constant<value = float {{{threshold:.9f}}}>()
     size = Shape<end = 2>(image)
@@ -59,6 +59,7 @@ def preprocessing(config: InputConfig, threshold: float) -> onnx.ModelProto:
     like_pillow = config.resize == "pillow"
     text = GRAPH.format(
         opset=OPSET,
+        bands=config.bands,
         threshold=threshold,
         short_side=config.short_side,
         max_side=config.max_side,

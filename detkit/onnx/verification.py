@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import onnxruntime
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.shapes import draw_image
 from detkit.errors import RunError
 from detkit.inference.paste import paste
@@ -23,7 +23,8 @@ def trial_images(config: InputConfig) -> dict[str, np.ndarray]:
     random, side = np.random.default_rng(0), config.tiles.size if config.tiles else config.short_side
     sizes = [(round(1.3 * side), round(1.7 * side) + 1), (round(0.9 * side), round(0.5 * side) + 1)]
     drawn = {f"a drawn image of {w} x {h}": cv2.resize(draw_image(random)[0], (w, h)) for h, w in sizes}
-    return drawn | {"a blank image": np.zeros((side, side, 3), np.uint8)}
+    drawn["a blank image"] = np.zeros((side, side, 3), np.uint8)
+    return {name: np.take(image, np.arange(config.bands) % 3, axis=2) for name, image in drawn.items()}
 
 
 def verify(content: bytes, predictor: Predictor, threshold: float, images: Mapping[str, np.ndarray]) -> int:
@@ -59,5 +60,8 @@ def _paired(found: dict[str, np.ndarray], expected: Prediction, predictor: Predi
         if is_same.any() and head and expected.masks:
             mask = paste(found["masks"][is_same.argmax()], box, expected.size, head.paste)
             is_same &= (mask.pixels != expected.masks[row].pixels).mean() <= MASK_TOLERANCE
+        if is_same.any() and expected.keypoints is not None:  # a heatmap with two like peaks may tip either way
+            apart = np.abs(found["keypoints"][is_same.argmax()] - expected.keypoints[row])[:, :2].max(1)
+            is_same &= np.median(apart) <= 0.5 + BOX_TOLERANCE * (box[2:] - box[:2]).max()
         count += bool(is_same.any())
     return count

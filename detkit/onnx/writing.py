@@ -55,6 +55,7 @@ def _whole(predictor: Predictor, traced: onnx.ModelProto, threshold: float) -> b
         "format_version": FORMAT_VERSION,
         "classes": predictor.classes,
         "category_ids": [category.id for category in model.classes],
+        "keypoints": predictor.keypoints,
         "threshold": threshold,
         "input": model.config.input.model_dump(mode="json"),
     }

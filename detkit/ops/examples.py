@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from detkit.config.model import PYRAMID_STRIDES
+from detkit.config.features import PYRAMID_STRIDES
 from detkit.ops.bilinear import Grid
 from detkit.ops.matching import MatchRule
 from detkit.structures.pyramid import Pyramid

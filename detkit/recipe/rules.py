@@ -47,6 +47,11 @@ def choose_recipe(user: Layer, data: Survey, machine: Machine) -> Layer:
 
 def _task(choices: Choices, data: Survey) -> None:
     share = f"{data.masked_share:.0%} of the objects have masks"
+    if data.keypoint_share >= 0.25:
+        reason = f"{data.keypoint_share:.0%} of the objects have keypoints: a Keypoint R-CNN"
+        choices.choose({"model.keypoint_head.type": "standard"}, reason)
+    if choices.layer.get("model.keypoint_head") is not None:
+        return
     if data.masked_share < 0.5:
         choices.choose({"model.mask_head": None}, f"{share}: a Faster R-CNN")
     else:
@@ -55,20 +60,26 @@ def _task(choices: Choices, data: Survey) -> None:
 
 def _start(choices: Choices, machine: Machine) -> bool:
     """The weights and the model's size. Returns whether the run starts from a whole trained detector."""
-    has_masks = choices.layer.get("model.mask_head") is not None
+    has_masks, has_points = (choices.layer.get(f"model.{name}_head") is not None for name in ("mask", "keypoint"))
     if machine.gpu_memory and not choices.is_set("model.backbone"):
         weights = f"torchvision/{'mask' if has_masks else 'faster'}rcnn_resnet50_fpn_v2"
+        weights = "torchvision/keypointrcnn_resnet50_fpn" if has_points else weights
         choices.choose({"model.weights": weights}, "a GPU can afford a COCO-trained ResNet-50 detector")
+    if choices.number("model.input.channels", 3) > 3:
+        choices.choose({"model.backbone.frozen_stages": 0}, "the stem has to learn the other bands")
     if choices.layer.get("model.weights"):
         return True
     named = re.search(r"resnet(\d+)", str(choices.user.get("model.backbone.weights")))
     depth = int(choices.number("model.backbone.depth", int(named[1]) if named else 50 if machine.gpu_memory else 18))
     backbone = {"model.backbone.depth": depth, "model.backbone.weights": f"timm/resnet{depth}.a1_in1k"}
-    choices.choose(backbone, "ImageNet weights" + (" suit a CPU, on a small network" if depth == 18 else " fit it"))
+    if choices.layer.get("model.backbone.type") in (None, "resnet"):
+        choices.choose(backbone, "ImageNet weights" + (" suit a CPU, on a small network" if depth == 18 else " fit it"))
     heads: dict[str, object] = {"model.neck.norm": "gn"} | ({"model.mask_head.norm": "gn"} if has_masks else {})
     if not machine.gpu_memory:
         heads |= {"model.neck.channels": 128, "model.box_head.fc_channels": 512}
         heads |= {"model.mask_head.channels": 64} if has_masks else {}
+        heads |= {"model.keypoint_head.channels": 64, "model.keypoint_head.convs": 4} if has_points else {}
+    heads |= {"model.keypoint_head.norm": "gn"} if has_points else {}
     choices.choose(heads, "the heads start from nothing, and GroupNorm makes them learn sooner")
     return False
 
@@ -118,7 +129,10 @@ def _counts(choices: Choices, data: Survey, is_trained: bool) -> None:
 
 
 def _augmentation(choices: Choices, data: Survey, budget: Budget) -> None:
-    if not data.mirrored:
+    has_points = choices.layer.get("model.keypoint_head") is not None
+    if has_points and data.has_unpaired_keypoints and not choices.is_set("augment.swap_keypoints"):
+        choices.choose({"augment.flip": 0}, "the keypoints' names do not show which are left and right")
+    elif not data.mirrored:
         choices.choose({"augment.flip": 0.5}, "no classes differ by left and right")
     elif not choices.is_set("augment.swap_classes"):
         choices.choose({"augment.flip": 0}, "{!r} and {!r} differ by left and right".format(*data.mirrored[0]))
@@ -157,7 +171,8 @@ def _length(choices: Choices, data: Survey, budget: Budget) -> None:
     side = min(side, budget.crop) if crop and not has_tiles else side
     # The heads cost as much on a small crop as on a large one.
     cost = max(side / budget.crop, (side / budget.crop) ** 2)
-    cost *= 1 + (choices.layer.get("model.mask_head") is not None) * choices.number("model.box_head.samples", 128) / 512
+    heads = sum(choices.layer.get(f"model.{name}_head") is not None for name in ("mask", "keypoint"))
+    cost *= 1 + heads * choices.number("model.box_head.samples", 128) / 512
     scaled = data.image_sizes * choices.number("model.input.tiles.scale", 1) / tile
     crops = float(scaled.clip(min=1).prod(1).sum()) if has_tiles else data.images
     epochs = min(max(round(budget.images_seen / cost / crops), budget.epochs[0]), budget.epochs[1])

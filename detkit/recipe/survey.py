@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from detkit.data.annotations import Annotations
-from detkit.data.checks.splits import mirrored_classes
+from detkit.data.mirrors import mirrored_names, unpaired_keypoints
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Survey:
     masked_share: float
     most_objects: int  # in one image of any split
     mirrored: list[tuple[str, str]]  # the classes that differ by left and right
+    keypoint_share: float = 0.0
+    has_unpaired_keypoints: bool = False
 
     @classmethod
     def of(cls, train: Annotations, *others: Annotations) -> Survey:
@@ -32,7 +34,9 @@ class Survey:
             train.labels(names)[real],
             float(objects.has_mask.mean()),
             max(int(count.max()) for count in counts),
-            mirrored_classes(names),
+            mirrored_names(names),
+            float(objects.keypoints[..., 2].any(1).mean()),
+            bool(unpaired_keypoints(train.skeleton.names, ())),
         )
 
     @property

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.findings import Finding, Spot
 from detkit.data.images import read_image
 from detkit.data.inspection import Inspection
@@ -39,8 +39,10 @@ def _draw(spot: Spot, image: np.ndarray) -> np.ndarray:
     corners = np.sort(np.nan_to_num(np.reshape(spot.corners, (2, 2))), axis=0).clip(-size, 2 * size)
     if (corners[1] - corners[0]).min() < 0.02 * size.max():
         corners = corners + 0.015 * size.max() * np.array([[-1], [1]])  # or it could not be seen
-    elif spot.mask and (corners >= 0).all() and (corners <= size).all():
-        return picture.with_marks([picture.mark(corners.ravel().tolist(), spot.name, FAULTY, mask=spot.mask)])
+    elif (corners >= 0).all() and (corners <= size).all():
+        return picture.with_marks(
+            [picture.mark(corners.ravel().tolist(), spot.name, FAULTY, None, spot.mask, spot.keypoints)]
+        )
     small = picture.with_marks([])
     corners = corners * small.shape[1] / size[0]
     before, after = (np.ceil(gap.clip(min=0)).astype(int) for gap in (-corners[0], corners[1] - small.shape[1::-1]))

@@ -7,16 +7,19 @@ from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 
+from detkit.data.bands import viewable
 from detkit.report.fonts import writable
+from detkit.structures.keypoints import Skeleton
 from detkit.structures.masks import Bitmap, Extent, Mask, Size
 
 Colour = tuple[int, int, int]
 IGNORED, SOUND, FAULTY = (150, 150, 150), (60, 220, 130), (240, 40, 70)
 PAGE_SIDE = 560
 MASK_OPACITY = 0.38
-LONGEST_NAME = 32
+LONGEST_NAME, SHOWN = 32, 0.15
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,14 @@ class Mark:
     colour: Colour
     score: float | None = None
     mask: Bitmap | None = None
+    keypoints: np.ndarray | None = None  # [P, 3]; those whose third number is under SHOWN are not drawn
 
 
 class Picture:
     """An image with `side` as its long side, on which objects are marked by their place in the original."""
 
-    def __init__(self, image: np.ndarray, side: int = PAGE_SIDE) -> None:
+    def __init__(self, image: np.ndarray, side: int = PAGE_SIDE, skeleton: Skeleton | None = None) -> None:
+        image, self._skeleton = viewable(image), skeleton
         self._original: Size = image.shape[0], image.shape[1]
         scale = side / max(self._original)
         self._size: Size = max(1, round(image.shape[0] * scale)), max(1, round(image.shape[1] * scale))
@@ -47,12 +52,17 @@ class Picture:
         colour: Colour,
         score: float | None = None,
         mask: Mask | Bitmap | None = None,
+        keypoints: ArrayLike | None = None,
     ) -> Mark:
-        x0, y0, x1, y1 = np.multiply(corners, np.tile(np.divide(self._size, self._original)[::-1], 2)).tolist()
-        return Mark((x0, y0, x1, y1), name, colour, score, mask.rasterise(self._original, self._size) if mask else None)
+        scale = np.divide(self._size, self._original)[::-1]
+        points = None if keypoints is None else np.reshape(keypoints, (-1, 3)) * (*scale, 1)
+        x0, y0, x1, y1 = np.multiply(corners, np.tile(scale, 2)).tolist()
+        return Mark(
+            (x0, y0, x1, y1), name, colour, score, mask.rasterise(self._original, self._size) if mask else None, points
+        )
 
     def with_marks(self, marks: Iterable[Mark]) -> np.ndarray:
-        return draw(self._pixels, marks)
+        return draw(self._pixels, marks, self._skeleton)
 
 
 def class_colour(label: int) -> Colour:
@@ -61,12 +71,14 @@ def class_colour(label: int) -> Colour:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-def draw(pixels: np.ndarray, marks: Iterable[Mark]) -> np.ndarray:
+def draw(pixels: np.ndarray, marks: Iterable[Mark], skeleton: Skeleton | None = None) -> np.ndarray:
     """A copy of uint8 [H, W, 3] with the marks on it. The earlier ones' boxes and captions come out on top."""
-    canvas, scale, boxes = pixels.copy(), max(0.75, max(pixels.shape[:2]) / 640) ** 0.8, []
+    canvas, scale, boxes = viewable(pixels).copy(), max(0.75, max(pixels.shape[:2]) / 640) ** 0.8, []
     for mark in marks:
         if mark.mask:
             _tint(canvas, mark.mask, mark.colour, max(1, round(scale)))
+        if mark.keypoints is not None:
+            _join(canvas, mark.keypoints, skeleton.pairs() if skeleton else [], mark.colour, scale)
         boxes.append((replace(mark, mask=None), max(1, round(scale * (1 if mark.mask else 2)))))  # masks can be large
     picture = Image.fromarray(canvas)
     pen = ImageDraw.Draw(picture)
@@ -93,6 +105,18 @@ def _tint(canvas: np.ndarray, mask: Bitmap, colour: Colour, outline: int) -> Non
     cv2.copyTo(tinted, inside, window)
     contours = cv2.findContours(inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x0, y0))[0]
     cv2.drawContours(canvas, contours, -1, colour, outline, cv2.LINE_AA)
+
+
+def _join(
+    canvas: np.ndarray, keypoints: np.ndarray, pairs: list[tuple[int, int]], colour: Colour, scale: float
+) -> None:
+    places, is_shown = keypoints[:, :2].clip(-1e5, 1e5).astype(int).tolist(), keypoints[:, 2] >= SHOWN
+    for one, other in pairs:
+        if is_shown[one] and is_shown[other]:
+            cv2.line(canvas, places[one], places[other], colour, max(1, round(2 * scale)), cv2.LINE_AA)
+    for place in np.flatnonzero(is_shown):
+        for radius, fill in ((3.6, colour), (2.2, (255, 255, 255))):
+            cv2.circle(canvas, places[place], round(radius * scale), fill, cv2.FILLED, cv2.LINE_AA)
 
 
 def _caption(pen: ImageDraw.ImageDraw, mark: Mark, limits: Size, size: int, taken: np.ndarray) -> np.ndarray:

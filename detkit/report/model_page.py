@@ -11,7 +11,7 @@ from detkit.evaluation import analysis
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.metrics import unusual_cap
 from detkit.evaluation.outcomes import Fate, Outcomes
-from detkit.evaluation.table import KIND_NAMES
+from detkit.evaluation.table import KIND_NAMES, figure_groups
 from detkit.report.charts import PALETTE, Chart, Series, chart
 from detkit.report.drawing import FAULTY, IGNORED, SOUND, Picture
 from detkit.report.page import write_page
@@ -36,6 +36,7 @@ def write_model_page(
         counts = analysis.count_by_class(outcomes, threshold)
         values |= {
             "kinds": {kind: KIND_NAMES[kind] for kind in evaluation.metrics},
+            "groups": figure_groups(evaluation.metrics),
             "cap": unusual_cap(evaluation.metrics),
             "threshold": threshold,
             "is_best_threshold": evaluation.threshold is not None,
@@ -119,7 +120,7 @@ def _worst_images(outcomes: Outcomes, threshold: float, read_image: Callable[[in
     for index in np.lexsort((counts.hits, -mistakes))[: min(WORST_IMAGES, np.count_nonzero(mistakes))].tolist():
         row = {"name": truth.images[index].file_name, **_rates(*(int(column[index]) for column in counts))}
         try:
-            picture = Picture(read_image(index))
+            picture = Picture(read_image(index), skeleton=truth.skeleton)
         except DataError:
             yield row | {"pictures": None}
             continue
@@ -128,10 +129,15 @@ def _worst_images(outcomes: Outcomes, threshold: float, read_image: Callable[[in
         objects = truth.objects[np.array(own, np.int64)]
         colours = [IGNORED if truth.objects.crowd[at] else FAULTY if missed[at] else SOUND for at in own]
         labels = (
-            picture.mark(box, names[category], colour, mask=truth.masks[mask])
-            for box, category, colour, mask in zip(
-                objects.corners, objects.category, colours, objects.mask, strict=True
+            picture.mark(
+                box,
+                names[objects.category[at]],
+                colours[at],
+                None,
+                truth.masks[objects.mask[at]],
+                objects.keypoints[at],
             )
+            for at, box in enumerate(objects.corners)
         )
         rows = sorted(np.flatnonzero(kept & (outcomes.images == index)), key=lambda at: -outcomes.fates[at])
         by_fate: dict[int, tuple[int, int, int]] = {Fate.HIT: SOUND, Fate.IGNORED: IGNORED}

@@ -61,11 +61,12 @@ class Targets(_Tensors):
     valid: Tensor  # bool [B, G]: an object to learn
     crowd: Tensor  # bool [B, G]: a region to ignore. Padding is neither valid nor crowd
     masks: PackedMasks
+    keypoints: Tensor  # float32 [B, G, P, 3]: x, y, and 0 where it is not labelled. P may be 0
 
 
 @dataclass(frozen=True, eq=False)
 class Batch(_Tensors):
-    images: Tensor  # uint8 [B, H, W, 3], RGB; H and W are multiples of 32
+    images: Tensor  # uint8 [B, H, W, C], RGB unless it has other bands; H and W are multiples of 32
     sizes: Tensor  # int64 [B, 2]: each image's height and width without the padding
     targets: Targets
     names: tuple[str, ...]
@@ -81,3 +82,4 @@ class Detections(_Tensors):
     labels: Tensor  # int64 [B, D]
     valid: Tensor  # bool [B, D]
     masks: Tensor | None = None  # float32 [B, D, M, M]: probabilities on a grid over each box
+    keypoints: Tensor | None = None  # float32 [B, D, P, 3]: x, y and a confidence

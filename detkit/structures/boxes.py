@@ -20,6 +20,15 @@ def area(boxes: Tensor) -> Tensor:
     return width * height
 
 
+def generalised_iou(boxes: Tensor, others: Tensor) -> Tensor:
+    """Of each pair: [..., 4] -> [...]. Finite, with its gradient, also for empty boxes."""
+    low, high = (boxes[..., :2], others[..., :2]), (boxes[..., 2:], others[..., 2:])
+    shared = torch.mul(*(torch.minimum(*high) - torch.maximum(*low)).clamp(min=0).unbind(-1))
+    hull = area(torch.cat([torch.minimum(*low), torch.maximum(*high)], -1))
+    union = area(boxes) + area(others) - shared
+    return shared / (union + 1e-7) - (hull - union) / (hull + 1e-7)
+
+
 def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
     """Boxes [B, ..., 4] cut to their images' sizes [B, 2] (height, width)."""
     limits = sizes.flip(1).repeat(1, 2).to(boxes.dtype)
@@ -29,6 +38,11 @@ def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Each image's own rows: values [B, N, C] at index [B, S] -> [B, S, C]."""
     return values.gather(1, index[..., None].expand(-1, -1, values.shape[-1]))
+
+
+def of_class(boxes: Tensor, labels: Tensor) -> Tensor:
+    """Of boxes [B, S, K, 4], those of the classes `labels` [B, S] -> [B, S, 4]."""
+    return boxes.gather(2, labels[..., None, None].expand(-1, -1, 1, 4)).squeeze(2)
 
 
 def encode(boxes: Tensor, references: Tensor, weights: tuple[float, float] = (1, 1)) -> Tensor:

@@ -19,6 +19,7 @@ class Instances:
     crowd: np.ndarray  # bool [N]: a region to ignore, not an object to learn
     masks: np.ndarray  # object [N]: None, or a Mask in the dataset and a Bitmap after resizing
     ids: np.ndarray  # object [N]: the annotations' own ids, for messages
+    keypoints: np.ndarray  # float32 [N, P, 3]; P is 0 without keypoints
 
     def __post_init__(self) -> None:
         lengths = {field.name: len(getattr(self, field.name)) for field in fields(self)}
@@ -36,13 +37,16 @@ class Instances:
         crowd: Iterable[bool] = (),
         masks: Iterable[object] = (),
         ids: Iterable[object] = (),
+        keypoints: np.ndarray | None = None,
     ) -> Instances:
+        corners = np.array(list(boxes), dtype=np.float32).reshape(-1, 4)
         return cls(
-            np.array(list(boxes), dtype=np.float32).reshape(-1, 4),
+            corners,
             np.fromiter(labels, dtype=np.int64),
             np.fromiter(crowd, dtype=bool),
             np.fromiter(masks, dtype=object),
             np.fromiter(ids, dtype=object),
+            np.zeros((len(corners), 0, 3), np.float32) if keypoints is None else keypoints.astype(np.float32),
         )
 
     def __len__(self) -> int:
@@ -55,7 +59,7 @@ class Instances:
 @dataclass(frozen=True, eq=False)
 class Sample:
     name: str
-    image: np.ndarray  # uint8 [H, W, 3], RGB
+    image: np.ndarray  # uint8 [H, W, C], RGB unless it has other bands
     instances: Instances
 
     @property

@@ -12,8 +12,9 @@ from detkit.config.schema import Config
 from detkit.errors import WeightsError, abridge
 from detkit.models.detector import Detector
 from detkit.ops.forms import Ops
+from detkit.parts import require_allowed
 from detkit.structures.category import Category
-from detkit.weights.backbone import load_backbone
+from detkit.weights.backbone import load_backbone, own_preprocessing
 from detkit.weights.class_names import are_unnamed, rename_classes
 from detkit.weights.file import Checkpoint, is_checkpoint, read_checkpoint
 from detkit.weights.fit import misfits
@@ -40,26 +41,30 @@ def with_weights(layer: Layer) -> tuple[Config, Checkpoint | None]:
     """The config and its `model.weights`, whose own model settings fill in for those that `layer` leaves out."""
     source = layer.get("model.weights")
     if not isinstance(source, str) or not source:
-        return validate(layer), None
+        return validate(layer.over(own_preprocessing(validate(layer).model.backbone))), None
     weights = open_weights(source, layer.get("model.weights_classes"))
-    own = weights.config.model.model_dump(mode="json", exclude={"weights_classes": True, "backbone": {"weights"}})
+    own = weights.config.model.model_dump(
+        mode="json", exclude={"weights_classes": True, "backbone": {"weights"}, "keypoint_head": {"names", "skeleton"}}
+    )
     return validate(layer.over(Layer.of({"model": own}, f"the weights {source}"))), weights
 
 
 def initial_model(config: Config, classes: Sequence[Category], weights: Checkpoint | None) -> Detector:
     """The model that training starts from."""
+    require_allowed(config.model, config.allow_imports, config.model.weights or "the config")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.train.seed)
         model = Detector(config.model, classes, Ops(config.ops))
     if weights:
         transfer(weights, model)
     elif config.model.backbone.weights:
-        load_backbone(model.backbone, config.model.backbone.weights)
+        load_backbone(model, config.model.backbone.weights)
     return model
 
 
 def restore_model(checkpoint: Checkpoint, config: Config, source: str) -> Detector:
     """The trained model, ready to detect. Strict: every tensor must be there and fit."""
+    require_allowed(config.model, config.allow_imports, source)
     with torch.random.fork_rng(devices=[]):
         model = Detector(config.model, checkpoint.classes, Ops(config.ops))
     if faults := misfits(model, checkpoint.tensors):

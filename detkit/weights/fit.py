@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 
@@ -20,3 +21,18 @@ def misfits(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         elif found[name].shape != tensor.shape:
             faults[name] = f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
     return faults | {name: f"{name} has no place" for name in found if name not in wanted}
+
+
+def with_adapted_stem(tensors: Mapping[str, Tensor], model: nn.Module, channels: int) -> dict[str, Tensor]:
+    """A colour stem for another number of channels, which answers a gray image as it did before.
+
+    Fewer channels share the sum of the three kernels. More take the three in turns, and share each.
+    """
+    adapted = dict(tensors)
+    for name, wanted in model.state_dict().items():
+        old = tensors.get(name, wanted)
+        if old.dim() == 4 and old.shape[1] == 3 != channels and wanted.shape == (len(old), channels, *old.shape[2:]):
+            colours = torch.arange(channels) % 3
+            shared = old[:, colours] / colours.bincount()[colours, None, None]
+            adapted[name] = shared if channels > 3 else old.sum(1, keepdim=True).expand_as(wanted) / channels
+    return adapted

@@ -19,6 +19,7 @@ PUBLISHED = {
     "torchvision/fasterrcnn_resnet50_fpn_v2": "fasterrcnn_resnet50_fpn_v2_coco-dd69338a.pth",
     "torchvision/maskrcnn_resnet50_fpn": "maskrcnn_resnet50_fpn_coco-bf2d0c1e.pth",
     "torchvision/maskrcnn_resnet50_fpn_v2": "maskrcnn_resnet50_fpn_v2_coco-73cbd019.pth",
+    "torchvision/keypointrcnn_resnet50_fpn": "keypointrcnn_resnet50_fpn_coco-fc266e95.pth",
 }
 SUFFIXES = (".safetensors", ".pth", ".pt", ".pkl", ".ckpt", ".bin")
 HUB_FILE = "model.safetensors"

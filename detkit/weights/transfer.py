@@ -9,9 +9,8 @@ from torch import Tensor
 from detkit.errors import WeightsError, abridge
 from detkit.models.detector import Detector
 from detkit.models.layers import FrozenBatchNorm
-from detkit.structures.category import Category
 from detkit.weights.file import Checkpoint
-from detkit.weights.fit import misfits, without_counters
+from detkit.weights.fit import misfits, with_adapted_stem, without_counters
 
 log = logging.getLogger(__name__)
 # The layers with outputs for each class: how many rows a class has, and how many follow for the background.
@@ -20,11 +19,20 @@ CLASS_LAYERS = {"box_head.classifier": (1, 1), "box_head.regressor": (4, 0), "ma
 
 def transfer(checkpoint: Checkpoint, model: Detector) -> None:
     """Load what fits, carry the classes' rows over by name, and report it in three lines."""
-    fresh, tensors = without_counters(model.state_dict()), without_counters(checkpoint.tensors)
-    old_labels = _old_labels(checkpoint.classes, model.classes)
-    by_class = [name for name in tensors if name.rpartition(".")[0] in CLASS_LAYERS and name in fresh]
-    for name in by_class:
-        tensors[name] = _carry_rows(tensors[name], fresh[name], old_labels, *CLASS_LAYERS[name.rpartition(".")[0]])
+    fresh, head = without_counters(model.state_dict()), model.config.keypoint_head
+    tensors = with_adapted_stem(without_counters(checkpoint.tensors), model, model.config.input.network_channels)
+    tensors = _for_stages(tensors, fresh)
+    old_labels = _old_places([one.name for one in checkpoint.classes], [one.name for one in model.classes])
+    is_agnostic = checkpoint.config.model.box_head.agnostic_boxes or model.config.box_head.agnostic_boxes
+    by_class = {name: rows for name in tensors.keys() & fresh.keys() if (rows := _class_rows(name, is_agnostic))}
+    for name, rows in by_class.items():
+        tensors[name] = _carry_rows(tensors[name], fresh[name], old_labels, *rows)
+    if head and (old_head := checkpoint.config.model.keypoint_head):
+        places = _old_places(old_head.names, head.names)
+        for name in ("keypoint_head.predictor.weight", "keypoint_head.predictor.bias"):
+            axis = int(name.endswith("weight"))  # a transposed convolution has its outputs second
+            old, new = (tensor[name].movedim(axis, 0) for tensor in (tensors, fresh))
+            tensors[name] = _carry_rows(old, new, places, 1, 0).movedim(0, axis)
     faults = misfits(model, tensors)
     _refuse_what_cannot_train(model, faults)
     loaded = {name: tensor for name, tensor in tensors.items() if name not in faults}
@@ -39,15 +47,33 @@ def transfer(checkpoint: Checkpoint, model: Detector) -> None:
     )
 
 
-def _old_labels(old: Sequence[Category], new: Sequence[Category]) -> dict[int, int]:
-    """Each new label's old one. `Traffic_Light` finds `traffic light`, unless a class has its very name."""
+def _for_stages(tensors: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A plain box head starts every stage of a cascade, and a cascade's first stage starts a plain head."""
+    added = {}
+    for name in fresh.keys() - tensors.keys():
+        plain = re.sub(r"^box_head\.stages\.\d+\.", "box_head.", name)
+        if source := next(
+            (one for one in (plain, plain.replace("box_head.", "box_head.stages.0.")) if one in tensors), None
+        ):
+            added[name] = source
+    kept = {name: tensor for name, tensor in tensors.items() if name in fresh or name not in added.values()}
+    return kept | {name: tensors[source] for name, source in added.items()}
+
+
+def _class_rows(name: str, is_agnostic: bool) -> tuple[int, int] | None:
+    layer = re.sub(r"stages\.\d+\.", "", name.rpartition(".")[0])
+    return None if is_agnostic and layer == "box_head.regressor" else CLASS_LAYERS.get(layer)
+
+
+def _old_places(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
+    """Each new name's old place. `Traffic_Light` finds `traffic light`, unless a class has its very name."""
 
     def plain(name: str) -> str:
         return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
-    exact = {category.name: label for label, category in enumerate(old)}
+    exact = {name: label for label, name in enumerate(old)}
     loose = {plain(name): label for name, label in exact.items()}
-    found = {label: exact.get(c.name, loose.get(plain(c.name))) for label, c in enumerate(new)}
+    found = {label: exact.get(name, loose.get(plain(name))) for label, name in enumerate(new)}
     return {label: old_label for label, old_label in found.items() if old_label is not None}
 
 

@@ -4,7 +4,7 @@ from PIL import Image, ImageEnhance
 
 from detkit.cli.main import main
 from detkit.config.augment import AugmentConfig, ColourConfig
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data import transforms
 from detkit.data.augmentation import Augmentation, jitter_colour
 from detkit.data.checks.targets import check_sample

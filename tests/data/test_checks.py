@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import detkit
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.images import read_image
 from detkit.data.inspection import inspect
 from tests.helpers import SHARED, coco, findings, needs_shared, write_dataset, write_image

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.padding import padded, padded_to_few_shapes
 from detkit.data.prefetch import copied_ahead
 from detkit.data.transforms import resized_size

@@ -1,7 +1,7 @@
 import pytest
 
 import detkit
-from detkit.config.schema import DataConfig
+from detkit.config.load import load_config
 from detkit.data.findings import Findings
 from detkit.data.inspection import inspect
 from detkit.data.sources import validation_labels
@@ -9,7 +9,7 @@ from tests.helpers import coco, write_dataset, write_image
 
 
 def validation_file(folder):
-    return validation_labels([str(folder)], DataConfig(), Findings())[0].path
+    return validation_labels([str(folder)], load_config("quickstart"), Findings())[0].path
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What the tests of resuming and of several processes share."""
 
+import os
+
 import torch
 
 from detkit.weights.file import read_checkpoint
@@ -25,3 +27,15 @@ def assert_same_run(folder, other):
         torch.testing.assert_close(*(read_checkpoint(run / name).tensors for run in (folder, other)), atol=0, rtol=0)
     assert rows_of(folder, timed=False) == rows_of(other, timed=False)
     assert (folder / "metrics.json").read_text() == (other / "metrics.json").read_text()
+
+
+def signal_in(patch, kind, call, number):
+    calls, original = [], kind.__call__
+
+    def signalling(*arguments):
+        calls.append(None)
+        if len(calls) == call:
+            os.kill(os.getpid(), number)
+        return original(*arguments)
+
+    patch.setattr(kind, "__call__", signalling)

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 FAULTY, TRAIN, EVAL = ROOT / "tests/engine/faulty.py", ROOT / "tools/train.py", ROOT / "tools/eval.py"
 LONG = [*TINY, "train.max_steps=60", "train.log_every=3"]
 PAIR = [*TINY, "train.max_steps=12", "train.log_every=1", "train.sync_bn=true"]
+PAIR += ["model.box_head.cascade_ious=[0.6]", "model.keypoint_head={convs: 1, channels: 8}"]
 
 
 def start(*command, fault=""):

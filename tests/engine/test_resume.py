@@ -14,7 +14,7 @@ from detkit.engine import state_file
 from detkit.engine.run_folder import claim_folder
 from detkit.engine.stepper import Stepper
 from detkit.evaluation.evaluator import Evaluator
-from tests.engine.recipes import TINY, assert_same_run
+from tests.engine.recipes import TINY, assert_same_run, signal_in
 from tests.helpers import rows_of, script_scores
 
 RECIPE = [*TINY, "train.max_steps=8", "train.log_every=3"]  # it evaluates after steps 4 and 8
@@ -38,18 +38,6 @@ def stopped(shapes, tmp_path_factory):
 @pytest.fixture
 def folder(stopped, tmp_path):
     return Path(shutil.copytree(stopped, tmp_path / "run"))
-
-
-def signal_in(patch, kind, call, number):
-    calls, original = [], kind.__call__
-
-    def signalling(*arguments):
-        calls.append(None)
-        if len(calls) == call:
-            os.kill(os.getpid(), number)
-        return original(*arguments)
-
-    patch.setattr(kind, "__call__", signalling)
 
 
 def resume(folder, *overrides):

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import detkit
 from detkit.config.load import load_config
 from detkit.weights.file import read_checkpoint
-from tests.helpers import SHARED, coco, needs_shared, rows_of, script_scores, write_dataset
+from tests.helpers import coco, rows_of, script_scores, write_dataset
 
 
 def test_the_run_folder(run, shapes):
@@ -121,15 +121,6 @@ def test_a_refused_run_leaves_no_folder(shapes, tmp_path, overrides, message):
     with pytest.raises(detkit.DetkitError, match=message):
         detkit.train("quickstart", shapes, tmp_path / "runs/mine", overrides)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-@needs_shared
-def test_real_coco_records_train(tmp_path):
-    overrides = ["train.max_steps=19", "model.box_head.max_detections=5"]
-    run = detkit.train("quickstart", SHARED / "data/sets/coco-mini", tmp_path, overrides)
-    assert sum(row["skipped"] for row in rows_of(run.folder)) == 0
-    assert run.metrics["segm"]["per_class"]["person"]["objects"] > 100
 
 
 @pytest.mark.slow

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 import detkit
+from detkit.config.input import TilesConfig
 from detkit.config.load import load_config
-from detkit.config.model import TilesConfig
 from detkit.data.tiles import tile_windows
 from detkit.inference.predictions import Masks, Prediction
 from detkit.inference.seams import merge_tiles

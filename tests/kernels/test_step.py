@@ -18,7 +18,15 @@ from tests.helpers import liven, needs_cuda_build, random_batch, tiny_model
 
 aten = torch.ops.aten
 SMALL = ["model.box_head.samples=16", "model.neck.channels=16"]
-RECIPES = {"own": [], "torchvision's": CONVENTIONS, "detectron2's": ["model.roi_align.sampling_ratio=0"]}
+RECIPES = {
+    "every head": [
+        "model.box_head={cascade_ious: [0.6, 0.7], box_loss: giou}",
+        "model.keypoint_head={convs: 1, channels: 8, names: [a, b]}",
+    ],
+    "own": [],
+    "torchvision's": CONVENTIONS,
+    "detectron2's": ["model.roi_align.sampling_ratio=0"],
+}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -68,7 +76,7 @@ class HostReads(TorchFunctionMode):
 
 
 def warm_step(device, dtype, *overrides, optimizer="adamw"):
-    config = TrainConfig(optimizer=OptimizerConfig(type=optimizer, weight_decay=1e-4), clip_norm=1)
+    config = TrainConfig(optimizer=OptimizerConfig(type=optimizer, weight_decay=1e-4), clip_norm=1, ema=0.9)
     stepper, batch = Stepper(tiny_model(*SMALL, *overrides).to(device), config, dtype), random_batch().to(device)
     stepper([batch], 1e-4)
     return lambda: stepper([batch], 1e-4)
@@ -83,7 +91,7 @@ def waits_in(step):
 @pytest.mark.parametrize(
     ("recipe", "dtype", "optimizer"),
     [
-        ("own", torch.float32, "adamw"),
+        ("every head", torch.float32, "adamw"),
         ("torchvision's", torch.bfloat16, "sgd"),
         ("detectron2's", torch.float16, "adamw"),
     ],

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from detkit.config.model import ProposalConfig, RpnConfig
+from detkit.config.rpn import ProposalConfig, RpnConfig
 from detkit.models.proposals import select_proposals
 from detkit.models.rpn_head import RpnHead
 from detkit.ops.forms import Ops

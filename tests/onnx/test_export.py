@@ -1,4 +1,6 @@
 import json
+import logging
+import re
 
 import numpy as np
 import onnxruntime
@@ -6,13 +8,15 @@ import pytest
 from PIL import Image
 
 import detkit
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
+from detkit.config.load import load_config
 from detkit.data.collate import collate
 from detkit.data.transforms import resize
 from detkit.onnx.preprocessing import preprocessing
 from detkit.onnx.verification import verify
 from detkit.structures.instances import Instances, Sample
-from tests.helpers import ROOT, match_as_sets
+from detkit.weights.file import Checkpoint, write_checkpoint
+from tests.helpers import ROOT, liven, match_as_sets, tiny_model
 
 
 @pytest.mark.parametrize("settings", [{}, {"resize": "torchvision"}, {"tiles": {"scale": 0.7}}])
@@ -33,6 +37,21 @@ def test_a_file_is_not_overwritten(run, tmp_path):
     for name, message in (("mine.onnx", "overwrite"), ("mine.pt", r"must end in \.onnx")):
         with pytest.raises(detkit.DetkitError, match=message):
             detkit.export(run.checkpoint, tmp_path / name)
+
+
+@pytest.mark.slow
+def test_a_cascade_with_keypoints_and_four_bands_passes_its_check(tmp_path, caplog):
+    heads = ["model.mask_head=null", "model.keypoint_head={convs: 1, channels: 8, names: [a, b]}"]
+    overrides = [*heads, "model.box_head={cascade_ious: [0.6], agnostic_nms: true}", "model.input.channels=4"]
+    model = liven(tiny_model(*overrides))
+    model.keypoint_head.predictor.weight.data *= 300
+    write_checkpoint(
+        Checkpoint(model.state_dict(), load_config("quickstart", overrides), model.classes), tmp_path / "w.safetensors"
+    )
+    caplog.set_level(logging.INFO, "detkit")
+    session = onnxruntime.InferenceSession(detkit.export(tmp_path / "w.safetensors", tmp_path / "w.onnx"))
+    assert session.get_outputs()[-1].shape == ["objects", 2, 3]
+    assert int(re.search(r"agrees with PyTorch on (\d+)", caplog.text)[1]) > 50
 
 
 @pytest.mark.slow

@@ -83,9 +83,9 @@ def test_a_run_without_a_config_says_why_and_writes_an_ordinary_one(shapes, tmp_
     caplog.set_level(logging.INFO, "detkit")
     small = ["model.backbone={weights: null, width: 8, norm: gn, frozen_stages: 0}", "model.input.short_side=64"]
     run = detkit.train(None, shapes, tmp_path, [*small, "model.box_head.max_detections=5", "train.max_steps=2"])
-    assert "because 100% of the objects have masks" in caplog.text and "expected time: " in caplog.text
+    assert "because 100% of the objects have keypoints" in caplog.text and "expected time: " in caplog.text
     assert "chose model.input.short_side" not in caplog.text
-    assert load_config(run.folder / "config.yaml").augment.crop == (64, 64) and "segm" in run.metrics
+    assert load_config(run.folder / "config.yaml").augment.crop == (64, 64) and "keypoints" in run.metrics
 
 
 def test_bad_settings_are_still_refused_by_name(tmp_path):

@@ -6,6 +6,9 @@ import zlib
 import numpy as np
 import torch
 from PIL import Image
+from torchvision.models import detection
+from torchvision.models.detection._utils import overwrite_eps
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from tests.helpers import SHARED
 
@@ -29,6 +32,16 @@ def seeded_state(shapes):
 def seed_weights(model):
     model.load_state_dict(seeded_state({name: tensor.shape for name, tensor in model.state_dict().items()}))
     return model.eval()
+
+
+def published(name):
+    """The model as torchvision builds it for its COCO weights, but with seeded ones."""
+    if name.endswith("v2"):
+        return seed_weights(getattr(detection, name)())
+    kind = {"mask": detection.MaskRCNN, "fast": detection.FasterRCNN, "keyp": detection.KeypointRCNN}[name[:4]]
+    model = kind(resnet_fpn_backbone(backbone_name="resnet50", weights=None), 2 if "keypoint" in name else 91)
+    overwrite_eps(model, 0.0)
+    return seed_weights(model)
 
 
 def _seeded_tensor(name, shape):

@@ -125,7 +125,6 @@ def test_other_files_are_refused_with_what_they_are(content, message, tmp_path):
     ("build", "message"),
     [
         (torchvision.models.resnet18, r"model\.backbone\.weights"),
-        (lambda: detection.KeypointRCNN(resnet_fpn_backbone(backbone_name="resnet18", weights=None), 2), "Keypoint"),
         (lambda: detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None), "MobileNet"),
         (
             lambda: detection.FasterRCNN(resnet_fpn_backbone(backbone_name="resnext50_32x4d", weights=None), 2),

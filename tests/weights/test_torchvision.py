@@ -6,34 +6,23 @@ import numpy as np
 import pytest
 import torch
 from torchvision.models import detection
-from torchvision.models._meta import _COCO_CATEGORIES
-from torchvision.models.detection._utils import overwrite_eps
+from torchvision.models._meta import _COCO_CATEGORIES, _COCO_PERSON_KEYPOINT_NAMES
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 import detkit
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.transforms import resize
 from detkit.structures.instances import Instances, Sample
 from detkit.weights.build import open_weights
 from detkit.weights.sources import PUBLISHED, TORCHVISION_HOME
 from scripts.peer import never_resize
 from tests.helpers import match_as_sets, needs_shared
-from tests.weights.seeded import as_it_is, drawn_image, photographs, seed_weights
+from tests.weights.seeded import as_it_is, drawn_image, photographs, published, seed_weights
 
 NAMES = [name.removeprefix("torchvision/") for name in PUBLISHED]
-
-
-def published(name):
-    """The model as torchvision builds it for its COCO weights, but with seeded ones."""
-    if name.endswith("v2"):
-        return seed_weights(getattr(detection, name)())
-    kind = detection.MaskRCNN if "mask" in name else detection.FasterRCNN
-    model = kind(resnet_fpn_backbone(backbone_name="resnet50", weights=None), 91)
-    overwrite_eps(model, 0.0)
-    return seed_weights(model)
 
 
 def own_model():
@@ -55,6 +44,10 @@ def assert_same_detections(model, path, image):
     assert len(ours.boxes) >= 50 and (ours.masks is not None) == ("masks" in theirs)
     ids = np.array([category.id for category in predictor.model.classes])[ours.labels]
     partner = match_as_sets((ours.boxes, ours.scores, ids), (theirs["boxes"], theirs["scores"], theirs["labels"]))
+    if "keypoints" in theirs:
+        assert predictor.classes == ["person"] and predictor.keypoints == _COCO_PERSON_KEYPOINT_NAMES
+        apart = np.abs(ours.keypoints - theirs["keypoints"][partner].numpy())[..., :2].max(2)
+        assert (apart < 0.02).mean() > 0.995  # rounding can tip the balance between two pixels
     if ours.masks:
         masks, probabilities = (
             np.stack([m.to_array(ours.size) for m in ours.masks]),
@@ -69,7 +62,9 @@ def imported(model, folder, **options):
     return detkit.import_weights(folder / "model.pth", folder / "model.safetensors", **options)
 
 
-@pytest.mark.parametrize("name", [n if "mask" in n else pytest.param(n, marks=pytest.mark.slow) for n in NAMES])
+@pytest.mark.parametrize(
+    "name", [n if n == "maskrcnn_resnet50_fpn" else pytest.param(n, marks=pytest.mark.slow) for n in NAMES]
+)
 def test_each_published_model(name, tmp_path):
     model = published(name)
     assert_same_detections(model, imported(model, tmp_path), drawn_image())

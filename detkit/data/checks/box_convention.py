@@ -43,6 +43,7 @@ def in_pixels(annotations: Annotations) -> Annotations:
     objects = replace(
         objects,
         boxes=objects.boxes * np.tile(np.where(is_rle & (objects.boxes[:, 2:] >= 1), 1, factors), 2),
+        keypoints=(objects.keypoints * np.c_[factors, np.ones(len(factors))][:, None]).astype(np.float32),
         area=objects.area * for_masks.prod(1),
         extent=(objects.extent * np.tile(for_masks, 2)).astype(np.float32),
         outline=(objects.outline * for_masks.max(1, initial=0)).astype(np.float32),

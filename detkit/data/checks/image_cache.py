@@ -36,10 +36,11 @@ class _Record(msgspec.Struct, array_like=True):
 
 
 class ImageCache:
-    def __init__(self, labels: Path) -> None:
+    def __init__(self, labels: Path, bands: int = 3) -> None:
         """One file for each split's labels."""
-        name = hashlib.sha256(repr((VERSION, PIL.__version__, str(labels.absolute()))).encode()).hexdigest()[:24]
+        name = hashlib.sha256(repr((VERSION, PIL.__version__, bands, str(labels.absolute()))).encode()).hexdigest()[:24]
         self._path = cache_folder() / "images" / name
+        self._bands = bands
         self._old: dict[bytes, _Record] = {}
         self._new: dict[bytes, _Record] = {}
         with suppress(OSError, msgspec.MsgspecError):
@@ -52,7 +53,9 @@ class ImageCache:
         if not (record and stamp and record.stamp == stamp):
             content = read_content(path)
             digest = hashlib.sha256(content).hexdigest()[:32]
-            record = _Record(stamp, digest, record.facts if record and record.digest == digest else _facts(content))
+            record = _Record(
+                stamp, digest, record.facts if record and record.digest == digest else _facts(content, self._bands)
+            )
         self._new[key] = record
         return record.digest, record.facts
 
@@ -69,7 +72,7 @@ def _stamp(path: Path) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}" if is_settled else ""
 
 
-def _facts(content: bytes) -> Facts:
-    pixels, orientation, mode = decode(content)
+def _facts(content: bytes, bands: int) -> Facts:
+    pixels, orientation, mode = decode(content, bands=bands)
     brightest = None if pixels.dtype == np.uint8 else float(np.nan_to_num(pixels).max())
     return Facts(pixels.shape[:2], orientation, mode, brightest, pixels.dtype.kind == "f")

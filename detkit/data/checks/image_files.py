@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from detkit.config.model import InputConfig
+from detkit.config.input import InputConfig
 from detkit.data.annotations import ImageEntry
 from detkit.data.checks.image_cache import Facts, ImageCache
 from detkit.data.findings import Findings
@@ -57,7 +57,7 @@ def read_sizes(images: list[ImageEntry], config: InputConfig) -> None:
 
 def check_images(images: list[ImageEntry], labels: Labels, config: InputConfig, findings: Findings) -> Counter[str]:
     """Fills in the digest of each image that is fit to use, and its size where none is listed. Counts their modes."""
-    known, modes = ImageCache(labels.path), Counter[str]()
+    known, modes = ImageCache(labels.path, config.bands), Counter[str]()
 
     def examine(image: ImageEntry) -> tuple[str, Facts] | str:
         try:

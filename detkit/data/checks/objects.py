@@ -67,6 +67,7 @@ def repair_objects(annotations: Annotations, findings: Findings) -> Annotations:
     findings.add_objects("duplicate_object", annotations, repeated, describe)
     findings.add_objects("box_overhang", annotations, kept & (overhang > ROUNDING), describe)
     findings.add_objects("mask_box_mismatch", annotations, kept & _mask_misses_box(objects))
+    findings.add_objects("keypoints_box_mismatch", annotations, kept & _keypoints_miss_box(objects))
     boxes = np.where(overhang[:, None] > 0, np.hstack([clipped[:, :2], sides]), objects.boxes)
     return replace(annotations, objects=replace(objects, boxes=boxes)[kept])
 
@@ -100,3 +101,11 @@ def _mask_misses_box(objects: Objects) -> np.ndarray:
         (np.minimum(extent[:, 2:], corners[:, 2:] + 1) - np.maximum(extent[:, :2], corners[:, :2] - 1)).clip(0).prod(1)
     )
     return (shared < 0.5 * (extent[:, 2:] - extent[:, :2]).prod(1)) | (shared < 0.01 * objects.boxes[:, 2:].prod(1))
+
+
+def _keypoints_miss_box(objects: Objects) -> np.ndarray:
+    """A hidden keypoint may lie outside the box of what is visible, but most of them do not lie far outside."""
+    points, is_labelled = objects.keypoints[..., :2], objects.keypoints[..., 2] > 0
+    corners, reach = objects.corners[:, None], 0.5 * objects.boxes[:, None, 2:].max(2, keepdims=True)
+    is_far = ((points < corners[..., :2] - reach) | (points > corners[..., 2:] + reach)).any(2)
+    return 2 * (is_far & is_labelled).sum(1) > is_labelled.sum(1)

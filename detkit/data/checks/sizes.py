@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from detkit.config.model import AnchorConfig, ModelConfig
+from detkit.config.model import ModelConfig
+from detkit.config.rpn import AnchorConfig
 from detkit.data.annotations import Annotations
 from detkit.data.findings import Findings
 

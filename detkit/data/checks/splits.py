@@ -1,6 +1,5 @@
 """Checks on a split as a whole, and between splits."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from detkit.config.augment import AugmentConfig
 from detkit.data.annotations import Annotations
 from detkit.data.findings import Findings
+from detkit.data.mirrors import mirrored_names, unpaired_keypoints
 from detkit.errors import abridge
 
 
@@ -44,17 +44,14 @@ def check_training_classes(train: Annotations, augment: AugmentConfig, findings:
     for name in sorted(set(train.categories.values()) - set(names)) if names else []:
         findings.add("unused_class", f"{train.path}: {name!r}")
     swapped = {name for pair in augment.swap_classes for name in pair}
-    for left, right in mirrored_classes(names) if augment.mirrors else ():
+    for left, right in mirrored_names(names) if augment.mirrors else ():
         if left not in swapped:
             findings.add("left_right_classes", f"{train.path}: {left!r} and {right!r}")
 
 
-def mirrored_classes(names: Sequence[str]) -> list[tuple[str, str]]:
-    """The pairs of names that differ by left and right."""
-    by_words = {_words(name): name for name in names}
-    mirror = {words: tuple({"left": "right", "l": "r"}.get(word, word) for word in words) for words in by_words}
-    pairs = ((words, other) for words, other in mirror.items() if other != words and words != ("l",))
-    return [(by_words[words], by_words[other]) for words, other in pairs if other in by_words]
+def check_keypoints(train: Annotations, augment: AugmentConfig, findings: Findings) -> None:
+    if augment.mirrors and (names := unpaired_keypoints(train.skeleton.names, augment.swap_keypoints)):
+        findings.add("unpaired_keypoints", f"{train.path}: {abridge(names)}")
 
 
 def check_validation_classes(train: Annotations, val: Annotations, findings: Findings) -> None:
@@ -71,7 +68,3 @@ def check_leakage(train: Annotations, held_out: Annotations, findings: Findings)
     for image in held_out.images:
         if twin := seen.get(image.digest):
             findings.add("image_in_two_splits", f"{image.place()} is {twin.file_name} of {train.path.name}")
-
-
-def _words(name: str) -> tuple[str, ...]:
-    return tuple(word.lower() for word in re.findall(r"left|right|[A-Z]+(?![a-z])|[^\W_][a-z]*|\d+", name))

@@ -12,13 +12,16 @@ Rule = tuple[np.ndarray, str, str]  # which objects break it [N], what is wrong 
 
 
 def check_sample(sample: Sample, classes: int) -> None:
-    instances = sample.instances
+    instances, image = sample.instances, sample.image
+    if image.dtype != np.uint8 or image.ndim != 3:
+        raise DataError(f"an image is {image.dtype} {list(image.shape)}", sample.name, "keep it uint8 [H, W, channels]")
     boxes, labels = instances.boxes, instances.labels
     bad_masks = np.array([mask is not None and not _fits(mask, sample.size) for mask in instances.masks], bool)
     rules = [
         *box_rules(boxes, sample.size),
         ((labels < 0) | (labels >= classes), f"has a label outside 0..{classes - 1}", "number the classes from 0"),
         (bad_masks, "has a mask that is no boolean bitmap inside the image", "transform masks with their image"),
+        (~np.isfinite(instances.keypoints).all((1, 2)), "has a keypoint that is not finite", "give 0, 0, 0 for it"),
     ]
     refuse_first(
         rules, lambda i: f"{sample.name}, annotation {instances.ids[i]}: box {boxes[i].tolist()}, label {labels[i]}"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,6 +16,8 @@ import numpy as np
 from detkit.config.schema import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry, Objects, Xywh, place_of
 from detkit.data.findings import Findings
+from detkit.data.formats import values
+from detkit.data.formats.keypoint_table import KeypointTable
 from detkit.data.limits import is_too_large
 from detkit.data.mask_table import GrowingTable, WrittenMask, pack_masks
 from detkit.structures.category import Id
@@ -34,11 +37,13 @@ class Entry(msgspec.Struct, gc=False):
     segmentation: WrittenMask = ()
     area: float = -1  # negative: measure it
     iscrowd: int = 0
+    keypoints: Any = ()  # as written
 
 
 class Builder:
-    def __init__(self, path: Path, config: DataConfig, findings: Findings) -> None:
+    def __init__(self, path: Path, config: DataConfig, findings: Findings, needs_keypoints: bool = False) -> None:
         self.path, self.config, self.findings = path, config, findings
+        self.keypoints, self._needs_keypoints = KeypointTable(), needs_keypoints
         self.class_keys: set[str] = set()  # the names and ids that the config's rules may refer to
         self.in_fractions = False  # a reader sets it if coordinates run from 0 to 1
         self.images: list[ImageEntry] = []
@@ -110,7 +115,7 @@ class Builder:
             category = self._category_positions.get(entry.category_id, -1)
             if category == -1:
                 category = self._unlisted(entry, self.images[image])
-            if category is not None:
+            if category is not None and (not entry.keypoints or self._takes_keypoints(entry)):
                 self._waiting.append((entry, image, category))
                 if len(self._waiting) == LOT:
                     self._pack()
@@ -123,12 +128,24 @@ class Builder:
         self._pack()
         objects, masks = Objects.join(self._lots), self._masks.finish()
         self._lots.clear()
-        objects = replace(objects, mask=np.arange(len(objects), dtype=np.int32))
-        whole = Annotations(self.path, self._categories, self.images, objects, masks)
+        skeleton, keypoints = self.keypoints.finish(len(objects))
+        objects = replace(objects, mask=np.arange(len(objects), dtype=np.int32), keypoints=keypoints)
+        whole = Annotations(self.path, self._categories, self.images, objects, masks, skeleton)
         shapeless = np.isnan(objects.boxes[:, 0])
         self.findings.add_each("bad_box", shapeless, lambda row: f"{whole.place(row)}: it has neither box nor mask")
         usable = [self._image_positions[image.id] is not None for image in self.images]
         return whole.with_objects(~shapeless).with_images(usable)
+
+    def _takes_keypoints(self, entry: Entry) -> bool:
+        """Whether the object is kept. Bad keypoints do no harm to a model that has no use for them."""
+        try:
+            row = LOT * len(self._lots) + len(self._waiting)
+            self.keypoints.add(row, entry.category_id, values.parse_keypoints(entry.keypoints))
+        except ValueError as error:
+            code = "bad_keypoints" if self._needs_keypoints else "unusable_keypoints"
+            self.findings.add(code, f"{self.place(entry.id, entry.image_id)}: {error}")
+            return not self._needs_keypoints
+        return True
 
     def _apply_rules(self, id: Id, name: str | None, by_id: bool = True) -> None:
         """Keep, drop or rename a category as the config says, by its name or else its id."""
@@ -186,6 +203,7 @@ class Builder:
             mask=np.zeros(len(entries), np.int32),
             extent=measures.extent.astype(np.float32),
             outline=measures.outline.astype(np.float32),
+            keypoints=np.zeros((len(entries), 0, 3), np.float32),
         )
         self._lots.append(objects)
         self._masks.append(masks)

@@ -10,6 +10,7 @@ import msgspec
 from detkit.data.annotations import ImageEntry, Xywh
 from detkit.data.formats import values
 from detkit.data.formats.builder import NO_BOX, Builder, Entry
+from detkit.structures.keypoints import Skeleton
 
 Row = dict[str, Any]
 
@@ -43,6 +44,8 @@ def read(files: Sequence[Path], builder: Builder) -> None:
     for position, row in enumerate(document.get("categories") or []):
         with builder.noting("bad_entry", f"{path}: categories[{position}]"):
             builder.add_category(values.parse_id(row.get("id"), "id"), values.parse_name(row.get("name")))
+            if skeleton := _skeleton(row):
+                builder.keypoints.declare(values.parse_id(row["id"], "id"), skeleton)
     for position, row in enumerate(images := document["images"] or []):
         try:
             builder.add_image(_parse_image(values.parse_object(row), path))
@@ -112,7 +115,20 @@ def _parse_object(row: Any, position: str, builder: Builder) -> Entry | None:
         return None
     if ignore and not crowd:
         builder.findings.add("ignore_flag", where)
-    return Entry(id, image, category, box, mask, _area(row), crowd or ignore)
+    return Entry(id, image, category, box, mask, _area(row), crowd or ignore, row.get("keypoints") or ())
+
+
+def _skeleton(category: Row) -> Skeleton | None:
+    """Its edges only serve for drawing, so those that make no sense are passed over."""
+    listed, edges = category.get("keypoints"), category.get("skeleton")
+    if not listed or not isinstance(listed, list):
+        return None
+    names = [str(name) for name in listed]
+    names = [name if name and names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]
+    pairs = [edge for edge in edges if isinstance(edge, list) and len(edge) == 2] if isinstance(edges, list) else []
+    by_number = dict(enumerate(names, 0 if any(0 in pair for pair in pairs) else 1))  # COCO counts from 1
+    known = [pair for pair in pairs if all(isinstance(end, int) and end in by_number for end in pair)]
+    return Skeleton(tuple(names), tuple((by_number[one], by_number[other]) for one, other in known))
 
 
 def _parse_image(row: Row, path: Path) -> ImageEntry:

@@ -17,10 +17,10 @@ READERS = {
 }
 
 
-def read_labels(labels: Labels, config: DataConfig, findings: Findings) -> Builder:
+def read_labels(labels: Labels, config: DataConfig, findings: Findings, needs_keypoints: bool) -> Builder:
     if labels.format != "coco":  # the other formats leave no doubt about their boxes
         config = config.model_copy(update={"box_format": None, "coordinates": None})
-    builder = Builder(labels.path, config, findings)
+    builder = Builder(labels.path, config, findings, needs_keypoints)
     builder.in_fractions = config.coordinates == "fractions"
     with builder.noting("unreadable_file", labels.path):
         READERS[labels.format](labels.files, builder)

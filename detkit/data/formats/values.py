@@ -149,6 +149,14 @@ def parse_points(value: object) -> np.ndarray:
     return numbers.reshape(-1, 2)
 
 
+def parse_keypoints(value: object) -> list[float]:
+    """Flat, as COCO has them, or as a list of triples."""
+    numbers = _parse_numbers(value, "keypoints")
+    if numbers.shape[1:] not in ((), (3,)):
+        raise _bad("keypoints", value)
+    return numbers.ravel().tolist()
+
+
 def _parse_numbers(value: object, name: str) -> np.ndarray:
     try:
         numbers = np.array(value, dtype=np.float64)

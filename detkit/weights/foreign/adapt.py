@@ -12,6 +12,8 @@ from detkit.config.load import validate
 from detkit.errors import ConfigError, WeightsError, abridge
 from detkit.models.detector import Detector
 from detkit.ops.forms import Ops
+from detkit.structures.category import Category
+from detkit.structures.keypoints import COCO_SKELETON
 from detkit.weights.class_names import default_classes
 from detkit.weights.file import Checkpoint
 from detkit.weights.fit import misfits
@@ -27,7 +29,7 @@ SUPPORTED = "give a Faster or Mask R-CNN with a plain ResNet and an FPN, from de
 # A tensor's name, and what it betrays.
 OTHER_MODELS = {
     r"^(roi_head|bbox_head)\.": "an mmdetection model",
-    r"keypoint": "a Keypoint R-CNN",
+    r"keypoint_head\.score_lowres": "detectron2's Keypoint R-CNN",
     r"^roi_heads\.box_predictor\.\d": "a Cascade R-CNN",
     r"^sem_seg_head\.": "a panoptic model",
     r"^backbone\.res4\.": "a C4 or DC5 model, which has no FPN",
@@ -60,10 +62,12 @@ def _checkpoint(adapter: ModuleType, state: Tensors, path: Path, source: str) ->
     tensors = adapter.convert(state)
     layer = Layer({"model": infer_model(tensors) | {"weights": source}})
     for key, value in adapter.conventions(state, path).items():
-        if layer.get(f"model.{key.partition('.')[0]}") or not key.startswith("mask_head."):
+        if layer.get(f"model.{key.partition('.')[0]}") or not key.startswith(("mask_head.", "keypoint_head.")):
             layer.set(f"model.{key}", value, source)
     config = validate(layer)
     classes = default_classes(len(tensors["box_head.classifier.bias"]) - 1, adapter.FIRST_LABEL)
+    if len(classes) == 1 and (head := config.model.keypoint_head) and head.names == COCO_SKELETON.names:
+        classes = (Category(1, "person"),)
     with torch.device("meta"):
         model = Detector(config.model, classes, Ops())
     # How many anchors there are is no fault of the file: the user's settings can still name them.
@@ -81,7 +85,7 @@ def _not_understood(state: Tensors, reason: str, source: str) -> WeightsError:
 
 def _tell_assumptions(checkpoint: Checkpoint, framework: str) -> None:
     model = checkpoint.config.model
-    kind, anchors = "Mask" if model.mask_head else "Faster", model.rpn.anchors
+    kind, anchors = "Keypoint" if model.keypoint_head else "Mask" if model.mask_head else "Faster", model.rpn.anchors
     sizes = ", ".join("/".join(f"{size:g}" for size in level) for level in anchors.sizes)
     ratios = ", ".join(f"{ratio:g}" for ratio in anchors.ratios)
     log.info(

@@ -1,7 +1,9 @@
 """The settings that a detector's tensors give away by their names and shapes."""
 
+from detkit.config.features import RESNET_BLOCKS
 from detkit.config.layer import Tree
-from detkit.config.model import RESNET_BLOCKS, Norm
+from detkit.config.section import Norm
+from detkit.structures.keypoints import COCO_SKELETON, Skeleton
 from detkit.weights.foreign.tensors import Tensors, box_pool_size, layer_count
 
 
@@ -17,6 +19,7 @@ def infer_model(tensors: Tensors) -> Tree:
         "rpn": {"convs": layer_count(tensors, "rpn.head.convs"), "norm": _norm(tensors, "rpn.head.convs.0")},
         "box_head": _box_head(tensors),
         "mask_head": _mask_head(tensors) if "mask_head.predictor.weight" in tensors else None,
+        "keypoint_head": _keypoint_head(tensors) if "keypoint_head.predictor.weight" in tensors else None,
     }
 
 
@@ -48,6 +51,13 @@ def _mask_head(tensors: Tensors) -> Tree:
         "upsample_channels": None if upsample_channels == channels else upsample_channels,
         "norm": _norm(tensors, "mask_head.convs.0"),
     }
+
+
+def _keypoint_head(tensors: Tensors) -> Tree:
+    channels, count = tensors["keypoint_head.predictor.weight"].shape[:2]
+    skeleton = COCO_SKELETON if count == len(COCO_SKELETON.names) else Skeleton.numbered(count)
+    head = {"convs": layer_count(tensors, "keypoint_head.convs"), "channels": channels}
+    return head | {"names": skeleton.names, "skeleton": skeleton.edges}
 
 
 def _norm(tensors: Tensors, conv: str) -> Norm:

@@ -1,4 +1,4 @@
-"""torchvision's ResNet, and its Faster and Mask R-CNN, in today's key names and in those before 0.13."""
+"""torchvision's ResNet, and its Faster, Mask and Keypoint R-CNN, in today's key names and in those before 0.13."""
 
 import re
 from pathlib import Path
@@ -35,6 +35,7 @@ RULES: Rules = [
     (r"^roi_heads\.mask_head\.", "mask_head.convs."),
     (r"^roi_heads\.mask_predictor\.conv5_mask\.", "mask_head.upsample."),
     (r"^roi_heads\.mask_predictor\.mask_fcn_logits\.", "mask_head.predictor."),
+    (r"^roi_heads\.keypoint_predictor\.kps_score_lowres\.", "keypoint_head.predictor."),
     # A convolution and its norm are the first two of a Sequential.
     (r"^(?!backbone)(.*\.\d+)\.0\.", r"\1."),
     (r"^(?!backbone)(.*\.\d+)\.1\.", r"\1.norm."),
@@ -45,6 +46,7 @@ CONVENTIONS = {
     "roi_align.aligned": False,
     "mask_head.targets": "torchvision",
     "mask_head.paste": "torchvision",
+    "keypoint_head.decode": "torchvision",
 }
 
 
@@ -69,8 +71,10 @@ def convert(state: Tensors) -> Tensors:
     """A detector's state dict in detkit's names and layout."""
     # In a conv + FC head, the linear layers are numbered by their place after the convolutions.
     places = sorted({int(m[1]) for name in state if (m := re.fullmatch(r"roi_heads\.box_head\.(\d+)\.weight", name))})
-    fcs = [(rf"^roi_heads\.box_head\.{place}\.", f"box_head.fcs.{i}.") for i, place in enumerate(places)]
-    tensors = to_detkit_layout({rename(name, [*fcs, *RULES]): tensor for name, tensor in state.items()})
+    numbered = [(rf"^roi_heads\.box_head\.{place}\.", f"box_head.fcs.{i}.") for i, place in enumerate(places)]
+    # In the keypoint head, every other layer is a ReLU.
+    numbered += [(rf"^roi_heads\.keypoint_head\.{2 * i}\.", f"keypoint_head.convs.{i}.") for i in range(32)]
+    tensors = to_detkit_layout({rename(name, [*numbered, *RULES]): tensor for name, tensor in state.items()})
     # The background comes first in torchvision, and has boxes and masks that are never used.
     classes = len(tensors["box_head.classifier.bias"]) - 1
     for part in ("weight", "bias"):

@@ -1,0 +1,22 @@
+# A small Keypoint R-CNN that fine-tunes from ImageNet weights, even on a CPU.
+model:
+  input: {short_side: 384, max_side: 512}
+  backbone:
+    type: resnet
+    depth: 18
+    weights: timm/resnet18.a1_in1k
+    norm: frozen_bn
+    frozen_stages: 2
+  neck: {type: fpn, channels: 128}
+  box_head: {type: standard, fcs: 2, fc_channels: 512, samples: 128}
+  keypoint_head: {type: standard, convs: 4, channels: 128, norm: gn}
+
+augment:
+  flip: 0.5
+
+train:
+  epochs: 10
+  batch_size: 2
+  optimizer: {type: adamw, lr: 3e-4, lr_batch_size: 2, weight_decay: 0.05}
+  schedule: {type: cosine, warmup: 0.1}
+  clip_norm: 5
