@@ -8,7 +8,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=64
 #SBATCH --time=24:00:00
-# Two minutes before the time is up, SIGTERM makes the run save and exit.
+# Two minutes before the time is up, SIGTERM makes the run save and exit. torchrun gives it 30 seconds.
 #SBATCH --signal=TERM@120
 #SBATCH --requeue
 #SBATCH --open-mode=append

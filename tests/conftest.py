@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -9,6 +10,12 @@ from detkit.ops import forms
 from detkit.ops.cuda import kernel
 from tests.helpers import add_keypoints
 from tests.kernels.host import Host
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # pytest-xdist's workers share the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

@@ -7,10 +7,11 @@ import yaml
 from pydantic import ValidationError
 
 from detkit.config.explain import explain
-from detkit.config.layer import Layer, read_file, read_overrides
+from detkit.config.layer import Layer, merge, read_file, read_overrides
 from detkit.config.parts import is_import_path
 from detkit.config.schema import Config
 from detkit.errors import ConfigError, suggest
+from detkit.structures.keypoints import Skeleton
 
 Data = str | Path | Sequence[str | Path] | None
 # A layer that sets the key on the left means it: what it would inherit for the key on the right is dropped.
@@ -67,6 +68,12 @@ def validate(layer: Layer) -> Config:
         return Config.model_validate(layer.tree)
     except ValidationError as failure:
         raise explain(failure, layer) from None
+
+
+def with_skeleton(config: Config, skeleton: Skeleton) -> Config:
+    head = {"names": skeleton.names, "skeleton": skeleton.edges}
+    changes = {"model": {"keypoint_head": head}, "allow_imports": config.allow_imports}
+    return validate(Layer(merge(config.model_dump(), changes)))
 
 
 def dump_config(config: Config) -> str:

@@ -135,6 +135,10 @@ WARNINGS = {
         "an image with 16-bit or float pixels does not fit the range that is scaled to 0..255",
         "set model.input.white_level to the value that means white",
     ),
+    "unread_bands": (
+        "a TIFF has more bands than are read",
+        "to use them all, set model.input.channels to their number",
+    ),
     "no_anchor_fits": (
         "many objects of a class are too small, large or thin for every anchor",
         "raise model.input.short_side and max_side for small ones, or set model.rpn.anchors.sizes and ratios",

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from detkit.config.input import InputConfig
-from detkit.data.bands import is_tiff, tiff_bands
+from detkit.data.bands import count_tiff_bands, is_tiff, tiff_bands
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
 from detkit.errors import DataError
 from detkit.files import read_text
@@ -112,7 +112,7 @@ def _open(content: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=[format for format in FORMATS if format in Image.OPEN])
     except UnidentifiedImageError:
-        if is_tiff(content) and (bands := tiff_bands(content).shape[2]) not in (1, 3):
+        if is_tiff(content) and (bands := count_tiff_bands(content)) not in (1, 3):
             raise ValueError(f"it has {bands} bands, which need model.input.channels={bands}") from None
         raise
     if is_too_large((image.height, image.width)):

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from detkit.config.layer import Layer, merge
-from detkit.config.load import validate
+from detkit.config.load import with_skeleton
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.dataset import Dataset, Source
@@ -40,11 +39,7 @@ class Splits:
 
     def completed(self, config: Config) -> Config:
         """With the keypoints' names, which the weights must keep."""
-        if config.model.keypoint_head is None:
-            return config
-        head = {"names": self.train.skeleton.names, "skeleton": self.train.skeleton.edges}
-        tree = merge(config.model_dump(), {"model": {"keypoint_head": head}, "allow_imports": config.allow_imports})
-        return validate(Layer(tree))
+        return with_skeleton(config, self.train.skeleton) if config.model.keypoint_head else config
 
     def order(self, config: Config) -> Order:
         threshold, sizes = config.data.repeat_threshold, np.array([image.size for image in self.train.images])

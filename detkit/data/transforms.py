@@ -90,7 +90,7 @@ def _scaled_pixels(image: np.ndarray, size: Size, window: Window, config: InputC
         source = x0 * width / size[1], y0 * height / size[0], x1 * width / size[1], y1 * height / size[0]
         parts = [image] if image.shape[2] == 3 else np.moveaxis(image, 2, 0)  # Pillow takes a fourth band for alpha
         resized = [Image.fromarray(part).resize(window.size[::-1], Image.Resampling.BILINEAR, source) for part in parts]
-        return np.dstack(resized) if resized[1:] else np.asarray(resized[0])
+        return np.dstack([np.asarray(band) for band in resized]) if resized[1:] else np.asarray(resized[0])
     if size != image.shape[:2]:
         image = cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)  # no antialiasing
     return image[window.y0 : window.y1, window.x0 : window.x1]

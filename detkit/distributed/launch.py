@@ -54,7 +54,7 @@ def join_world() -> Iterator[World]:
             logger = logging.getLogger("detkit")
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
-        with Watchdog(world, store):
+        with Watchdog(world, store.clone()):  # a connection of its own, since the first may be stuck waiting
             yield world
             world.gather(None)  # the leader may hold the store, so it leaves last
 

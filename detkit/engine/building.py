@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from detkit.config.load import gather
+from detkit.config.load import gather, with_skeleton
 from detkit.errors import ConfigError
 from detkit.models.detector import Detector
 from detkit.structures.category import Category
@@ -16,4 +16,6 @@ def build_model(config: str | Path, classes: Sequence[str], overrides: Sequence[
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ConfigError(f"classes is {classes!r}", "build_model", "give a list of distinct names, no background")
     settings, weights = with_weights(gather(config, overrides))
+    if weights and settings.model.keypoint_head and not settings.model.keypoint_names:  # there is no data to name them
+        settings = with_skeleton(settings, weights.config.model.skeleton)
     return initial_model(settings, [Category(id, name) for id, name in enumerate(names, 1)], weights)

@@ -63,19 +63,19 @@ class Journal:
                 self._add_picture(f"predictions/{number}", picture, step)
 
     def save(self, stepper: Stepper, progress: Progress) -> None:
-        """The resume state, and last.safetensors. An old state goes only once the new one is whole."""
+        """last.safetensors, and then the resume state. An old state goes only once the new one is whole."""
         with self._rows.open("ab") as file:
             os.fsync(file.fileno())  # the state says that these rows are there
         self._tensorboard.flush()
-        state = State(self._checkpoint(stepper.model), stepper.state(), progress, self._data.splits.fingerprints)
-        write_state(state, self.folder.state(progress.step))
-        for path in self.folder.states()[KEPT_STATES:]:
-            path.unlink()
         if progress.step:
             write_checkpoint(
                 replace(self._checkpoint(stepper.result), threshold=progress.threshold),
                 self.folder.path / "last.safetensors",
             )
+        state = State(self._checkpoint(stepper.model), stepper.state(), progress, self._data.splits.fingerprints)
+        write_state(state, self.folder.state(progress.step))
+        for path in self.folder.states()[KEPT_STATES:]:
+            path.unlink()
 
     def keep_if_best(self, model: Detector, evaluation: Evaluation, epoch: float) -> None:
         metrics = evaluation.metrics

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from detkit.config.layer import Layer
@@ -15,7 +14,7 @@ from detkit.data.fingerprint import Fingerprint
 from detkit.engine.progress import Progress
 from detkit.errors import RunError, WeightsError
 from detkit.structures.category import Category
-from detkit.weights.file import STATE_KEY, Checkpoint, finite_copies, read_safetensors, write_safetensors
+from detkit.weights.file import STATE_KEY, Checkpoint, as_bytes, finite_copies, read_safetensors, write_safetensors
 
 FORMAT_VERSION = 1
 
@@ -64,5 +63,5 @@ def _checksum(tensors: Mapping[str, Tensor], header: str) -> str:
     checksum = zlib.crc32(header.encode())
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(as_bytes(tensor), checksum)
     return f"{checksum:08x}"

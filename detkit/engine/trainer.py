@@ -44,6 +44,8 @@ class Trainer:
     def run(self, steps: Iterable[Sequence[Batch]]) -> None:
         """`steps` gives this process's micro-batches, for each step that is left."""
         progress, schedule = self.progress, self.schedule
+        if progress.is_finished:
+            return
         with self.signals, self._bar() as bar:
             if progress.step == 0:
                 self._save()  # a disk that is too small shows now

@@ -123,7 +123,7 @@ def _summary(precision: np.ndarray, recall: np.ndarray, cap: int) -> dict[str, A
 
 def _keypoint_summary(precision: np.ndarray, recall: np.ndarray) -> dict[str, Any]:
     """The same by OKS, for which COCO has one cap and no small objects."""
-    cells = {}
+    cells: dict[str, np.ndarray] = {}
     for name, values in (("AP", precision[..., -1]), ("AR", recall[..., -1])):
         cells |= {name: values[..., 0], f"{name}50": values[0, ..., 0], f"{name}75": values[5, ..., 0]}
         cells |= {f"{name}m": values[..., 1], f"{name}l": values[..., 2]}

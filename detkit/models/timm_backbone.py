@@ -14,9 +14,9 @@ from detkit.models.trial import behind, trial_of
 
 STRIDES = PYRAMID_STRIDES[:4]
 # What transformers need to take any size. Each family knows one of these, and convolutional networks none.
-ANY_SIZE: tuple[dict[str, bool], ...] = (
+ANY_SIZE: tuple[dict[str, Any], ...] = (
     {"dynamic_img_size": True, "dynamic_img_pad": True},
-    {"strict_img_size": False, "always_partition": True},
+    {"strict_img_size": False},
     {},
 )
 
@@ -63,7 +63,7 @@ class TimmBackbone(nn.Module):
         import timm
         from timm.layers import freeze_batch_norm_2d
 
-        name, failure = self.config.name or "", None
+        name, failure = self.config.name or "", ""
         pretrained_facts(name)
         options |= {"drop_path_rate": self.config.drop_path} if self.config.drop_path else {}
         for any_size in ANY_SIZE:
@@ -71,11 +71,11 @@ class TimmBackbone(nn.Module):
                 body = timm.create_model(name, features_only=True, in_chans=inputs, **any_size, **options)
                 return freeze_batch_norm_2d(body) if self.config.norm == "frozen_bn" else body
             except TypeError as error:
-                failure = error
+                failure = str(error)
             except (RuntimeError, AssertionError, AttributeError) as error:
                 if options.get("pretrained"):
                     raise
-                failure = error
+                failure = str(error)
         raise ConfigError(f"timm's {name} gives no feature maps: {failure}", "model.backbone.name", "choose another")
 
 

@@ -1,5 +1,6 @@
 """The settings chosen so far, under those of the user."""
 
+import json
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -44,4 +45,4 @@ def _text(value: object) -> str:
     """As it would be written in an override."""
     if isinstance(value, list):
         return f"[{','.join(map(_text, value))}]"
-    return "null" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    return value if isinstance(value, str) else f"{value:g}" if isinstance(value, float) else json.dumps(value)

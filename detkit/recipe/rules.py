@@ -26,7 +26,7 @@ class Budget(NamedTuple):
 
 
 # On a CPU, this makes about a quarter of an hour on two cores.
-CPU = Budget(short_sides=(320, 640), small_object=24, crop=384, tile=512, images_seen=2000, epochs=(3, 60))
+CPU = Budget(short_sides=(320, 640), small_object=24, crop=384, tile=512, images_seen=1600, epochs=(3, 60))
 GPU = Budget(short_sides=(640, 1024), small_object=32, crop=1024, tile=1024, images_seen=40_000, epochs=(12, 100))
 VANISHING_SIDE = 12  # an object that is scaled to less is hardly ever found
 EVALUATIONS = 4
@@ -81,6 +81,9 @@ def _start(choices: Choices, machine: Machine) -> bool:
         heads |= {"model.keypoint_head.channels": 64, "model.keypoint_head.convs": 4} if has_points else {}
     heads |= {"model.keypoint_head.norm": "gn"} if has_points else {}
     choices.choose(heads, "the heads start from nothing, and GroupNorm makes them learn sooner")
+    if not choices.is_set("model.box_head.positive_iou"):
+        cascade = {"model.box_head.cascade_ious": [0.6, 0.7], "model.box_head.agnostic_boxes": True}
+        choices.choose(cascade, "a cascade gives tighter boxes, for little more work")
     return False
 
 
@@ -124,7 +127,7 @@ def _counts(choices: Choices, data: Survey, is_trained: bool) -> None:
         counts |= {f"model.rpn.test_proposals.{key}": proposals for key in ("per_level", "per_image")}
     choices.choose(counts, f"the fullest image has {data.most_objects} objects")
     if not is_trained:
-        samples = 128 if data.objects_per_image < 8 else 256 if data.objects_per_image < 50 else 512
+        samples = 128 if data.objects_per_image < 25 else 256 if data.objects_per_image < 75 else 512
         choices.choose({"model.box_head.samples": samples}, f"an image has about {data.objects_per_image:.0f} objects")
 
 

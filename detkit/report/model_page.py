@@ -1,5 +1,6 @@
 """report.html for a model or a results file."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,8 @@ def write_model_page(
 
 def _curves(rows: Sequence[Row]) -> Iterator[Chart]:
     def series(name: str, key: str) -> Series:
-        points = [(row["epoch"], row[key]) for row in rows if row.get(key) is not None]
+        points: list[Any] = [(row.get("epoch"), row.get(key)) for row in rows]
+        points = [point for point in points if all(isinstance(x, int | float) and math.isfinite(x) for x in point)]
         return Series(name, [x for x, _ in points], [y for _, y in points])
 
     terms = [key for key in (rows[-1] if rows else ()) if key.startswith("loss_")]

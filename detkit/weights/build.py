@@ -44,7 +44,8 @@ def with_weights(layer: Layer) -> tuple[Config, Checkpoint | None]:
         return validate(layer.over(own_preprocessing(validate(layer).model.backbone))), None
     weights = open_weights(source, layer.get("model.weights_classes"))
     own = weights.config.model.model_dump(
-        mode="json", exclude={"weights_classes": True, "backbone": {"weights"}, "keypoint_head": {"names", "skeleton"}}
+        mode="json",
+        exclude={"weights_classes": True, "backbone": {"weights"}, "keypoint_head": {"names", "skeleton", "sigmas"}},
     )
     return validate(layer.over(Layer.of({"model": own}, f"the weights {source}"))), weights
 

@@ -4,18 +4,19 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from detkit.config.layer import Layer
 from detkit.config.load import validate
 from detkit.config.schema import Config
 from detkit.errors import WeightsError
-from detkit.files import write_bytes
+from detkit.files import atomic_write
 from detkit.structures.category import Category
 
 FORMAT_VERSION = 1
@@ -46,13 +47,35 @@ def finite_copies(tensors: Mapping[str, Tensor], path: Path) -> dict[str, Tensor
     """On the CPU, as they are to be saved at `path`."""
     copies = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     for name, tensor in copies.items():
-        if not tensor.isfinite().all():
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():  # NaN reaches both
             raise WeightsError(f"{name} is not finite, so the weights were not saved", path, "lower the rate")
     return copies
 
 
 def write_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str], path: Path) -> None:
-    write_bytes(path, save(tensors, metadata))
+    """Straight from contiguous CPU tensors. The library's writers copy them all first, or hide the system's errors."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # which keeps each aligned
+    header: dict[str, Any] = {"__metadata__": metadata}
+    for (name, tensor), end in zip(ordered, accumulate(tensor.nbytes for _, tensor in ordered), strict=True):
+        header[name] = {
+            "dtype": _type_name(tensor.dtype),
+            "shape": tensor.shape,
+            "data_offsets": (end - tensor.nbytes, end),
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic_write(path) as temporary, temporary.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(as_bytes(tensor) for _, tensor in ordered)
+
+
+def as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.flatten().view(torch.uint8).numpy().data
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return name.replace("float", "f").replace("uint", "u").replace("int", "i").upper()
 
 
 def is_safetensors(path: Path) -> bool:

@@ -12,7 +12,7 @@ import detkit
 from detkit.config.input import InputConfig
 from detkit.data.images import read_image
 from tests.engine.recipes import TINY
-from tests.helpers import coco, findings, random_batch, tiny_model
+from tests.helpers import coco, findings, random_batch, tiny_model, write_dataset
 
 
 @pytest.mark.parametrize("bands", [2, 4, 6])
@@ -26,6 +26,15 @@ def test_a_tiffs_bands_are_read_as_stored(bands, layout, tmp_path):
     assert np.array_equal(read_image(path, InputConfig(channels=bands, white_level=1020)), pixels)
     with pytest.raises(detkit.DetkitError, match=f"it has {bands} bands, and model.input.channels is 5"):
         read_image(path, InputConfig(channels=5))
+
+
+@pytest.mark.parametrize(("extra", "is_warned_of"), [("unspecified", True), ("unassalpha", False)])
+def test_bands_that_are_left_unread_are_warned_of(extra, is_warned_of, tmp_path):
+    document = coco()
+    document["images"][0]["file_name"] = "1.tif"
+    write_dataset(tmp_path, document)
+    tifffile.imwrite(tmp_path / "images/1.tif", np.ones((48, 64, 4), np.uint8), photometric="rgb", extrasamples=[extra])
+    assert list(findings(tmp_path)) == ["unread_bands"] * is_warned_of
 
 
 def test_a_fourth_band_is_not_taken_for_alpha(tmp_path):

@@ -14,7 +14,7 @@ from detkit.engine.stepper import Stepper
 from detkit.errors import DataError
 
 kind, rank, number = os.environ["FAULT"].split(":")
-calls, step, write = count(1), Stepper.__call__, Path.write_bytes
+calls, step, sync = count(1), Stepper.__call__, os.fsync
 
 
 def faulty_step(stepper, batches, rate):
@@ -28,16 +28,16 @@ def faulty_step(stepper, batches, rate):
         return step(stepper, batches, rate)
 
 
-def killed_in_a_save(path, raw):
-    if path.parent.name == "resume" and next(calls) == int(number):
-        write(path, raw[: len(raw) // 2])
+def killed_in_a_save(file):
+    if "/resume/" in str(Path(f"/proc/self/fd/{file}").resolve()) and next(calls) == int(number):
+        os.ftruncate(file, 5000)
         os.kill(os.getpid(), signal.SIGKILL)
-    return write(path, raw)
+    sync(file)
 
 
 if os.environ.get("RANK", "0") == rank and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
     if kind == "save":
-        Path.write_bytes = killed_in_a_save
+        os.fsync = killed_in_a_save
     else:
         Stepper.__call__ = faulty_step
 elif kind == "error":

@@ -1,8 +1,8 @@
 """Resuming, in one process. test_processes.py kills real ones."""
 
-import errno
 import json
 import os
+import resource
 import shutil
 import signal
 from pathlib import Path
@@ -86,14 +86,15 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(folder, monkeypatch)
         resume(folder)
 
 
-def test_a_full_disk_leaves_the_earlier_states_whole(folder, unbroken):
-    def fill(path, raw, write=Path.write_bytes):
-        write(path, raw[:1000])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(detkit.DetkitError, match=r"(?s)No space.*--resume"):
-        patch.setattr(Path, "write_bytes", fill)
-        resume(folder)
+def test_a_full_disk_leaves_the_earlier_states_whole(folder):
+    """The system lets a file grow to the size of the weights, but not of a state."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2 * (folder / "last.safetensors").stat().st_size, limits[1]))
+    try:
+        with pytest.raises(detkit.DetkitError, match=r"(?s)cannot be saved.*--resume"):
+            resume(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [state_file.read_state(path).progress.step for path in sorted(folder.glob("resume/*"))] == [4, 5]
 
 

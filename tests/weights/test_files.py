@@ -18,6 +18,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 
 import detkit
 from detkit.cli.main import main
+from detkit.weights.file import read_safetensors, write_safetensors
 from detkit.weights.foreign.state import read_state
 
 
@@ -189,7 +190,7 @@ def test_import_stores_the_overrides_and_overwrites_nothing(pth, tmp_path):
     out = detkit.import_weights(pth, tmp_path / "model.safetensors", overrides=["model.input.short_side=600"])
     config = detkit.load(out).model.config
     assert (config.input.short_side, config.input.resize, config.backbone.depth) == (600, "torchvision", 18)
-    for path, message in ((out, "overwrite"), (tmp_path / "model.pth", r"ends in \.safetensors")):
+    for path, message in ((out, "overwrite"), (tmp_path / "model.pth", r"must end in \.safetensors")):
         with pytest.raises(detkit.DetkitError, match=message):
             detkit.import_weights(pth, path)
 
@@ -219,3 +220,23 @@ def test_a_backbone_from_a_file_gives_its_features(pth, tmp_path):
         build(tmp_path / "resnet.pth", "model.backbone.depth=34")
     with pytest.raises(detkit.DetkitError, match=r"give it as model\.weights"):
         build(pth)
+
+
+def test_what_is_written_is_read_by_the_safetensors_library(tmp_path):
+    kinds = (
+        torch.bool,
+        torch.uint8,
+        torch.int64,
+        torch.int32,
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+        torch.float64,
+    )
+    tensors = {
+        f"{kind} {shape}": (3 * torch.rand(shape)).to(kind) for kind in kinds for shape in ((), (3, 5), (2, 0, 3))
+    }
+    write_safetensors(tensors, {"note": "é"}, tmp_path / "all.safetensors")
+    read, metadata = read_safetensors(tmp_path / "all.safetensors")
+    torch.testing.assert_close(read, tensors, atol=0, rtol=0)
+    assert metadata == {"note": "é"}

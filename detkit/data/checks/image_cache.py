@@ -12,11 +12,12 @@ import msgspec
 import numpy as np
 import PIL
 
+from detkit.data.bands import count_tiff_bands, is_tiff
 from detkit.data.images import decode, read_content
 from detkit.files import atomic_write, cache_folder
 from detkit.structures.masks import Size
 
-VERSION = 1  # changes with the decoder or the facts
+VERSION = 2  # changes with the decoder or the facts
 # A file this young could be written again within its file system's tick, and keep its stamp.
 SETTLED_NS = 2_000_000_000
 
@@ -27,6 +28,7 @@ class Facts(msgspec.Struct, array_like=True, frozen=True):
     mode: str
     brightest: float | None  # of 16-bit or float pixels
     is_float: bool
+    bands: int  # of a TIFF that is read as RGB or gray although it has more; otherwise 0
 
 
 class _Record(msgspec.Struct, array_like=True):
@@ -75,4 +77,8 @@ def _stamp(path: Path) -> str:
 def _facts(content: bytes, bands: int) -> Facts:
     pixels, orientation, mode = decode(content, bands=bands)
     brightest = None if pixels.dtype == np.uint8 else float(np.nan_to_num(pixels).max())
-    return Facts(pixels.shape[:2], orientation, mode, brightest, pixels.dtype.kind == "f")
+    stored = 0
+    with suppress(ValueError):  # Pillow has read it, which is what counts
+        stored = count_tiff_bands(content) if bands == 3 and is_tiff(content) else 0
+    used = 4 if mode == "CMYK" else 3 if mode.startswith(("RGB", "YCbCr", "LAB")) else 1
+    return Facts(pixels.shape[:2], orientation, mode, brightest, pixels.dtype.kind == "f", stored * (stored > used))

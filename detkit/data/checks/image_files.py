@@ -98,6 +98,8 @@ def _faults(image: ImageEntry, facts: Facts, config: InputConfig) -> Iterator[Fa
         yield "image_size_differs", details
     elif facts.orientation != 1 and follows_tag:
         yield "exif_rotation", f"orientation {facts.orientation}"
+    if facts.bands:
+        yield "unread_bands", f"it has {facts.bands}"
     white = white_of(facts.is_float, config.white_level)
     if facts.brightest is not None and not white / 8 <= facts.brightest <= white:
         yield "deep_pixels", f"its brightest value is {facts.brightest:g}, and white is {white:g}"

@@ -94,5 +94,5 @@ def _tell_assumptions(checkpoint: Checkpoint, framework: str) -> None:
     log.info(
         "unless model.input or model.rpn.anchors say otherwise, it takes %s images of %d to %d px, "
         "and has anchors of %s px at ratios %s",
-        *(model.input.channels.upper(), model.input.short_side, model.input.max_side, sizes, ratios),
+        *(str(model.input.channels).upper(), model.input.short_side, model.input.max_side, sizes, ratios),
     )
