@@ -58,6 +58,13 @@ def stopped_by(number: int, by_all: bool = False) -> Stopped:
     return error
 
 
+def require_known_format(version: int, newest: int, path: object) -> None:
+    if version > newest:
+        raise DetkitError(
+            f"this file has format {version}, and this detkit reads up to {newest}", path, "upgrade detkit"
+        )
+
+
 def suggest(name: str, valid: Iterable[str], most: int = 20) -> str:
     """A fix for a misspelt name: the nearest valid one, or else the choice."""
     names = list(valid)

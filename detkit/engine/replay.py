@@ -13,7 +13,7 @@ from detkit.config.layer import Layer
 from detkit.config.load import gather, validate
 from detkit.engine.resuming import newest_state
 from detkit.engine.run_folder import RunFolder
-from detkit.errors import RunError
+from detkit.errors import RunError, require_known_format
 from detkit.models.losses import named_losses
 from detkit.structures.batch import Batch, PackedMasks, Targets
 from detkit.weights.build import restore_model
@@ -65,9 +65,7 @@ def _read_record(path: Path) -> list[tuple[int, Batch]]:
     tensors, metadata = read_safetensors(path)
     try:
         header = json.loads(metadata[RECORD_KEY])
-        if (version := header["format_version"]) > FORMAT_VERSION:
-            what = f"the record has format {version}, and this detkit reads up to {FORMAT_VERSION}"
-            raise RunError(what, path, "upgrade detkit")
+        require_known_format(header["format_version"], FORMAT_VERSION, path)
         return [(row["step"], _batch(tensors, f"{number}/", row)) for number, row in enumerate(header["batches"])]
     except (KeyError, ValueError, TypeError):
         raise RunError("this is no record of a failed step", path, "give a run's failed-step-N.safetensors") from None

@@ -29,12 +29,8 @@ from detkit.recipe.survey import Survey
 from detkit.weights.build import initial_model, restore_model, with_weights
 
 log = logging.getLogger(__name__)
-READING_KEYS = (
-    "model.input.exif",
-    "model.input.white_level",
-    "model.input.channels",
-    "model.keypoint_head",
-)  # beside the `data` section
+# What decides how the data is read, beside the `data` section.
+READING_KEYS = ("model.input.exif", "model.input.white_level", "model.input.channels", "model.keypoint_head")
 
 
 @dataclass(frozen=True)

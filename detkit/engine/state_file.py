@@ -12,7 +12,7 @@ from detkit.config.layer import Layer
 from detkit.config.load import validate
 from detkit.data.fingerprint import Fingerprint
 from detkit.engine.progress import Progress
-from detkit.errors import RunError, WeightsError
+from detkit.errors import WeightsError, require_known_format
 from detkit.structures.category import Category
 from detkit.weights.file import STATE_KEY, Checkpoint, as_bytes, finite_copies, read_safetensors, write_safetensors
 
@@ -48,9 +48,7 @@ def read_state(path: Path) -> State:
     if metadata.get("checksum") != _checksum(tensors, metadata.get(STATE_KEY, "")):
         raise WeightsError("its checksum does not match", path)
     header = json.loads(metadata[STATE_KEY])
-    if (version := header["format_version"]) > FORMAT_VERSION:
-        what = f"the resume state has format {version}, and this detkit reads up to {FORMAT_VERSION}"
-        raise RunError(what, path, "upgrade detkit")
+    require_known_format(header["format_version"], FORMAT_VERSION, path)
     weights = {name.removeprefix("model/"): tensors.pop(name) for name in list(tensors) if name.startswith("model/")}
     classes = tuple(Category(*row) for row in header["classes"])
     data = {split: Fingerprint(*row) for split, row in header["data"].items()}

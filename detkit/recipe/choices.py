@@ -24,6 +24,10 @@ class Choices:
         is_off = any(section in self.user.origins and self.user.get(section) is None for section in above)
         return is_off or any(self.user.origin(key) for key in keys)
 
+    def has(self, key: str) -> bool:
+        """Whether a setting or a section is on, by the user or by a choice."""
+        return self.layer.get(key) is not None
+
     def number(self, key: str, default: float) -> float:
         """A setting as it stands. One that is no positive number is left for the schema to refuse."""
         try:

@@ -30,12 +30,15 @@ CPU = Budget(short_sides=(320, 640), small_object=24, crop=384, tile=512, images
 GPU = Budget(short_sides=(640, 1024), small_object=32, crop=1024, tile=1024, images_seen=40_000, epochs=(12, 100))
 VANISHING_SIDE = 12  # an object that is scaled to less is hardly ever found
 EVALUATIONS = 4
+OBJECT_HEADS = ("model.mask_head", "model.keypoint_head")
 
 
 def choose_recipe(user: Layer, data: Survey, machine: Machine) -> Layer:
     choices, budget = Choices(user), GPU if machine.gpu_memory else CPU
     _task(choices, data)
-    is_trained = _start(choices, machine)
+    _weights(choices, machine)
+    if not (is_trained := choices.has("model.weights")):
+        _new_heads(choices, machine)
     _resolution(choices, data, budget)
     _anchors(choices, data, is_trained)
     _counts(choices, data, is_trained)
@@ -50,7 +53,7 @@ def _task(choices: Choices, data: Survey) -> None:
     if data.keypoint_share >= 0.25:
         reason = f"{data.keypoint_share:.0%} of the objects have keypoints: a Keypoint R-CNN"
         choices.choose({"model.keypoint_head.type": "standard"}, reason)
-    if choices.layer.get("model.keypoint_head") is not None:
+    if choices.has("model.keypoint_head"):
         return
     if data.masked_share < 0.5:
         choices.choose({"model.mask_head": None}, f"{share}: a Faster R-CNN")
@@ -58,37 +61,37 @@ def _task(choices: Choices, data: Survey) -> None:
         choices.choose({"model.mask_head.type": "standard"}, f"{share}: a Mask R-CNN")
 
 
-def _start(choices: Choices, machine: Machine) -> bool:
-    """The weights and the model's size. Returns whether the run starts from a whole trained detector."""
-    has_masks, has_points = (choices.layer.get(f"model.{name}_head") is not None for name in ("mask", "keypoint"))
+def _weights(choices: Choices, machine: Machine) -> None:
     if machine.gpu_memory and not choices.is_set("model.backbone"):
-        weights = f"torchvision/{'mask' if has_masks else 'faster'}rcnn_resnet50_fpn_v2"
-        weights = "torchvision/keypointrcnn_resnet50_fpn" if has_points else weights
-        choices.choose({"model.weights": weights}, "a GPU can afford a COCO-trained ResNet-50 detector")
+        name = f"{'mask' if choices.has('model.mask_head') else 'faster'}rcnn_resnet50_fpn_v2"
+        name = "keypointrcnn_resnet50_fpn" if choices.has("model.keypoint_head") else name
+        choices.choose({"model.weights": f"torchvision/{name}"}, "a GPU can afford a COCO-trained ResNet-50 detector")
+    if not choices.has("model.weights") and choices.layer.get("model.backbone.type") in (None, "resnet"):
+        named = re.search(r"resnet(\d+)", str(choices.user.get("model.backbone.weights")))
+        depth = int(
+            choices.number("model.backbone.depth", int(named[1]) if named else 50 if machine.gpu_memory else 18)
+        )
+        backbone = {"model.backbone.depth": depth, "model.backbone.weights": f"timm/resnet{depth}.a1_in1k"}
+        choices.choose(backbone, "a small ImageNet network suits a CPU" if depth == 18 else "these go together")
     if choices.number("model.input.channels", 3) > 3:
         choices.choose({"model.backbone.frozen_stages": 0}, "the stem has to learn the other bands")
-    if choices.layer.get("model.weights"):
-        return True
-    named = re.search(r"resnet(\d+)", str(choices.user.get("model.backbone.weights")))
-    depth = int(choices.number("model.backbone.depth", int(named[1]) if named else 50 if machine.gpu_memory else 18))
-    backbone = {"model.backbone.depth": depth, "model.backbone.weights": f"timm/resnet{depth}.a1_in1k"}
-    if choices.layer.get("model.backbone.type") in (None, "resnet"):
-        choices.choose(backbone, "ImageNet weights" + (" suit a CPU, on a small network" if depth == 18 else " fit it"))
-    heads: dict[str, object] = {"model.neck.norm": "gn"} | ({"model.mask_head.norm": "gn"} if has_masks else {})
+
+
+def _new_heads(choices: Choices, machine: Machine) -> None:
+    heads = [head for head in OBJECT_HEADS if choices.has(head)]
+    norms = {f"{part}.norm": "gn" for part in ("model.neck", *heads)}
+    choices.choose(norms, "the heads start from nothing, and GroupNorm makes them learn sooner")
     if not machine.gpu_memory:
-        heads |= {"model.neck.channels": 128, "model.box_head.fc_channels": 512}
-        heads |= {"model.mask_head.channels": 64} if has_masks else {}
-        heads |= {"model.keypoint_head.channels": 64, "model.keypoint_head.convs": 4} if has_points else {}
-    heads |= {"model.keypoint_head.norm": "gn"} if has_points else {}
-    choices.choose(heads, "the heads start from nothing, and GroupNorm makes them learn sooner")
+        narrow = {"model.neck.channels": 128, "model.box_head.fc_channels": 512}
+        narrow |= {f"{head}.{key}": value for head in heads for key, value in (("channels", 64), ("convs", 4))}
+        choices.choose(narrow, "narrow heads leave a CPU time for more steps")
     if not choices.is_set("model.box_head.positive_iou"):
         cascade = {"model.box_head.cascade_ious": [0.6, 0.7], "model.box_head.agnostic_boxes": True}
         choices.choose(cascade, "a cascade gives tighter boxes, for little more work")
-    return False
 
 
 def _resolution(choices: Choices, data: Survey, budget: Budget) -> None:
-    if choices.layer.get("model.input.tiles") is not None:
+    if choices.has("model.input.tiles"):
         return
     least, most = budget.short_sides
     is_open = not choices.is_set("model.input.short_side", "model.input.max_side", "model.input.tiles")
@@ -132,7 +135,7 @@ def _counts(choices: Choices, data: Survey, is_trained: bool) -> None:
 
 
 def _augmentation(choices: Choices, data: Survey, budget: Budget) -> None:
-    has_points = choices.layer.get("model.keypoint_head") is not None
+    has_points = choices.has("model.keypoint_head")
     if has_points and data.has_unpaired_keypoints and not choices.is_set("augment.swap_keypoints"):
         choices.choose({"augment.flip": 0}, "the keypoints' names do not show which are left and right")
     elif not data.mirrored:
@@ -143,7 +146,7 @@ def _augmentation(choices: Choices, data: Survey, budget: Budget) -> None:
     jitter = [0.85, 1.15] if spread < 2 else [0.6, 1.3]
     choices.choose({"augment.scale_jitter": jitter}, f"objects of one class differ {spread:.1f} times in size")
     crop = min(budget.crop, _multiple(choices.number("model.input.short_side", budget.crop), 32))
-    if choices.layer.get("model.input.tiles") is None:
+    if not choices.has("model.input.tiles"):
         choices.choose({"augment.crop": [crop, crop]}, "crops of one size are varied, quick and need no padding")
     colour = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.03}
     reason = "light varies, but a class may be known by its hue"
@@ -169,13 +172,12 @@ def _optimiser(choices: Choices, data: Survey, machine: Machine, is_trained: boo
 
 def _length(choices: Choices, data: Survey, budget: Budget) -> None:
     tile = choices.number("model.input.tiles.size", budget.tile)
-    has_tiles, crop = choices.layer.get("model.input.tiles") is not None, choices.layer.get("augment.crop")
+    has_tiles, crop = choices.has("model.input.tiles"), choices.layer.get("augment.crop")
     side = tile if has_tiles else choices.number("model.input.short_side", budget.crop)
     side = min(side, budget.crop) if crop and not has_tiles else side
     # The heads cost as much on a small crop as on a large one.
     cost = max(side / budget.crop, (side / budget.crop) ** 2)
-    heads = sum(choices.layer.get(f"model.{name}_head") is not None for name in ("mask", "keypoint"))
-    cost *= 1 + heads * choices.number("model.box_head.samples", 128) / 512
+    cost *= 1 + sum(map(choices.has, OBJECT_HEADS)) * choices.number("model.box_head.samples", 128) / 512
     scaled = data.image_sizes * choices.number("model.input.tiles.scale", 1) / tile
     crops = float(scaled.clip(min=1).prod(1).sum()) if has_tiles else data.images
     epochs = min(max(round(budget.images_seen / cost / crops), budget.epochs[0]), budget.epochs[1])
@@ -190,7 +192,7 @@ def _length(choices: Choices, data: Survey, budget: Budget) -> None:
 
 
 def _small_object(choices: Choices, data: Survey) -> float:
-    if choices.layer.get("model.input.tiles") is not None:
+    if choices.has("model.input.tiles"):
         return data.small_object() * choices.number("model.input.tiles.scale", 1)
     return data.small_object(choices.number("model.input.short_side", 800))
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from detkit.config.layer import Layer
 from detkit.config.load import validate
 from detkit.config.schema import Config
-from detkit.errors import WeightsError
+from detkit.errors import WeightsError, require_known_format
 from detkit.files import atomic_write
 from detkit.structures.category import Category
 
@@ -100,9 +100,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     tensors, metadata = read_safetensors(path)
     try:
         header = json.loads(metadata[METADATA_KEY])
-        if (version := header["format_version"]) > FORMAT_VERSION:
-            what = f"the weights have format {version}, and this detkit reads up to {FORMAT_VERSION}"
-            raise WeightsError(what, path, "upgrade detkit")
+        require_known_format(header["format_version"], FORMAT_VERSION, path)
         classes = tuple(Category(row["id"], row["name"]) for row in header["classes"])
         return Checkpoint(
             tensors, validate(Layer(header["config"])), classes, header.get("metrics", {}), header.get("threshold")

@@ -8,6 +8,7 @@ import pytest
 
 import detkit
 from detkit.config.load import load_config
+from detkit.data.preparation import read_truth
 from tests.data import writers
 from tests.helpers import coco, findings, prepare, write_dataset
 
@@ -90,3 +91,10 @@ def test_images_that_were_trained_on_are_never_passed_off_as_held_out(unsplit, s
     )
     detkit.evaluate(run.checkpoint, unsplit)
     assert "has no validation split, so all of" in caplog.text
+
+
+def test_scoring_the_training_images_is_never_silent(tmp_path, caplog):
+    document = coco()
+    document["annotations"][0]["category_id"] = 17  # now each image has a class of its own, so none can be held out
+    truth = read_truth(load_config("quickstart", data=write_dataset(tmp_path, document)), was_trained_on=True)
+    assert len(truth.images) == 2 and "the training images are scored" in caplog.text

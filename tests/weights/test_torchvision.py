@@ -72,7 +72,7 @@ def test_each_published_model(name, tmp_path):
 
 @pytest.mark.slow
 @needs_shared
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if "faster" not in name])  # the mask models contain those
 def test_each_published_model_on_photographs_at_full_size(name, tmp_path):
     model = published(name)
     path = imported(model, tmp_path)
