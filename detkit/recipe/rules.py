@@ -29,6 +29,7 @@ class Budget(NamedTuple):
 CPU = Budget(short_sides=(320, 640), small_object=24, crop=384, tile=512, images_seen=1600, epochs=(3, 60))
 GPU = Budget(short_sides=(640, 1024), small_object=32, crop=1024, tile=1024, images_seen=40_000, epochs=(12, 100))
 VANISHING_SIDE = 12  # an object that is scaled to less is hardly ever found
+WIDE_SPREAD = 2  # between the large and the small objects of a class
 EVALUATIONS = 4
 OBJECT_HEADS = ("model.mask_head", "model.keypoint_head")
 
@@ -100,7 +101,8 @@ def _resolution(choices: Choices, data: Survey, budget: Budget) -> None:
         tiles = {"model.input.tiles.size": budget.tile, "model.input.tiles.scale": scale}
         choices.choose(tiles, f"the images are large, and scaled whole their objects would shrink to {shrunk:.0f} px")
         return
-    wanted = budget.small_object / data.small_object(1)
+    # Where sizes vary widely, some objects are far smaller still, and the scale jitter shrinks them further.
+    wanted = budget.small_object * (4 / 3 if data.size_spread() >= WIDE_SPREAD else 1) / data.small_object(1)
     short = _multiple(min(max(min(wanted, data.short_side), least), most), 32)
     short = int(choices.number("model.input.short_side", min(short, choices.number("model.input.max_side", short))))
     sides = {"model.input.short_side": short, "model.input.max_side": _multiple(short * min(data.elongation, 3), 32)}
@@ -143,7 +145,7 @@ def _augmentation(choices: Choices, data: Survey, budget: Budget) -> None:
     elif not choices.is_set("augment.swap_classes"):
         choices.choose({"augment.flip": 0}, "{!r} and {!r} differ by left and right".format(*data.mirrored[0]))
     spread = data.size_spread()
-    jitter = [0.85, 1.15] if spread < 2 else [0.6, 1.3]
+    jitter = [0.85, 1.15] if spread < WIDE_SPREAD else [0.6, 1.3]
     choices.choose({"augment.scale_jitter": jitter}, f"objects of one class differ {spread:.1f} times in size")
     crop = min(budget.crop, _multiple(choices.number("model.input.short_side", budget.crop), 32))
     if not choices.has("model.input.tiles"):
