@@ -48,7 +48,7 @@ def test_the_next_copy_is_queued_before_a_batch_is_used_and_only_its_own_is_wait
     for number, _ in enumerate(copied_ahead([random_batch()] * 2, torch.device("cpu"))):
         log.append(f"use {number}")
     assert log == ["copied 0", "copied 1", "wait 0", "use 0", "wait 1", "use 1"]
-    assert kept == [main] * 2 * 8  # each of a batch's tensors
+    assert kept == [main] * 2 * 9  # each of a batch's tensors
 
 
 @pytest.mark.gpu

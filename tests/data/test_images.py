@@ -46,7 +46,7 @@ def test_every_mode_becomes_rgb(mode, suffix, colour, tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     calls = []
-    monkeypatch.setattr(image_cache, "decode", lambda content, own=image_cache.decode: calls.append(1) or own(content))
+    monkeypatch.setattr(image_cache, "decode", lambda *a, own=image_cache.decode, **k: calls.append(1) or own(*a, **k))
     return calls
 
 

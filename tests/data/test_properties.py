@@ -91,7 +91,10 @@ def test_cocos_fast_reading_equals_its_plain_one(seed, tmp_path):
     for encoding in ("utf-8", "utf-8-sig"):
         path.write_text(path.read_text("utf-8"), encoding)
         inspection = inspect(path)
-        rows = [(i.id, *e[:-1], e.mask and e.mask.extent()) for i, e in inspection.written["train"].entries()]
+        rows = [
+            (i.id, *e[:-2], e.mask and e.mask.extent(), e.keypoints.tolist())
+            for i, e in inspection.written["train"].entries()
+        ]
         readings.append((rows, json.dumps(inspection.summary())))
     assert readings[0] == readings[1]
 

@@ -29,7 +29,7 @@ def start(run, caplog):
 def test_shared_classes_keep_their_boxes_and_masks(run, shapes, start):
     # The softmax now runs over other classes, so scores change; without NMS and limits, nothing else may.
     keep_all = ["model.box_head.nms_iou=1", "model.box_head.max_detections=300", "device=cpu"]
-    predictors = detkit.load(run.checkpoint, keep_all), Predictor(start(*keep_all).eval())
+    predictors = detkit.load(run.checkpoint, keep_all), Predictor(start(*keep_all).eval(), 0.05)
     old, new = (predictor(shapes / "images/train_0001.png", threshold=0) for predictor in predictors)
     for name in ("circle", "Triangle"):
         lots = [
@@ -46,9 +46,9 @@ def test_shared_classes_keep_their_boxes_and_masks(run, shapes, start):
 def test_the_same_classes_in_another_order_keep_their_scores_too(run, shapes, start):
     predictors = (
         detkit.load(run.checkpoint, ["device=cpu"]),
-        Predictor(start(classes=["circle", "triangle", "square"]).eval()),
+        Predictor(start(classes=["circle", "triangle", "square"]).eval(), 0.05),
     )
-    old, new = (predictor(shapes / "images/train_0001.png") for predictor in predictors)
+    old, new = (predictor(shapes / "images/train_0001.png", 0.05) for predictor in predictors)
     assert old.names == new.names and np.array_equal(old.boxes, new.boxes)
     np.testing.assert_allclose(old.scores, new.scores, atol=1e-6)
 
