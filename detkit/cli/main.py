@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_intermixed_args(arguments[1:])  # KEY=VALUE may stand between the flags
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not be in the terminal's encoding
+    warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds")  # Pillow's; detkit has its own limit
     try:
         with _messages_to_stderr(), redirect_stdout(io.StringIO() if _is_a_follower() else sys.stdout):
             return VERBS[name].run(options, parser)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import islice
 
+from tqdm import tqdm
+
 from detkit.data.collate import collate
 from detkit.data.tiles import tile_windows, tiles_of
 from detkit.inference.predictions import Prediction
@@ -20,7 +22,7 @@ def detect_in_tiles(model: Detector, sample: Sample, batch_size: int, detect: De
     input = model.config.input
     assert input.tiles
     windows, found = tile_windows(sample.size, input.tiles), []
-    tiles = tiles_of(sample, windows, input)
+    tiles = iter(tqdm(tiles_of(sample, windows, input), "tiles", len(windows), leave=False, disable=None, delay=3))
     while lot := list(islice(tiles, batch_size)):
         found += detect(collate(lot, len(model.classes)).to(model.device), [windows[0].size] * len(lot))
     return merge_tiles(found, windows, sample.size, model.config.box_head.nms_iou)

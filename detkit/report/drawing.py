@@ -19,7 +19,7 @@ Colour = tuple[int, int, int]
 IGNORED, SOUND, FAULTY = (150, 150, 150), (60, 220, 130), (240, 40, 70)
 PAGE_SIDE = 560
 MASK_OPACITY = 0.38
-LONGEST_NAME, SHOWN = 32, 0.15
+LONGEST_NAME, MOST_CAPTIONS, SHOWN = 32, 500, 0.15
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def draw(pixels: np.ndarray, marks: Iterable[Mark], skeleton: Skeleton | None = 
         x0, y0, x1, y1 = np.clip(mark.box, -width, max(picture.size) + width).tolist()
         pen.rectangle((x0, y0, max(x0, x1 - 1), max(y0, y1 - 1)), outline=mark.colour, width=width)
     taken = np.array([mark.box for mark, _ in boxes]).reshape(-1, 4)
-    for mark, _ in boxes:
+    for mark, _ in boxes[:MOST_CAPTIONS]:
         taken = _caption(pen, mark, picture.size, round(13 * scale), taken)
     return np.asarray(picture)
 

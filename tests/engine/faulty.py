@@ -24,7 +24,7 @@ def faulty_step(stepper, batches, rate):
         os.kill(os.getpid(), signal.SIGKILL)
     if kind == "error":
         raise DataError("the image has gone", "7.png", "restore it")
-    with stepper.model.box_head.classifier.register_forward_hook(lambda _, inputs, output: output * torch.nan):
+    with stepper.model.box_head.stages[0].classifier.register_forward_hook(lambda _, __, output: output * torch.nan):
         return step(stepper, batches, rate)
 
 

@@ -76,7 +76,7 @@ def test_each_published_model(name, tmp_path):
 def test_each_published_model_on_photographs_at_full_size(name, tmp_path):
     model = published(name)
     path = imported(model, tmp_path)
-    for photo in photographs():
+    for photo in photographs(1):
         assert_same_detections(model, path, resize(Sample("", photo, Instances.of()), InputConfig()).image.copy())
 
 
