@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 def write_onnx(predictor: Predictor, path: Path, images: Sequence[str | Path]) -> None:
     trials = {str(image): predictor.pixels(image) for image in images} | trial_images(predictor.model.config.input)
     predictor(next(iter(trials.values())))  # a bad threshold shows before the long part
-    log.info("tracing the model, which takes about a minute")
+    log.info("tracing the model, which takes a minute or two")
     try:
         traced = network(predictor.model)
     except torch.onnx.OnnxExporterError as error:
