@@ -1,7 +1,9 @@
 """One training step: forward, backward, clipping and the update, all without reading from the device."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -103,9 +105,9 @@ def _for_training(model: Detector, config: TrainConfig, world: World) -> nn.Modu
     if world.size == 1:
         return model
     # Every rank starts from the leader's model, and training never reads BatchNorm's running statistics.
-    return DistributedDataParallel(
-        model, process_group=world.on_device, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
-    )
+    is_recent = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    unsynced: dict[str, Any] = {"forward_sync_buffers" if is_recent else "broadcast_buffers": False, "init_sync": False}
+    return DistributedDataParallel(model, process_group=world.on_device, gradient_as_bucket_view=True, **unsynced)
 
 
 def _seed_generators(seed: int, device: torch.device) -> None:

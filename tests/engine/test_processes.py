@@ -78,7 +78,7 @@ def pair(shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
     nodes = [start(*node, TRAIN, *on(shapes, folder, PAIR)) for node in two_nodes()]
     (out, errors), (other_out, other_errors) = map(finish, nodes)
-    assert "8 training images" in errors and "best weights" in out
+    assert "8 training images" in errors and "best weights" in out and "Warning:" not in errors
     assert "training images" not in other_errors and not other_out
     return folder
 
