@@ -45,8 +45,8 @@ if "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; th
     stage "training" 80 "$python" -m detkit train "${recipe[@]}" --out "$work/run" \
         "model.backbone.weights=$work/resnet50.pth" "train.max_steps=$steps" train.eval_every=1000 \
         'train.optimizer={type: adamw, lr: 2e-4}' train.schedule.warmup=0.1
-    stage "step against torchvision's" 100 "$python" -m scripts.benchmark_step "${recipe[@]}" --steps 15 --warmup 5 \
-        "model.weights=$work/run/last.safetensors"
+    stage "step against torchvision's" 100 "$python" -m scripts.benchmark "${recipe[@]}" --only step --steps 15 \
+        --warmup 5 --weights "$work/run/last.safetensors" "model.backbone.weights=$work/resnet50.pth"
 else
     echo "There is no GPU, so nothing was measured."
 fi

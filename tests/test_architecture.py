@@ -42,6 +42,7 @@ import contextlib, sys, detkit
 from detkit.cli.main import main
 with contextlib.suppress(SystemExit):
     main(["train", "--help"])
+assert not {"numpy", "pydantic", "tqdm"} & sys.modules.keys()
 assert main(["check", sys.argv[1]]) == 0
 assert "torch" not in sys.modules
 """

@@ -10,7 +10,8 @@ import torchvision
 from safetensors.torch import save_file
 
 import detkit
-from detkit.config.load import gather, shipped_configs
+from detkit.config.load import gather
+from detkit.config.shipped import shipped_configs
 from detkit.data.shapes import draw_shapes
 from tests.helpers import SHARED, add_keypoints, needs_shared, rows_of
 from tests.weights.seeded import published

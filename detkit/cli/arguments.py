@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from contextlib import suppress
 
 
 def add_dataset(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +20,17 @@ def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def add_threshold(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threshold", metavar="SCORE", type=_score, help="default: the one with the best F1")
+
+
+def _score(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a score from 0 to 1")
 
 
 def _override(text: str) -> str:

@@ -6,8 +6,6 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from detkit.cli.arguments import add_json
-from detkit.config.schema import DEVICE_NAME
-from detkit.doctor.checks import examine
 
 HEALTHY = "The installation works. If a run fails, look at its data (detkit check) and its config."
 BROKEN = "The installation is at fault, not your data: these checks use none of it. Start with the first fix above."
@@ -19,6 +17,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, parser: ArgumentParser) -> int:
+    from detkit.config.schema import DEVICE_NAME
+    from detkit.doctor.checks import examine
+
     if not re.fullmatch(DEVICE_NAME, options.device):
         parser.error(f"{options.device!r} is no device: use auto, cpu, cuda or cuda:N")
     verdicts, text = [], sys.stderr if options.json else sys.stdout

@@ -3,20 +3,18 @@
 from argparse import ArgumentParser, Namespace
 
 import detkit
-from detkit.cli.arguments import add_overrides
+from detkit.cli.arguments import add_overrides, add_threshold
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="FILE", required=True, help="a weight file")
     parser.add_argument("--out", metavar="FILE", required=True, help="the .onnx file to write")
-    parser.add_argument("--threshold", metavar="SCORE", type=float, help="default: the one with the best F1")
+    add_threshold(parser)
     parser.add_argument("--image", metavar="FILE", action="append", default=[], help="one of yours, to check it on")
     add_overrides(parser, "model.box_head.max_detections=20")
 
 
 def run(options: Namespace, parser: ArgumentParser) -> int:
-    if options.threshold is not None and not 0 <= options.threshold <= 1:
-        parser.error("--threshold is a score from 0 to 1")
     path = detkit.export(
         options.checkpoint, options.out, options.overrides, threshold=options.threshold, images=options.image
     )

@@ -1,4 +1,7 @@
-"""Parses the verb, runs it, and turns errors into messages and exit statuses."""
+"""Parses the verb, runs it, and turns errors into messages and exit statuses.
+
+So that `--help` is instant, this package imports libraries only in the functions that need them.
+"""
 
 import argparse
 import io
@@ -8,8 +11,6 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-
-from tqdm import tqdm
 
 from detkit.cli import check, convert, doctor, eval, export, import_, predict, preview, replay, train
 from detkit.errors import DetkitError
@@ -61,6 +62,8 @@ def _is_a_follower() -> bool:
 
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import detkit
 from detkit.cli.allocator import keep_freed_memory
-from detkit.cli.arguments import split_overrides
+from detkit.cli.arguments import add_threshold, split_overrides
 from detkit.errors import abridge
 from detkit.files import new_run_folder
 
@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="FILE", required=True, help="a weight file")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs; and any KEY=VALUE")
     parser.add_argument("--out", metavar="DIR", help="where the results go (default: a new folder in runs/)")
-    parser.add_argument("--threshold", metavar="SCORE", type=float, help="default: the one with the best F1")
+    add_threshold(parser)
     parser.add_argument("--tile", metavar="SIZE", type=int, help="detect at full resolution, in tiles of this size")
     parser.add_argument("--no-overlays", action="store_true", help="write only predictions.json")
 
@@ -25,8 +25,6 @@ def run(options: Namespace, parser: ArgumentParser) -> int:
     inputs, overrides = split_overrides(options.inputs)
     if not inputs:
         parser.error("give at least one file, folder or glob")
-    if options.threshold is not None and not 0 <= options.threshold <= 1:
-        parser.error("--threshold is a score from 0 to 1")
     from detkit.engine.predicting import predict_files
     from detkit.inference.inputs import find_images
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 import detkit
 from detkit.cli.allocator import keep_freed_memory
 from detkit.cli.arguments import add_overrides
-from detkit.config.load import shipped_configs
+from detkit.config.shipped import shipped_configs
 from detkit.evaluation.table import format_metrics
 
 

@@ -10,6 +10,7 @@ from detkit.config.explain import explain
 from detkit.config.layer import Layer, merge, read_file, read_overrides
 from detkit.config.parts import is_import_path
 from detkit.config.schema import Config
+from detkit.config.shipped import shipped_configs
 from detkit.errors import ConfigError, suggest
 from detkit.structures.keypoints import Skeleton
 
@@ -80,13 +81,6 @@ def dump_config(config: Config) -> str:
     """Every setting as YAML, which `load_config` reads back unchanged."""
     tree = config.model_dump(mode="json")
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
-
-
-def shipped_configs() -> dict[str, Path]:
-    package = Path(__file__).resolve().parents[1]
-    # A wheel carries the folder inside the package; a checkout has it next to the package.
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def _find(name: str, folder: Path, where: str = "--config", but: Path | None = None) -> Path:

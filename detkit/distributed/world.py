@@ -20,6 +20,7 @@ class World:
     local_rank: int = 0  # among the processes on this machine
     local_size: int = 1
     phase: str = "set-up"  # what this process is doing, for the message if the others lose it
+    step: int | None = None  # if that is a training step
     patient: Any = None  # gloo groups: one that waits for hours while the leader works,
     prompt: Any = None  # and one for the steps
     on_device: Any = None  # the group for gradients, once the device is known
@@ -27,6 +28,9 @@ class World:
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    def begin(self, phase: str, step: int | None = None) -> None:
+        self.phase, self.step = phase, step
 
     def use(self, device: torch.device) -> None:
         if self.size > 1 and device.type == "cuda":

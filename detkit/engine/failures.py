@@ -17,10 +17,7 @@ from detkit.errors import DetkitError, RunError, abridge
 OUT_OF_MEMORY = r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|bad_alloc"
 DEVICE_ERROR = r"CUDA (driver )?error|HIP error|cuDNN error|CUBLAS_STATUS|CUDNN_STATUS|device-side assert"
 EVALUATION_FIX = "lower inference.batch_size or model.box_head.max_detections, and --resume"
-DEVICE_FIX = (
-    "if the replay passes, the data is not at fault: run detkit doctor, and --resume with ops=portable "
-    "and CUDA_LAUNCH_BLOCKING=1"
-)
+DEVICE_FIX = "run detkit doctor, and --resume with ops=portable and CUDA_LAUNCH_BLOCKING=1"
 WORKER_FIX = "lower data.workers, or in Docker add --shm-size=8g; then --resume"
 
 
@@ -41,11 +38,11 @@ def explained(start: Start, batches: TrainingBatches, world: World) -> Iterator[
 
 def _explain(error: Exception, start: Start, batches: TrainingBatches, world: World) -> RunError | None:
     text = " ".join(str(error).strip().splitlines()[:2])[:300]
-    in_a_step = world.phase.startswith("step")
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or re.search(OUT_OF_MEMORY, text):
-        what, fix = f"the memory ran out: {text}", _memory_fix(start, batches) if in_a_step else EVALUATION_FIX
+        what, fix = f"the memory ran out: {text}", _memory_fix(start, batches) if world.step else EVALUATION_FIX
     elif isinstance(error, torch.AcceleratorError) or re.search(DEVICE_ERROR, text):
-        what, fix = f"the device failed: {text}", DEVICE_FIX
+        what = f"the device failed: {text}"
+        fix = f"if the replay passes, the data is not at fault: {DEVICE_FIX}" if world.step else DEVICE_FIX
     elif isinstance(error, torch._dynamo.exc.TorchDynamoException):
         fix = "it needs a C++ compiler, and Triton for a GPU; or turn it off"
         return RunError(f"torch.compile failed: {text}", "train.compile", fix)
@@ -53,14 +50,13 @@ def _explain(error: Exception, start: Start, batches: TrainingBatches, world: Wo
         return RunError(f"a loader worker has died, most likely for lack of memory: {text}", world.phase, WORKER_FIX)
     else:
         return None
-    if not in_a_step:
-        return RunError(what, world.phase, fix.replace("if the replay passes, the data is not at fault: ", ""))
-    return _with_record(what, fix, start, batches, world)
+    if world.step is None:
+        return RunError(what, world.phase, fix)
+    return _with_record(what, fix, world.step, start, batches, world)
 
 
-def _with_record(what: str, fix: str, start: Start, batches: TrainingBatches, world: World) -> RunError:
+def _with_record(what: str, fix: str, step: int, start: Start, batches: TrainingBatches, world: World) -> RunError:
     """The batches are made anew, since nothing can be read from a failed device."""
-    step = int(world.phase.removeprefix("step "))
     # A GPU reports a fault late, so it may be that of the step before.
     positions = batches.positions(range(max(step - 2, 0), step), world.rank, world.size)
     path = start.folder.path / f"failed-step-{step}{f'-rank-{world.rank}' if world.size > 1 else ''}.safetensors"

@@ -100,7 +100,7 @@ class Journal:
         self._tensorboard.close()
 
     def _add_picture(self, tag: str, pixels: np.ndarray, step: int) -> None:
-        """As a JPEG: `add_image` makes a PNG, which is ten times as large and as slow."""
+        """As a JPEG: `add_image` makes a PNG, which is larger and slower."""
         image = Summary.Image(height=len(pixels), width=pixels.shape[1], encoded_image_string=as_jpeg(pixels))
         self._tensorboard._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 

@@ -58,11 +58,6 @@ def export(
     from detkit.onnx.writing import write_onnx
 
     predictor = load(checkpoint, [*(text for text in overrides if not text.startswith("device=")), "device=cpu"])
-    if (head := predictor.model.config.keypoint_head) and head.decode != "exact":
-        log.warning("the file finds keypoints as model.keypoint_head.decode=exact does, which moves them slightly")
-        return export(
-            checkpoint, out, [*overrides, "model.keypoint_head.decode=exact"], threshold=threshold, images=images
-        )
     write_onnx(predictor if threshold is None else replace(predictor, threshold=threshold), out, images)
     return out
 
@@ -98,7 +93,7 @@ def evaluate(
     with join_world() as world:
         if checkpoint:
             model, settings, truth = world.from_leader(lambda: _what_to_score(checkpoint, data, config, overrides))
-            world.phase = "the evaluation"
+            world.begin("the evaluation")
             model.to(choose_device(settings.device, world))
             images = Dataset(truth, (), settings.model.input)
             evaluation = Evaluator(model, truth, images, settings, world, with_losses=False)()

@@ -67,7 +67,7 @@ class Trainer:
 
     def _step(self, batches: Sequence[Batch]) -> None:
         step = self.progress.step + 1
-        self.world.phase = f"step {step}"
+        self.world.begin(f"step {step}", step)
         figures = self.stepper(batches, self.schedule.rate(step))
         self.monitor.add(step, [batch.names for batch in batches], figures)
         self.progress.step = step
@@ -98,7 +98,7 @@ class Trainer:
 
     def _evaluate(self) -> Evaluation:
         model, evaluation = self.stepper.result, Evaluation()
-        self.world.phase = f"the evaluation after step {self.progress.step}"
+        self.world.begin(f"the evaluation after step {self.progress.step}")
         if self.evaluator:
             self.world.copy_from_leader(live_statistics(model))  # all score the model that is saved
             with self.signals.at_once():

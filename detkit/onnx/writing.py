@@ -11,6 +11,7 @@ import torch
 from detkit.errors import RunError
 from detkit.files import write_bytes
 from detkit.inference.predictor import Predictor
+from detkit.models.detector import Detector
 from detkit.onnx.network import INPUTS, network
 from detkit.onnx.preprocessing import preprocessing
 from detkit.onnx.verification import trial_images, verify
@@ -20,6 +21,7 @@ FORMAT_VERSION = 1
 
 
 def write_onnx(predictor: Predictor, path: Path, images: Sequence[str | Path]) -> None:
+    _decode_exactly(predictor.model)
     trials = {str(image): predictor.pixels(image) for image in images} | trial_images(predictor.model.config.input)
     predictor(next(iter(trials.values())))  # a bad threshold shows before the long part
     log.info("tracing the model, which takes a minute or two")
@@ -37,6 +39,14 @@ def write_onnx(predictor: Predictor, path: Path, images: Sequence[str | Path]) -
     if predictor.model.config.input.tiles:
         log.warning("the file does not cut an image into tiles: give it one tile at a time")
     write_bytes(path, content)
+
+
+def _decode_exactly(model: Detector) -> None:
+    """The other way resizes each heatmap to its box, which a graph cannot do."""
+    if (head := model.keypoint_head) and head.config.decode != "exact":
+        log.warning("the file finds keypoints as model.keypoint_head.decode=exact does, which moves them slightly")
+        head.config = head.config.model_copy(update={"decode": "exact"})
+        model.config = model.config.model_copy(update={"keypoint_head": head.config})
 
 
 def _whole(predictor: Predictor, traced: onnx.ModelProto, threshold: float) -> bytes:

@@ -11,7 +11,7 @@ from detkit.data import loader
 from detkit.data.collate import collate
 from detkit.data.inspection import inspect
 from detkit.data.sampler import Order, equal_size_batches, repeat_factors
-from scripts.peer import as_lists
+from scripts.peers.twins import as_lists
 from tests.helpers import prepare, training_batches, write_dataset
 
 CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ from detkit.config.schema import OptimizerConfig, TrainConfig
 from detkit.engine.stepper import Stepper
 from detkit.ops import examples, forms
 from detkit.ops.cuda import pooling
-from scripts.peer import CONVENTIONS
+from scripts.peers.twins import CONVENTIONS
 from tests.helpers import liven, needs_cuda_build, random_batch, tiny_model
 
 aten = torch.ops.aten

@@ -10,7 +10,8 @@ from detkit.models.sampling import sample
 from detkit.ops.forms import Ops
 from detkit.structures.category import Category
 from detkit.weights.foreign.torchvision import convert
-from scripts import peer
+from scripts.peers import twins
+from scripts.peers.plain import never_resize
 from tests.helpers import liven, match_as_sets, random_batch
 
 LOSSES = {
@@ -24,11 +25,11 @@ LOSSES = {
 
 @pytest.fixture(scope="module", params=[["model.rpn.convs=1"], ["model.rpn.convs=2", "model.backbone.depth=50"]])
 def models(request):
-    overrides = [*peer.CONVENTIONS, "model.rpn.train_proposals.per_image=300", *request.param]
+    overrides = [*twins.CONVENTIONS, "model.rpn.train_proposals.per_image=300", *request.param]
     config = load_config("mask_rcnn_r18_small", overrides).model
     torch.manual_seed(0)
     model = liven(Detector(config, [Category(id, str(id)) for id in range(5)], Ops()))
-    return model, peer.twin(model)
+    return model, never_resize(twins.torchvision_twin(model))
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def batch():
 def test_detections_match_as_sets(models, batch):
     model, twin = models
     with torch.no_grad():
-        expected = twin.eval()(peer.as_lists(batch)[0])
+        expected = twin.eval()(twins.as_lists(batch)[0])
     sizes = [tuple(size) for size in batch.sizes.tolist()]
     for ours, theirs in zip(predictions_of(model, model.eval().detect(batch), batch, sizes), expected, strict=True):
         assert len(ours.boxes) >= 50
@@ -87,7 +88,7 @@ def test_losses_and_gradients_match_on_the_same_samples(models, batch, monkeypat
     monkeypatch.setattr(twin.rpn, "filter_proposals", same_proposals)
     twin.rpn.fg_bg_sampler = detkit_sampler(256, 0.5, batch.seed)
     twin.roi_heads.fg_bg_sampler = detkit_sampler(128, 0.25, batch.seed + 1)
-    theirs = twin.train()(*peer.as_lists(batch))
+    theirs = twin.train()(*twins.as_lists(batch))
     assert list(ours) == list(LOSSES)
     for name, their_name in LOSSES.items():
         assert ours[name] > 0

@@ -4,7 +4,7 @@ import torchvision
 
 from detkit.ops.bilinear import Grid
 from detkit.ops.mask_targets import crop_masks
-from scripts.peer import as_lists
+from scripts.peers.twins import as_lists
 from tests.helpers import random_batch, random_boxes
 
 

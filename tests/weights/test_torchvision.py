@@ -18,7 +18,7 @@ from detkit.data.transforms import resize
 from detkit.structures.instances import Instances, Sample
 from detkit.weights.build import open_weights
 from detkit.weights.sources import PUBLISHED, TORCHVISION_HOME
-from scripts.peer import never_resize
+from scripts.peers.plain import never_resize
 from tests.helpers import match_as_sets, needs_shared
 from tests.weights.seeded import as_it_is, drawn_image, photographs, published, seed_weights
 

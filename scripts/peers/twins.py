@@ -1,5 +1,6 @@
-"""torchvision's twin of a detkit model, for the benchmarks and the parity tests."""
+"""A detkit model's twins: the same network with the same weights, and as many proposals and samples."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from torchvision.models.detection.rpn import RPNHead
 
 from detkit.models.detector import Detector
 from detkit.structures.batch import Batch
-from detkit.weights.foreign.torchvision import convert
+from detkit.weights.foreign import detectron2 as from_detectron2
+from detkit.weights.foreign import torchvision as from_torchvision
+from detkit.weights.foreign.tensors import Tensors
 
 # The overrides under which detkit computes what torchvision does.
 CONVENTIONS = [
@@ -26,11 +29,12 @@ CONVENTIONS = [
 ]
 
 
-def twin(model: Detector) -> Any:
-    """The same network with the same weights and the same numbers of proposals and samples. It never resizes."""
+def torchvision_twin(model: Detector) -> Any:
     config, classes = model.config, len(model.classes) + 1
     rpn, box, mask, channels = config.rpn, config.box_head, config.mask_head, config.neck.channels
     parts = {
+        "min_size": config.input.short_side,
+        "max_size": config.input.max_side,
         "rpn_head": RPNHead(channels, model.rpn.anchors.per_cell, rpn.convs),
         "rpn_pre_nms_top_n_train": rpn.train_proposals.per_level,
         "rpn_post_nms_top_n_train": rpn.train_proposals.per_image,
@@ -40,18 +44,57 @@ def twin(model: Detector) -> Any:
         "box_predictor": FastRCNNPredictor(box.fc_channels, classes),
         "box_batch_size_per_image": box.samples,
         "box_positive_fraction": box.positive_fraction,
+        "box_score_thresh": box.score_threshold,
     }
     if mask:
         parts["mask_head"] = MaskRCNNHeads(channels, [mask.channels] * mask.convs, 1)
         parts["mask_predictor"] = MaskRCNNPredictor(mask.channels, mask.channels, classes)
     peer = (detection.MaskRCNN if mask else detection.FasterRCNN)(_backbone(model), **parts)
-    never_resize(peer)
-    _copy_weights(model, peer)
+    _copy_weights(model, peer, from_torchvision.convert)
     return peer
 
 
-def never_resize(peer: Any) -> None:
-    peer.transform.resize = _unchanged
+def detectron2_twin(model: Detector) -> Any:
+    from scripts.peers.detectron2_model import Detectron2
+
+    config, levels = model.config, ["p2", "p3", "p4", "p5"]
+    rpn, box, mask, stages = config.rpn, config.box_head, config.mask_head, ["res2", "res3", "res4", "res5"]
+    settings = {
+        "DEVICE": "cpu",
+        "PIXEL_MEAN": list(config.input.mean),
+        "PIXEL_STD": list(config.input.std),
+        "MASK_ON": bool(mask),
+        "BACKBONE.NAME": "build_resnet_fpn_backbone",
+        "BACKBONE.FREEZE_AT": config.backbone.frozen_stages,
+        "RESNETS.DEPTH": config.backbone.depth,
+        "RESNETS.OUT_FEATURES": stages,
+        "RESNETS.RES2_OUT_CHANNELS": model.backbone.channels[0],  # type: ignore[index]
+        "RESNETS.STRIDE_IN_1X1": config.backbone.stride_in_1x1,
+        "FPN.IN_FEATURES": stages,
+        "FPN.OUT_CHANNELS": config.neck.channels,
+        "ANCHOR_GENERATOR.SIZES": [list(sizes) for sizes in rpn.anchors.sizes],
+        "RPN.IN_FEATURES": [*levels, "p6"],
+        "RPN.PRE_NMS_TOPK_TRAIN": rpn.train_proposals.per_level,
+        "RPN.POST_NMS_TOPK_TRAIN": rpn.train_proposals.per_image,
+        "RPN.PRE_NMS_TOPK_TEST": rpn.test_proposals.per_level,
+        "RPN.POST_NMS_TOPK_TEST": rpn.test_proposals.per_image,
+        "ROI_HEADS.NAME": "StandardROIHeads",
+        "ROI_HEADS.IN_FEATURES": levels,
+        "ROI_HEADS.NUM_CLASSES": len(model.classes),
+        "ROI_HEADS.BATCH_SIZE_PER_IMAGE": box.samples,
+        "ROI_HEADS.POSITIVE_FRACTION": box.positive_fraction,
+        "ROI_HEADS.SCORE_THRESH_TEST": box.score_threshold,
+        "ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
+        "ROI_BOX_HEAD.NUM_FC": box.fcs,
+        "ROI_BOX_HEAD.FC_DIM": box.fc_channels,
+        "ROI_BOX_HEAD.POOLER_RESOLUTION": box.pool_size,
+        "ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": config.roi_align.sampling_ratio,
+        "ROI_MASK_HEAD.POOLER_SAMPLING_RATIO": config.roi_align.sampling_ratio,
+    } | ({"ROI_MASK_HEAD.NUM_CONV": mask.convs, "ROI_MASK_HEAD.CONV_DIM": mask.channels} if mask else {})
+    sides = {"INPUT.MIN_SIZE_TEST": config.input.short_side, "INPUT.MAX_SIZE_TEST": config.input.max_side}
+    peer = Detectron2({f"MODEL.{key}": value for key, value in settings.items()} | sides)
+    _copy_weights(model, peer.network, from_detectron2.convert)
+    return peer
 
 
 def as_lists(batch: Batch) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
@@ -68,10 +111,6 @@ def as_lists(batch: Batch) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
     return images, targets
 
 
-def _unchanged(image: Tensor, target: object = None) -> tuple[Tensor, object]:
-    return image, target
-
-
 def _backbone(model: Detector) -> nn.Module:
     config = model.config.backbone
     resnet = getattr(torchvision.models, f"resnet{config.depth}")(norm_layer=torchvision.ops.FrozenBatchNorm2d)
@@ -81,7 +120,7 @@ def _backbone(model: Detector) -> nn.Module:
     return BackboneWithFPN(resnet, layers, model.backbone.channels, model.config.neck.channels)
 
 
-def _copy_weights(model: Detector, peer: nn.Module) -> None:
+def _copy_weights(model: Detector, peer: nn.Module, convert: Callable[[Tensors], Tensors]) -> None:
     """The importer only moves numbers about, so importing their positions shows where each one came from."""
     theirs, ours = peer.state_dict(), model.state_dict()
     values = torch.cat([tensor.flatten() for tensor in theirs.values()])

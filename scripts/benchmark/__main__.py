@@ -1,0 +1,55 @@
+"""Races detkit against torchvision and, where it imports, detectron2: the same network, weights and data, in turns.
+
+    python -m scripts.benchmark --config mask_rcnn_r18_small --data DATASET [--only CASE,...] [KEY=VALUE ...]
+
+train    the whole command, against a plain torchvision loop
+step     the copy to the device, forward, backward and the update, on real batches
+eval     the whole command, on the validation split
+predict  the whole command, on a folder of the dataset's images, with overlays
+loading  making batches in one thread, against CocoDetection with v2 transforms
+help     detkit --help
+
+The mask head's work grows with the proposals' quality, so the cases after `train` use the weights that it leaves,
+or else --weights. The model must be a plain ResNet and FPN. Linux only.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from scripts.benchmark import commands, steps
+from scripts.benchmark.setting import Setting
+
+CASES = {
+    "train": commands.race_training,
+    "step": steps.race_steps,
+    "eval": commands.race_evaluation,
+    "predict": commands.race_prediction,
+    "loading": steps.race_loading,
+    "help": commands.time_help,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--config", required=True)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--only", metavar="CASE,...", type=lambda text: text.split(","), default=list(CASES))
+    parser.add_argument("--weights", metavar="FILE", help="trained ones, for the cases after train")
+    parser.add_argument("--steps", type=int, default=20, help="the steps that are timed")
+    parser.add_argument("--warmup", type=int, default=2, help="the steps before those")
+    parser.add_argument("--rounds", type=int, default=3, help="of eval, predict and loading")
+    parser.add_argument("--same-allocator", action="store_true", help="give the peers detkit's malloc settings")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    options = parser.parse_intermixed_args()
+    if unknown := set(options.only) - set(CASES):
+        parser.error(f"there is no case {min(unknown)!r}; choose from {', '.join(CASES)}")
+    with tempfile.TemporaryDirectory() as folder:
+        setting = Setting(options, Path(folder))
+        print(setting.describe())
+        for name in filter(options.only.__contains__, CASES):
+            CASES[name](setting)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The races within a process: training steps, and making their batches."""
+
+from statistics import median
+
+import torch
+
+from detkit.data.batches import TrainingBatches
+from detkit.data.dataset import Dataset
+from detkit.data.padding import training_padding
+from scripts.benchmark.floor import matrix_rate
+from scripts.benchmark.setting import Setting
+from scripts.benchmark.table import print_table
+from scripts.benchmark.workers import Side, race
+from scripts.peers.twins import as_lists
+
+OURS, THEIRS = "scripts.benchmark.own_turns", "scripts.benchmark.peer_turns"
+
+
+def race_steps(setting: Setting) -> None:
+    """The rate is 0, so all sides keep the same weights. Making the batches is not timed."""
+    options, folder, model, batches = setting.options, setting.folder, setting.model(), _batches(setting)
+    torch.save(model, folder / "detkit")
+    for turn in range(options.warmup + options.steps):
+        torch.save(batches[turn], folder / f"batch{turn}")
+        torch.save(as_lists(batches[turn]), folder / f"lists{turn}")
+    environment = setting.environment()
+    sides = {"detkit": Side(OURS, "steps", (folder, setting.config), environment)}
+    for peer in setting.peers:
+        setting.save_twin(model, peer)
+        module = THEIRS if peer == "torchvision" else "scripts.benchmark.detectron2_turns"
+        sides[peer] = Side(module, "steps", (folder, setting.recipe()), environment)
+    results = race(sides, options.warmup, options.steps, counts_flops=True)
+    rate = matrix_rate(setting.device, setting.dtype)
+    for result in results.values():
+        result.note = f"floor {result.flops / rate:.2f} s for {result.flops / 1e9:.0f} GFLOP"
+    size = setting.config.train.batch_size
+    speed = f"{size / median(results['detkit'].seconds):.2f} img/s; matrices multiply at {rate / 1e9:.0f} GFLOP/s"
+    print_table(f"step: {options.steps} of {size} images ({speed})", results)
+
+
+def race_loading(setting: Setting) -> None:
+    """A turn is one epoch."""
+    batches, environment = _batches(setting), setting.environment() | {"OMP_NUM_THREADS": "1"}
+    steps = batches.order.epoch_steps
+    sides = {
+        "detkit": Side(OURS, "epochs", (batches,), environment),
+        "torchvision": Side(THEIRS, "epochs", (setting.recipe(), steps), environment),
+    }
+    results, images = race(sides, 1, setting.options.rounds), steps * setting.config.train.batch_size
+    for result in results.values():
+        result.note = f"{images / median(result.seconds):.0f} img/s"
+    print_table(f"loading: {images} images at {setting.config.model.input.short_side} px", results)
+
+
+def _batches(setting: Setting) -> TrainingBatches:
+    config, splits = setting.config, setting.splits
+    source, names = Dataset(splits.train, splits.classes, config.model.input), [one.name for one in splits.classes]
+    pad = training_padding(config, on_gpu=setting.device.type == "cuda")
+    return TrainingBatches(source, splits.order(config), config, names, pad=pad)
