@@ -10,7 +10,9 @@ from numpy.random import Generator
 from detkit.config.augment import AugmentConfig, ColourConfig
 from detkit.config.input import InputConfig
 from detkit.data import transforms
+from detkit.data.input_size import input_scale, scaled_size
 from detkit.data.mirrors import keypoint_pairs, swapped
+from detkit.data.scaling import scale_quickly
 from detkit.errors import ConfigError
 from detkit.parts import Transform, build_part
 from detkit.structures.instances import Sample
@@ -31,7 +33,8 @@ class Augmentation:
         self._own: list[Transform] = [build_part(part, "augment.transforms", object) for part in config.transforms]
 
     def __call__(self, sample: Sample, random: Generator) -> Sample:
-        sample = transforms.view(sample, *self._frame(sample, random), self.input, self.config.min_visible)
+        size, window = self._frame(sample, random)
+        sample = transforms.view(sample, size, window, self.input, self.config.min_visible, scale_quickly)
         sample = self._reoriented(sample, random)
         if self.config.colour != ColourConfig():
             sample = replace(sample, image=jitter_colour(sample.image, self.config.colour, random))
@@ -47,8 +50,8 @@ class Augmentation:
         jitter = random.uniform(*config.scale_jitter)
         if config.random_crop and _happens(config.random_crop.chance, random):
             shares = random.uniform(config.random_crop.min_side, 1, 2)
-        scale = jitter * transforms.input_scale((size[0] * shares[0], size[1] * shares[1]), self.input)
-        scaled = transforms.scaled_size(size, scale, self.input)
+        scale = jitter * input_scale((size[0] * shares[0], size[1] * shares[1]), self.input)
+        scaled = scaled_size(size, scale, self.input)
         kept = np.minimum(np.ceil(shares * scaled), crop_size(config, self.input) or scaled).astype(int)
         corner = np.array([random.integers(spare + 1) if spare else 0 for spare in scaled - kept])
         boxes = sample.instances.boxes[~sample.instances.crowd]

@@ -10,9 +10,10 @@ from detkit.config.schema import Config
 from detkit.data.augmentation import Augmentation
 from detkit.data.collate import collate
 from detkit.data.dataset import Source
+from detkit.data.input_size import resized_size
 from detkit.data.padding import padded
 from detkit.data.sampler import Order, equal_size_batches
-from detkit.data.transforms import resize, resized_size
+from detkit.data.transforms import resize
 from detkit.structures.batch import Batch
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size

@@ -17,9 +17,10 @@ def collate(samples: Sequence[Sample], classes: int, seed: int = 0, pad: Callabl
     for sample in samples:
         check_sample(sample, classes)
     sizes = np.array([sample.size for sample in samples], dtype=np.int64)
-    images = np.zeros((len(samples), *pad(tuple(sizes.max(0))), samples[0].image.shape[2]), dtype=np.uint8)
+    images = np.empty((len(samples), *pad(tuple(sizes.max(0))), samples[0].image.shape[2]), dtype=np.uint8)
     for canvas, sample in zip(images, samples, strict=True):
-        canvas[: sample.size[0], : sample.size[1]] = sample.image
+        height, width = sample.size
+        canvas[:height, :width], canvas[:height, width:], canvas[height:] = sample.image, 0, 0
     names = tuple(sample.name for sample in samples)
     return Batch(torch.from_numpy(images), torch.from_numpy(sizes), _targets(samples), names, seed)
 

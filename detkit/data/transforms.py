@@ -4,29 +4,14 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from detkit.config.input import InputConfig
+from detkit.data.input_size import resized_size
+from detkit.data.scaling import Scale, scale_exactly
 from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Bitmap, Size, Window
 
 MIN_CUT_SIDE = 1.0  # a thinner sliver of an object is dropped
-
-
-def resized_size(size: Size, config: InputConfig, jitter: float = 1.0) -> Size:
-    return scaled_size(size, jitter * input_scale(size, config), config)
-
-
-def input_scale(size: tuple[float, float], config: InputConfig) -> float:
-    """The factor at which the short side is as configured, or else the long side is at its limit."""
-    if config.tiles:
-        return config.tiles.scale
-    return min(config.short_side / min(size), config.max_side / max(size))
-
-
-def scaled_size(size: Size, scale: float, config: InputConfig) -> Size:
-    rounding = 0.0 if config.resize == "torchvision" else 0.5
-    return max(1, int(size[0] * scale + rounding)), max(1, int(size[1] * scale + rounding))
 
 
 def resize(sample: Sample, config: InputConfig) -> Sample:
@@ -35,8 +20,15 @@ def resize(sample: Sample, config: InputConfig) -> Sample:
     return view(sample, size, Window(0, 0, size[1], size[0]), config)
 
 
-def view(sample: Sample, size: Size, window: Window, config: InputConfig, min_visible: float = 0.0) -> Sample:
-    """The part `window` of a sample that is scaled to `size`. The rest is never computed.
+def view(
+    sample: Sample,
+    size: Size,
+    window: Window,
+    config: InputConfig,
+    min_visible: float = 0.0,
+    scale_pixels: Scale = scale_exactly,
+) -> Sample:
+    """The part `window` of a sample that is scaled to `size`.
 
     An object of which less than `min_visible` is left becomes a region to ignore: it is no background either.
     """
@@ -50,7 +42,7 @@ def view(sample: Sample, size: Size, window: Window, config: InputConfig, min_vi
     instances = replace(instances, masks=masks)
     if window.size != size:
         instances = _cut(instances, window, min_visible)
-    return Sample(sample.name, _scaled_pixels(sample.image, size, window, config), instances)
+    return Sample(sample.name, scale_pixels(sample.image, size, window, config), instances)
 
 
 def flip(sample: Sample) -> Sample:
@@ -81,19 +73,6 @@ def vertical_flip(sample: Sample) -> Sample:
 def quarter_turn(sample: Sample) -> Sample:
     """Clockwise."""
     return flip(transpose(sample))
-
-
-def _scaled_pixels(image: np.ndarray, size: Size, window: Window, config: InputConfig) -> np.ndarray:
-    if size != image.shape[:2] and config.resize == "pillow":
-        height, width = image.shape[:2]
-        x0, y0, x1, y1 = window
-        source = x0 * width / size[1], y0 * height / size[0], x1 * width / size[1], y1 * height / size[0]
-        parts = [image] if image.shape[2] == 3 else np.moveaxis(image, 2, 0)  # Pillow takes a fourth band for alpha
-        resized = [Image.fromarray(part).resize(window.size[::-1], Image.Resampling.BILINEAR, source) for part in parts]
-        return np.dstack([np.asarray(band) for band in resized]) if resized[1:] else np.asarray(resized[0])
-    if size != image.shape[:2]:
-        image = cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)  # no antialiasing
-    return image[window.y0 : window.y1, window.x0 : window.x1]
 
 
 def _cut(instances: Instances, window: Window, min_visible: float) -> Instances:

@@ -176,8 +176,8 @@ def decompress_runs(text: str) -> np.ndarray:
     if len(codes) == 0 or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
         raise ValueError("its counts are not a compressed COCO RLE string")
     last = np.flatnonzero(codes & 32 == 0)
-    lengths = np.diff(last, prepend=-1)
-    first = last - lengths + 1
+    first = np.concatenate([[0], last[:-1] + 1])
+    lengths = last - first + 1
     shifts = 5 * (np.arange(len(codes)) - np.repeat(first, lengths))
     runs = np.add.reduceat((codes & 31) << shifts, first) - ((codes[last] >> 4) << (5 * lengths))
     runs[1::2] = np.cumsum(runs[1::2])

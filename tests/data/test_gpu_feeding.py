@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from detkit.config.input import InputConfig
+from detkit.data.input_size import resized_size
 from detkit.data.padding import padded, padded_to_few_shapes
 from detkit.data.prefetch import copied_ahead
-from detkit.data.transforms import resized_size
 from tests.helpers import random_batch
 
 
