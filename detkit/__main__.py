@@ -1,6 +1,4 @@
-import sys
-
-from detkit.cli.main import main
+from detkit.cli.main import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    program()

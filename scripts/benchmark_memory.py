@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from detkit.cli.allocator import keep_freed_memory
+from detkit.cli.process import tune_process
 from detkit.config.load import gather, load_config
 from detkit.data.collate import collate
 from detkit.data.shapes import draw_image
@@ -38,6 +38,7 @@ from detkit.weights.file import Checkpoint, write_checkpoint
 
 
 def main() -> None:
+    tune_process()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("case", choices=["crowded", "long", "masks", "tiles"])
     parser.add_argument("--config", default="mask_rcnn_r18_small")
@@ -68,7 +69,6 @@ def mebibytes(field: str, process: int | str = "self") -> int:
 
 def step_peak(name: str, overrides: list[str], objects: int) -> tuple[int, int]:
     """The peak over two steps on one image at the largest input size, and the memory before them."""
-    keep_freed_memory()
     config, random = load_config(name, overrides), np.random.default_rng(0)
     size = config.model.input.short_side, config.model.input.max_side
     corners = random.uniform(0, 0.9, (objects, 2)) * size[::-1]
@@ -85,7 +85,6 @@ def step_peak(name: str, overrides: list[str], objects: int) -> tuple[int, int]:
 
 def masks_peak() -> tuple[int, float, int]:
     """Detection, run lengths and the overlay. An untrained model's boxes, scaled up, are larger than most real ones."""
-    keep_freed_memory()
     config = load_config("quickstart", ["model.box_head.max_detections=300", "model.rpn.test_proposals.per_image=300"])
     predictor = Predictor(initial_model(config, [Category(id, str(id)) for id in range(5)], None).eval(), 0.0)
     predictor(np.zeros((128, 160, 3), np.uint8))

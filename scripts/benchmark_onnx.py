@@ -12,7 +12,7 @@ import onnxruntime
 import torch
 
 import detkit
-from detkit.cli.allocator import keep_freed_memory
+from detkit.cli.process import tune_process
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     for name, count in (("weights", None), ("onnx", None), ("images", "+")):
         parser.add_argument(name, nargs=count)
     options = parser.parse_args()
-    keep_freed_memory()
+    tune_process()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # or it would slow PyTorch's turn

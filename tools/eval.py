@@ -1,8 +1,6 @@
 """The same as `detkit eval`."""
 
-import sys
-
-from detkit.cli.main import main
+from detkit.cli.main import program
 
 if __name__ == "__main__":
-    sys.exit(main(["eval", *sys.argv[1:]]))
+    program("eval")

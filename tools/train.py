@@ -1,8 +1,6 @@
 """The same as `detkit train`."""
 
-import sys
-
-from detkit.cli.main import main
+from detkit.cli.main import program
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    program("train")

@@ -5,7 +5,6 @@ import os
 from argparse import ArgumentParser, Namespace
 
 import detkit
-from detkit.cli.allocator import keep_freed_memory
 from detkit.cli.arguments import add_json, add_overrides, add_report
 from detkit.evaluation.table import format_metrics
 from detkit.files import new_run_folder
@@ -26,7 +25,6 @@ def run(options: Namespace, parser: ArgumentParser) -> int:
         parser.error("give either --checkpoint or --detections")
     if options.detections and not options.data:
         parser.error("--detections needs --data")
-    keep_freed_memory()
     has_page = not options.json and os.access(".", os.W_OK)
     metrics = detkit.evaluate(
         options.checkpoint,

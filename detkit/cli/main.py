@@ -11,8 +11,10 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from typing import NoReturn
 
 from detkit.cli import check, convert, doctor, eval, export, import_, predict, preview, replay, train
+from detkit.cli.process import tune_process
 from detkit.errors import DetkitError
 
 VERBS = {
@@ -27,11 +29,17 @@ VERBS = {
     "replay": replay,
     "doctor": doctor,
 }
+# The verbs that run a model for long, and the module that each needs.
+TUNED = {"train": "detkit.engine.training", "eval": "detkit.engine.trained", "predict": "detkit.engine.trained"}
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def program(*verb: str) -> NoReturn:
+    """The command line as a whole process."""
+    sys.exit(main([*verb, *sys.argv[1:]], owns_process=True))
+
+
+def main(arguments: Sequence[str], owns_process: bool = False) -> int:
     """Returns 0 when done, and 1 when the data, config or run is at fault. Wrong usage exits with 2."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
     top = argparse.ArgumentParser("detkit", description="Train Faster and Mask R-CNN on your own COCO dataset.")
     verbs = top.add_subparsers(dest="verb", required=True)
     for name, verb in VERBS.items():
@@ -43,6 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not be in the terminal's encoding
     warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds")  # Pillow's; detkit has its own limit
     try:
+        if owns_process and name in TUNED:
+            tune_process(TUNED[name])
         with _messages_to_stderr(), redirect_stdout(io.StringIO() if _is_a_follower() else sys.stdout):
             return VERBS[name].run(options, parser)
     except (DetkitError, OSError) as error:

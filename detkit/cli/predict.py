@@ -6,7 +6,6 @@ from collections import Counter
 from pathlib import Path
 
 import detkit
-from detkit.cli.allocator import keep_freed_memory
 from detkit.cli.arguments import add_threshold, split_overrides
 from detkit.errors import abridge
 from detkit.files import new_run_folder
@@ -28,7 +27,6 @@ def run(options: Namespace, parser: ArgumentParser) -> int:
     from detkit.engine.predicting import predict_files
     from detkit.inference.inputs import find_images
 
-    keep_freed_memory()
     files, out = find_images(inputs), Path(options.out).expanduser() if options.out else new_run_folder("predict")
     tiles = [] if options.tile is None else [f"model.input.tiles.size={options.tile}"]
     predictor = detkit.load(options.checkpoint, [*overrides, *tiles])

@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 
 import detkit
-from detkit.cli.allocator import keep_freed_memory
 from detkit.cli.arguments import add_overrides
 from detkit.config.shipped import shipped_configs
 from detkit.evaluation.table import format_metrics
@@ -24,7 +23,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, parser: ArgumentParser) -> int:
-    keep_freed_memory()
     result = detkit.train(options.config, options.data, options.out, options.overrides, resume=options.resume)
     if result.metrics:
         print(format_metrics(result.metrics), end="\n\n")

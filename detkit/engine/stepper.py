@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from detkit.config.schema import TrainConfig
-from detkit.distributed.sync_norm import synchronise_norms
 from detkit.distributed.world import World
 from detkit.engine.average import Average, live_statistics
-from detkit.engine.optimizer import LossScale, make_optimizer
+from detkit.engine.optimizer import LossScale, Optimizer
 from detkit.engine.recompute import recompute_in_backward
 from detkit.models.detector import Detector
 from detkit.models.losses import named_losses
@@ -24,7 +23,7 @@ class Stepper:
     def __init__(self, model: Detector, config: TrainConfig, dtype: torch.dtype, world: World | None = None) -> None:
         self.model, self.dtype, self.clip_norm, self.world = model, dtype, config.clip_norm, world or World()
         self.parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
-        self.optimizer = make_optimizer(self.parameters, config.optimizer)
+        self.optimizer = Optimizer(self.parameters, config.optimizer)
         self.loss_scale = LossScale(model.device, dynamic=dtype == torch.float16)
         self.average = Average(model, config.ema) if config.ema else None
         self._statistics = live_statistics(model)
@@ -51,7 +50,8 @@ class Stepper:
         skipped = ~(forward_is_finite & norm.isfinite())
         overflow = skipped & forward_is_finite & (scale > 1)
 
-        self._update(rate, scale * (norm / self.clip_norm).clamp(min=1) if self.clip_norm else scale, skipped)
+        divisor = scale * (norm / self.clip_norm).clamp(min=1) if self.clip_norm else scale
+        self.optimizer.step(rate, divisor, skipped)
         for tensor, earlier in zip(self._statistics, before, strict=True):
             tensor.copy_(torch.where(skipped, earlier, tensor))
         if self.average:
@@ -85,18 +85,11 @@ class Stepper:
             (losses["loss"] * weight).backward()
         return {name: value.detach() for name, value in losses.items()}
 
-    def _update(self, rate: float, divisor: Tensor, skipped: Tensor) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group["factor"]
-        # A fused optimiser reads these two attributes, as it does under torch's GradScaler. So it unscales and
-        # clips in the pass that it makes anyway, and leaves the weights alone after a non-finite step.
-        vars(self.optimizer).update(grad_scale=divisor, found_inf=skipped.float())
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
 
 def _for_training(model: Detector, config: TrainConfig, world: World) -> nn.Module:
     if config.sync_bn and world.size > 1:
+        from detkit.distributed.sync_norm import synchronise_norms  # it imports torch's compiler
+
         synchronise_norms(model, world)
     for part in model.recomputable_parts() if config.gradient_checkpointing else ():
         recompute_in_backward(part)

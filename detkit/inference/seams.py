@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchvision
+from torchvision.ops import batched_nms, box_iou
 
 from detkit.inference.predictions import Masks, Prediction
 from detkit.structures.masks import Bitmap, Size, Window
@@ -41,7 +41,7 @@ def merge_tiles(found: Sequence[Prediction], windows: Sequence[Window], size: Si
         for points, rows in zip(merged.keypoints, objects, strict=True):  # each from the tile that is surest of it
             points[:] = np.take_along_axis(whole.keypoints[rows], whole.keypoints[rows][..., 2:].argmax(0)[None], 0)[0]
     columns = (torch.from_numpy(column) for column in (merged.boxes, merged.scores, merged.labels))
-    return merged.take(torchvision.ops.batched_nms(*columns, nms_iou).numpy())
+    return merged.take(batched_nms(*columns, nms_iou).numpy())
 
 
 _INWARD = np.array([1, 1, -1, -1])
@@ -90,7 +90,7 @@ def _links(parts: Sequence[Prediction], frames: np.ndarray) -> Iterator[tuple[fl
             seen = (
                 torch.from_numpy(parts[tile].boxes.clip(np.r_[low, low], np.r_[high, high])) for tile in (one, other)
             )
-            iou = torchvision.ops.box_iou(*seen).nan_to_num(0).numpy()
+            iou = box_iou(*seen).nan_to_num(0).numpy()
             rank = -iou * np.minimum.outer(parts[one].scores, parts[other].scores)
             for row, column in np.argwhere((iou > SAME_IOU) & (parts[one].labels[:, None] == parts[other].labels)):
                 yield rank[row, column], firsts[one] + row, firsts[other] + column

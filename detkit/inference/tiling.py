@@ -8,7 +8,6 @@ from tqdm import tqdm
 from detkit.data.collate import collate
 from detkit.data.tiles import tile_windows, tiles_of
 from detkit.inference.predictions import Prediction
-from detkit.inference.seams import merge_tiles
 from detkit.models.detector import Detector
 from detkit.structures.batch import Batch
 from detkit.structures.instances import Sample
@@ -19,6 +18,8 @@ Detect = Callable[[Batch, Sequence[Size]], list[Prediction]]
 
 
 def detect_in_tiles(model: Detector, sample: Sample, batch_size: int, detect: Detect) -> Prediction:
+    from detkit.inference.seams import merge_tiles  # it needs torchvision, which takes seconds to import
+
     input = model.config.input
     assert input.tiles
     windows, found = tile_windows(sample.size, input.tiles), []

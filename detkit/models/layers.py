@@ -75,7 +75,7 @@ class ConvNorm(nn.Conv2d):
 
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None, pad: bool) -> Tensor:
         same_3x3 = pad and self.kernel_size == (3, 3) and self.stride == (1, 1)
-        if self.training and same_3x3 and winograd.is_worthwhile(input, weight):
+        if same_3x3 and winograd.is_worthwhile(input, weight):
             return winograd.conv3x3(input, weight, bias)
         return F.conv2d(input, weight, bias, self.stride, self.padding if pad else 0)
 

@@ -1,9 +1,11 @@
 """The RoI head that draws each object's mask."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from detkit.config.heads import MaskHeadConfig, RoiAlignConfig
@@ -59,7 +61,25 @@ class MaskHead(nn.Module):
         # The upsampling's kernels do not overlap, so it is a matrix product, which gives each cell its 2 x 2 pixels.
         assert self.upsample.bias is not None
         kernel = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
-        pixels = F.linear(features.flatten(0, 2), kernel, self.upsample.bias.repeat(4)).relu_()
+        pixels = F.linear(features.flatten(0, 2), kernel, self.upsample.bias.repeat(4)).view(count, self.size**2, -1)
         weight, bias = self.predictor.weight.index_select(0, labels), self.predictor.bias.index_select(0, labels)
-        logits = torch.baddbmm(bias[:, None, None], weight[:, None], pixels.view(count, self.size**2, -1).mT)
+        logits = _OwnClass.apply(pixels, weight.to(pixels.dtype)) + bias[:, None]
         return logits.view(count, side, side, 2, 2).transpose(2, 3).reshape(count, self.size, self.size).float()
+
+
+class _OwnClass(torch.autograd.Function):
+    """`relu(pixels) @ weight` for each RoI: [R, P, C] and [R, C] -> [R, P].
+
+    `pixels` is the head's largest tensor, and autograd's own backward pass would make three more of its size.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, pixels: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(active := pixels.relu(), weight)
+        return (weight[:, None] @ active.mT)[:, 0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        active, weight = ctx.saved_tensors
+        return active.sign().mul_(gradient[..., None]).mul_(weight[:, None]), (gradient[:, None] @ active)[:, 0]

@@ -1,4 +1,4 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3), for training on a CPU.
+"""3x3 convolution by Winograd's F(4x4, 3x3), for a CPU.
 
 It needs a quarter of the multiplications. cuDNN has such algorithms, but PyTorch's CPU backend does not, and
 these convolutions are most of a step. Results differ from the direct ones by about 2e-6 of their size.
@@ -8,7 +8,8 @@ is transformed into a 4x4 output tile.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ KERNEL = _both_axes(
 )
 OUTPUT = _both_axes((1, 1, 1, 1, 1, 0), (0, 1, -1, 0.5, -2, 0), (0, 1, 1, 0.25, 4, 0), (0, 1, -1, 0.125, -8, 1))
 # Tiles are worked on a lot at a time, so that the intermediate results stay in the cache.
-TILES_AT_ONCE = 192
+TILES_AT_ONCE = 256
 MIN_CHANNELS, MIN_PIXELS = 128, 1024
 
 
@@ -60,12 +61,13 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input, weight)
-        output, kernels = _empty_map(input, len(weight)), _transformed_kernels(weight)
-        for lot, rows in _lots(input):
-            products = torch.bmm(_transformed(input, lot, rows, INPUT, margin=1), kernels)
+        output, kernels = _empty_map(input, len(weight)), _each(KERNEL, _taps(weight)).permute(1, 2, 0)
+        pixels, results = _table(input), _table(output)
+        for lot in _lots(input):
+            products = torch.bmm(_transformed(INPUT, pixels[lot.reads], lot.layout.wide), kernels)
             if bias is not None:
                 products[7] += bias  # the point (1, 1), which counts once in every output pixel
-            _store(products, output[lot, :, rows])
+            _store(products, lot, results)
         return output
 
     @staticmethod
@@ -73,55 +75,94 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The input's gradient is a convolution with the mirrored kernel, and the kernel's reuses its tiles."""
         input, weight = ctx.saved_tensors
-        for_input, kernels = _empty_map(input, input.shape[1]), _transformed_kernels(weight.flip(2, 3).transpose(0, 1))
-        for_kernels = torch.zeros_like(kernels)
-        for lot, rows in _lots(input):
-            tiles = _transformed(gradient, lot, rows, INPUT, margin=1)
-            _store(torch.bmm(tiles, kernels), for_input[lot, :, rows])
-            for_kernels.baddbmm_(tiles.transpose(1, 2), _transformed(input, lot, rows, OUTPUT.T, margin=0))
-        for_weight = (KERNEL.T @ for_kernels.flatten(1)).flip(0).view(3, 3, *weight.shape[:2]).permute(2, 3, 0, 1)
-        return for_input, for_weight, gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        mirrored = KERNEL.flip(1)
+        for_input, kernels = _empty_map(input, input.shape[1]), _each(mirrored, _taps(weight)).transpose(0, 1)
+        pixels, gradients, results = _table(input), _table(gradient), _table(for_input)
+        for_kernels = kernels.new_empty(kernels.shape)
+        for number, lot in enumerate(_lots(input)):
+            tiles = _transformed(INPUT, gradients[lot.reads], lot.layout.wide)
+            _store(torch.bmm(tiles, kernels), lot, results)
+            inputs = _transformed(OUTPUT.T, pixels[lot.reads], lot.layout.narrow)
+            for_kernels.baddbmm_(tiles.mT, inputs, beta=min(number, 1))
+        for_weight = _each(mirrored.T, for_kernels.transpose(0, 1)).unflatten(1, (3, 3)).permute(0, 3, 1, 2)
+        return for_input, for_weight, gradients.sum(0) if ctx.needs_input_grad[2] else None
+
+
+class Tiles(NamedTuple):
+    """Where tiles' pixels are in a table. Gathering rows is four times as fast as padding and unfolding a map."""
+
+    rows: Tensor  # int64 [tiles * side * side]
+    outside: Tensor  # int64: the positions in `rows` that lie beyond the map
+
+
+class Layout(NamedTuple):
+    wide: Tiles  # 6 x 6
+    narrow: Tiles  # their inner 4 x 4
+    places: Tensor  # int64 [pixels]: each one's position in the narrow tiles
+
+
+class Lot(NamedTuple):
+    """Several small images, or a band of a large one."""
+
+    reads: slice  # of the table's rows
+    writes: slice
+    layout: Layout
+
+
+def _lots(maps: Tensor) -> Iterator[Lot]:
+    images, _, height, width = maps.shape
+    band = 4 * max(1, TILES_AT_ONCE // -(-width // 4))
+    at_once = max(1, band // (height + -height % 4))
+    for image in range(0, images, at_once):
+        for top in range(0, height, band):
+            count, rows = min(at_once, images - image), min(band, height - top)
+            above, below, start = int(top > 0), int(top + rows < height), (image * height + top) * width
+            stop, layout = start + count * rows * width, _layout(count, rows, width, above, below)
+            yield Lot(slice(start - above * width, stop + below * width), slice(start, stop), layout)
+
+
+@lru_cache(128)
+def _layout(images: int, rows: int, width: int, above: int, below: int) -> Layout:
+    """For a lot that has 0 or 1 rows of neighbours `above` and `below` its own."""
+    numbers = torch.arange(images * (above + rows + below) * width, device="cpu").view(images, -1, width)
+    padded = F.pad(numbers, (1, -width % 4 + 1, 1 - above, -rows % 4 + 1 - below), value=-1)
+    wide = padded.unfold(1, 6, 4).unfold(2, 6, 4)
+    narrow = wide[..., 1:5, 1:5]
+    places = torch.arange(narrow.numel(), device="cpu").view(narrow.shape).transpose(2, 3).flatten(3).flatten(1, 2)
+    return Layout(_tiles(wide.flatten()), _tiles(narrow.flatten()), places[:, :rows, :width].flatten())
+
+
+def _tiles(rows: Tensor) -> Tiles:
+    return Tiles(rows.clamp(min=0), (rows < 0).nonzero()[:, 0])
+
+
+def _transformed(transform: Tensor, table: Tensor, tiles: Tiles) -> Tensor:
+    """[36, tiles, C]."""
+    pixels = table.index_select(0, tiles.rows).index_fill_(0, tiles.outside, 0)
+    return _each(transform, pixels.view(-1, transform.shape[1], table.shape[1])).transpose(0, 1)
+
+
+def _store(products: Tensor, lot: Lot, table: Tensor) -> None:
+    """Turn a lot's products [36, tiles, C] into its pixels."""
+    pixels = _each(OUTPUT, products.transpose(0, 1)).flatten(0, 1)
+    torch.index_select(pixels, 0, lot.layout.places, out=table[lot.writes])
+
+
+def _each(transform: Tensor, tiles: Tensor) -> Tensor:
+    """[m, n] times each of [tiles, n, C]. Many small products are faster than one very wide one."""
+    return torch.bmm(transform.expand(len(tiles), -1, -1), tiles)
+
+
+def _table(maps: Tensor) -> Tensor:
+    """[B, C, H, W] -> [B * H * W, C]: a view, if they are channels last."""
+    return maps.permute(0, 2, 3, 1).contiguous().flatten(0, 2)
+
+
+def _taps(weight: Tensor) -> Tensor:
+    """[outputs, inputs, 3, 3] -> [outputs, 9, inputs]."""
+    return _table(weight).view(len(weight), 9, -1)
 
 
 def _empty_map(like: Tensor, channels: int) -> Tensor:
     shape = (len(like), channels, *like.shape[2:])
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
-
-
-def _transformed_kernels(weight: Tensor) -> Tensor:
-    """[outputs, inputs, 3, 3] -> [36, inputs, outputs]."""
-    return (KERNEL @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(36, weight.shape[1], -1)
-
-
-def _store(products: Tensor, target: Tensor) -> None:
-    """Turn a lot's products [36, tiles, C] into its pixels [images, C, rows, W]."""
-    images, channels, height, width = target.shape
-    tiles = _each(OUTPUT, products.transpose(0, 1)).view(images, -1, -(-width // 4), 4, 4, channels)
-    pixels = tiles.transpose(2, 3).flatten(3, 4).flatten(1, 2)
-    target.permute(0, 2, 3, 1).copy_(pixels[:, :height, :width])
-
-
-def _lots(maps: Tensor) -> Iterator[tuple[slice, slice]]:
-    """The images and the rows of each lot: several small images, or a band of a large one."""
-    images, _, height, width = maps.shape
-    tile_rows = max(1, TILES_AT_ONCE // -(-width // 4))
-    at_once = max(1, tile_rows // -(-height // 4))
-    for image in range(0, images, at_once):
-        for row in range(0, height, 4 * tile_rows):
-            yield slice(image, image + at_once), slice(row, min(row + 4 * tile_rows, height))
-
-
-def _transformed(maps: Tensor, lot: slice, rows: slice, transform: Tensor, margin: int) -> Tensor:
-    """A lot's 4x4 tiles with `margin` pixels around them, zero beyond the map, transformed: [36, tiles, C]."""
-    _, channels, height, width = maps.shape
-    top, bottom = rows.start - margin, rows.stop + -(rows.stop - rows.start) % 4 + margin
-    band = maps[lot, :, max(top, 0) : bottom].permute(0, 2, 3, 1)
-    band = F.pad(band, (0, 0, margin, -width % 4 + margin, max(-top, 0), max(bottom - height, 0)))
-    side = 4 + 2 * margin
-    tiles = band.unfold(1, side, 4).unfold(2, side, 4).permute(0, 1, 2, 4, 5, 3)
-    return _each(transform, tiles.reshape(-1, side * side, channels)).transpose(0, 1)
-
-
-def _each(transform: Tensor, tiles: Tensor) -> Tensor:
-    """[m, n] times each of [tiles, n, C]. Many small products are twice as fast as one very wide one."""
-    return torch.bmm(transform.expand(len(tiles), -1, -1), tiles)

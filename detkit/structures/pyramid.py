@@ -33,6 +33,9 @@ class Pyramid:
             levels.append(Level(start, feature.shape[2], feature.shape[3], scale))
             start += table.shape[0]
         pixels = torch.cat(tables) if len(tables) > 1 else tables[0].contiguous()
+        if pixels.requires_grad:  # as views, so that the backward pass does not hold them twice
+            parts = zip(pixels.split([len(table) for table in tables]), maps, strict=True)
+            maps = [part.view(len(like), *like.shape[2:], -1).permute(0, 3, 1, 2) for part, like in parts]
         return cls(pixels, tuple(levels), maps[0].shape[0], tuple(maps))
 
     def describe(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

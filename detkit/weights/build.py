@@ -3,8 +3,11 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from detkit.config.layer import Layer
 from detkit.config.load import validate
@@ -66,7 +69,7 @@ def initial_model(config: Config, classes: Sequence[Category], weights: Checkpoi
 def restore_model(checkpoint: Checkpoint, config: Config, source: str) -> Detector:
     """The trained model, ready to detect. Strict: every tensor must be there and fit."""
     require_allowed(config.model, config.allow_imports, source)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _NoRandomWeights():
         model = Detector(config.model, checkpoint.classes, Ops(config.ops))
     if faults := misfits(model, checkpoint.tensors):
         fix = "leave out the settings that change the architecture: the weights bring their own"
@@ -75,3 +78,13 @@ def restore_model(checkpoint: Checkpoint, config: Config, source: str) -> Detect
         raise WeightsError(f"the weights do not fit the model: {abridge(faults.values(), 2)}", source, fix)
     model.load_state_dict(checkpoint.tensors, strict=False)  # only BatchNorm's counters may differ
     return model.eval()
+
+
+class _NoRandomWeights(TorchFunctionMode):
+    """Drawing parameters that are about to be replaced would take most of the time to load a model."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_draw = getattr(function, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_")
+        if is_draw and isinstance(target := args[0] if args else kwargs["tensor"], nn.Parameter):
+            return nn.init.zeros_(target)
+        return function(*args, **kwargs or {})

@@ -83,7 +83,8 @@ def _race(
     results = {side: Result() for side in commands}
     for round in range(rounds):
         outs = {side: setting.folder / f"{case}-{side}-{round}" for side in commands}
-        runs = {side: Running(commands[side](out), out, setting.environment()) for side, out in outs.items()}
+        peers = setting.environment("peers")  # detkit's commands tune themselves
+        runs = {side: Running(commands[side](out), out, peers) for side, out in outs.items()}
         left = list(runs.values())
         while left:
             left = [run for run in left if run.take_turn()]

@@ -6,7 +6,6 @@ from pathlib import Path
 import cv2
 import torch
 
-from detkit.cli.allocator import keep_freed_memory
 from detkit.config.schema import Config
 from detkit.data.batches import TrainingBatches
 from detkit.engine.device import choose_device, choose_dtype
@@ -15,7 +14,6 @@ from scripts.benchmark.workers import Work
 
 
 def steps(folder: Path, config: Config) -> Callable[[int], Work]:
-    keep_freed_memory()
     device = choose_device(config.device)
     model = torch.load(folder / "detkit", device, weights_only=False).train()
     stepper = Stepper(model, config.train, choose_dtype(config.train.precision, device))
@@ -29,6 +27,5 @@ def steps(folder: Path, config: Config) -> Callable[[int], Work]:
 
 
 def epochs(batches: TrainingBatches) -> Callable[[int], Work]:
-    keep_freed_memory()
     cv2.setNumThreads(0)  # as in a loader's worker
     return lambda _: lambda: all(batches[step] for step in range(batches.order.epoch_steps))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from detkit.cli.process import tuned_environment
 from detkit.config.load import gather
 from detkit.data.preparation import Splits, check_training_data
 from detkit.data.write_coco import write_coco
@@ -20,7 +21,6 @@ from detkit.weights.build import initial_model, with_weights
 from scripts.peers.twins import detectron2_twin, torchvision_twin
 
 TWINS = {"torchvision": torchvision_twin, "detectron2": detectron2_twin}
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
 class Setting:
@@ -47,8 +47,9 @@ class Setting:
         torch.save(TWINS[peer](model), self.folder / peer)
         return str(self.folder / peer)
 
-    def environment(self) -> dict[str, str]:
-        return dict(os.environ) | (KEEP_FREED_MEMORY if self.options.same_allocator else {})
+    def environment(self, side: str) -> dict[str, str]:
+        """With the malloc settings that detkit's command line would choose, if the side is to have them."""
+        return tuned_environment() if side == "detkit" or self.options.same_allocator else dict(os.environ)
 
     def recipe(self) -> dict[str, Any]:
         """All that a peer needs to know."""
@@ -77,7 +78,7 @@ def _write_dataset(splits: Splits, folder: Path) -> None:
     train = train.with_images(np.isin(np.arange(len(train.images)), train.objects.image))
     ids = {category.name: number for number, category in enumerate(splits.classes, 1)}
     for split, labels in (("train", train), ("val", splits.truth)):
-        labels = labels.with_objects(labels.labels(list(ids)) >= 0).with_categories({**ids})
+        labels = labels.with_objects(labels.labels(list(ids)) >= 0).with_categories(dict(ids))
         paths = [Path(image.path or "").absolute() for image in labels.images]
         names = [f"{split}{number}{path.suffix}" for number, path in enumerate(paths)]
         for name, path in zip(names, paths, strict=True):

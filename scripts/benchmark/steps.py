@@ -23,12 +23,11 @@ def race_steps(setting: Setting) -> None:
     for turn in range(options.warmup + options.steps):
         torch.save(batches[turn], folder / f"batch{turn}")
         torch.save(as_lists(batches[turn]), folder / f"lists{turn}")
-    environment = setting.environment()
-    sides = {"detkit": Side(OURS, "steps", (folder, setting.config), environment)}
+    sides = {"detkit": Side(OURS, "steps", (folder, setting.config), setting.environment("detkit"))}
     for peer in setting.peers:
         setting.save_twin(model, peer)
         module = THEIRS if peer == "torchvision" else "scripts.benchmark.detectron2_turns"
-        sides[peer] = Side(module, "steps", (folder, setting.recipe()), environment)
+        sides[peer] = Side(module, "steps", (folder, setting.recipe()), setting.environment(peer))
     results = race(sides, options.warmup, options.steps, counts_flops=True)
     rate = matrix_rate(setting.device, setting.dtype)
     for result in results.values():
@@ -40,11 +39,11 @@ def race_steps(setting: Setting) -> None:
 
 def race_loading(setting: Setting) -> None:
     """A turn is one epoch."""
-    batches, environment = _batches(setting), setting.environment() | {"OMP_NUM_THREADS": "1"}
-    steps = batches.order.epoch_steps
+    batches, one_thread = _batches(setting), {"OMP_NUM_THREADS": "1"}
+    steps, (ours, theirs) = batches.order.epoch_steps, map(setting.environment, ("detkit", "torchvision"))
     sides = {
-        "detkit": Side(OURS, "epochs", (batches,), environment),
-        "torchvision": Side(THEIRS, "epochs", (setting.recipe(), steps), environment),
+        "detkit": Side(OURS, "epochs", (batches,), ours | one_thread),
+        "torchvision": Side(THEIRS, "epochs", (setting.recipe(), steps), theirs | one_thread),
     }
     results, images = race(sides, 1, setting.options.rounds), steps * setting.config.train.batch_size
     for result in results.values():

@@ -75,7 +75,6 @@ def _serve(module: str) -> None:
         answers.flush()
 
     functions = import_module(module)
-    torch.optim.SGD([torch.zeros(1)])  # which imports much of torch
     side, idle = pickle.load(questions), resident(figure="VmRSS")
     work_of = getattr(functions, side.function)(*side.arguments)
     answer(0 if torch.cuda.is_initialized() else idle)

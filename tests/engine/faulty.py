@@ -43,4 +43,4 @@ if os.environ.get("RANK", "0") == rank and os.environ.get("TORCHELASTIC_RESTART_
 elif kind == "error":
     # The others wait as NCCL would: they never notice by themselves.
     Stepper.__call__ = lambda *arguments: time.sleep(600) if next(calls) == int(number) else step(*arguments)
-sys.exit(main())
+sys.exit(main(sys.argv[1:]))

@@ -107,7 +107,7 @@ def test_a_timm_backbone_takes_its_weights_and_preprocessing_and_trains(name, tm
     assert all(stepper.optimizer.state[tensor]["step"] == 1 for tensor in stepper.parameters.values())
     assert (len(before) < len(list(model.parameters()))) == (name != "test_vit")  # it has no early map to freeze
     assert len(model.recomputable_parts()) > 2
-    decayed = {id(one) for group in stepper.optimizer.param_groups if group["weight_decay"] for one in group["params"]}
+    decayed = {id(one) for group, own in stepper.optimizer.groups.items() if group.weight_decay for one in own}
     assert not [
         key for key, one in stepper.parameters.items() if id(one) in decayed and ("pos" in key or "token" in key)
     ]

@@ -174,6 +174,6 @@ def test_a_mistyped_source_is_refused_without_the_network(source, message, tmp_p
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs/best.safetensors").touch()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sources, "hf_hub_download", pytest.fail)
+    monkeypatch.setattr(sources.hub, "hf_hub_download", pytest.fail)
     with pytest.raises(detkit.DetkitError, match=message):
         locate(source)
