@@ -29,7 +29,7 @@ def scale_quickly(image: np.ndarray, size: Size, window: Window, config: InputCo
     is_small_part = 4 * math.prod(window.size) < math.prod(size)  # Pillow alone can leave the rest out
     if config.resize != "pillow" or size == image.shape[:2] or is_small_part or image.shape[2] != 3:
         return scale_exactly(image, size, window, config)
-    pixels = torch.from_numpy(np.require(image, requirements="CW"))[None].permute(0, 3, 1, 2)
+    pixels = torch.from_numpy(np.require(image, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     scaled = F.interpolate(pixels, size, mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
     return scaled[window.y0 : window.y1, window.x0 : window.x1]
 

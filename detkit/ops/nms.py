@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ROWS_AT_ONCE = 64  # of the IoU matrix, which then stays in the cache
+AT_ONCE = 128  # the best boxes that are left, which are compared with all the others
 
 
 def suppress(boxes: Tensor, valid: Tensor, iou: float) -> Tensor:
@@ -28,23 +28,41 @@ def _on_a_device(boxes: Tensor, iou: float) -> Tensor:
 
 @np.errstate(all="ignore")
 def _on_the_cpu(boxes: Tensor, iou: float) -> Tensor:
-    """torchvision's arithmetic. Its own op is no faster, and importing it takes seconds and 160 MiB."""
+    """torchvision's result. Its own op measures every pair, and importing it takes seconds and 160 MiB."""
     corners, left, kept = boxes.T.contiguous().numpy(), np.arange(len(boxes)), []
     while len(left):
-        is_spared, is_alive = ~(_first_ious(*corners) > np.float32(iou)), np.ones(len(left), bool)
-        for row, spared in enumerate(is_spared):
-            if is_alive[row]:
-                kept.append(left[row])
-                is_alive &= spared
-        is_alive[:ROWS_AT_ONCE] = False
+        better, worse = _near_pairs(corners, iou)
+        overlaps = _ious(corners.take(better, 1), corners.take(worse, 1)) > np.float32(iou)
+        is_alive = _greedy(better[overlaps], worse[overlaps], len(left))
+        kept.append(left[:AT_ONCE][is_alive[:AT_ONCE]])
+        is_alive[:AT_ONCE] = False
         corners, left = corners.compress(is_alive, 1), left[is_alive]
-    return torch.from_numpy(np.array(kept))
+    return torch.from_numpy(np.concatenate(kept))
 
 
-def _first_ious(x0: np.ndarray, y0: np.ndarray, x1: np.ndarray, y1: np.ndarray) -> np.ndarray:
-    """Of the first boxes with all N, [ROWS_AT_ONCE, N]."""
-    first, area = np.s_[:ROWS_AT_ONCE, None], (x1 - x0) * (y1 - y0)
-    width = np.minimum(x1[first], x1) - np.maximum(x0[first], x0)
-    height = np.minimum(y1[first], y1) - np.maximum(y0[first], y0)
-    overlap = width.clip(min=0) * height.clip(min=0)
-    return overlap / (area[first] + area - overlap)
+def _near_pairs(corners: np.ndarray, iou: float) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of one of the first boxes in [4, N] with a later one whose IoU may be above `iou`.
+
+    Such boxes share more than that part of each one's width and height. So each starts before the other's `reach`.
+    """
+    starts, first = corners[:2], np.s_[:, :AT_ONCE, None]
+    reach = corners[2:] - 0.99 * iou * (corners[2:] - starts)  # with a margin for rounding
+    is_near = (starts[:, None] <= reach[first]) & (starts[first] <= reach[:, None])
+    one, other = np.divmod(np.flatnonzero(is_near[0] & is_near[1]), corners.shape[1])
+    return one[one < other], other[one < other]
+
+
+def _ious(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Both [4, M] -> [M]."""
+    overlap = (np.minimum(one[2:], other[2:]) - np.maximum(one[:2], other[:2])).clip(min=0).prod(0)
+    return overlap / ((one[2:] - one[:2]).prod(0) + (other[2:] - other[:2]).prod(0) - overlap)
+
+
+def _greedy(better: np.ndarray, worse: np.ndarray, count: int) -> np.ndarray:
+    """Which of `count` boxes are left once each `better` one, in order and if it is left, has removed its `worse`."""
+    is_alive, among_first = np.ones(count, bool), worse < AT_ONCE
+    for one, other in zip(better[among_first].tolist(), worse[among_first].tolist(), strict=True):
+        if is_alive[one]:
+            is_alive[other] = False
+    is_alive[worse[is_alive[better]]] = False
+    return is_alive

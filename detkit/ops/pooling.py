@@ -1,5 +1,7 @@
 """Multi-level RoIAlign: each output bin is a weighted sum of rows of the pyramid, so one `embedding_bag`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
@@ -22,7 +24,7 @@ def pool_rois(pyramid: Pyramid, boxes: Tensor, image: Tensor, level: Tensor, gri
     pixels = pyramid.pixels.to(scale.dtype)
     if grid.sampling_ratio > 0:
         rows, weights = _bags(origin, y, x, grid.sampling_ratio, grid.sampling_ratio)
-        pooled = embedding_bag(rows, pixels, per_sample_weights=weights.to(pixels.dtype), mode="sum")
+        pooled = _EqualBags.apply(pixels, rows, weights.to(pixels.dtype))
     else:
         pooled = _pool_adaptively(pixels, origin, y, x)
     return pooled.view(len(boxes), grid.height, grid.width, pixels.shape[1]).to(pyramid.pixels.dtype)
@@ -31,6 +33,24 @@ def pool_rois(pyramid: Pyramid, boxes: Tensor, image: Tensor, level: Tensor, gri
 def has_map(image: Tensor, level: Tensor, images: int, levels: int) -> Tensor:
     """Which RoIs name an image and a level that exist, bool [R]."""
     return (image >= 0) & (image < images) & (level >= 0) & (level < levels)
+
+
+class _EqualBags(torch.autograd.Function):
+    """Its gradient is the same sum the other way round, which is faster than `embedding_bag`'s own."""
+
+    @staticmethod
+    def forward(ctx: Any, pixels: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights)
+        ctx.pixels = len(pixels)
+        return embedding_bag(rows, pixels.detach(), per_sample_weights=weights, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        rows, weights = ctx.saved_tensors
+        in_order, taps = rows.flatten().sort(stable=True)
+        offsets = torch.searchsorted(in_order, torch.arange(ctx.pixels, device=rows.device))
+        bins, weights = taps // rows.shape[1], weights.take(taps)
+        return embedding_bag(bins, gradient.contiguous(), offsets, per_sample_weights=weights, mode="sum"), None, None
 
 
 def _bags(origin: Tensor, y: Axis, x: Axis, along_y: int, along_x: int) -> tuple[Tensor, Tensor]:

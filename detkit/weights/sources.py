@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub as hub  # whose parts load when they are first used
 import torch
 
 from detkit.errors import WeightsError, abridge, suggest
@@ -82,24 +81,28 @@ def _from_hub(source: str) -> Path:
     by_hand = cache_folder() / "weights" / repository / (file or HUB_FILE)
     if by_hand.is_file():
         return by_hand
+    from huggingface_hub import errors, hf_hub_url  # only now, because most commands need no hub
+
     try:
         return _hub_download(repository, file)
     except WeightsError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors too, and changes libraries
-        reason = "the hub cannot be reached" if isinstance(error, hub.errors.LocalEntryNotFoundError) else str(error)
-        url = hub.hf_hub_url("OWNER/NAME", file or HUB_FILE).replace("OWNER/NAME", repository)
+        reason = "the hub cannot be reached" if isinstance(error, errors.LocalEntryNotFoundError) else str(error)
+        url = hf_hub_url("OWNER/NAME", file or HUB_FILE).replace("OWNER/NAME", repository)
         raise not_downloaded(url, by_hand, reason.strip().partition("\n")[0]) from None
 
 
 def _hub_download(repository: str, file: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download, list_repo_files
+
     try:
-        return Path(hub.hf_hub_download(repository, file or HUB_FILE))
-    except hub.errors.EntryNotFoundError as error:
-        if isinstance(error, hub.errors.LocalEntryNotFoundError):
+        return Path(hf_hub_download(repository, file or HUB_FILE))
+    except errors.EntryNotFoundError as error:
+        if isinstance(error, errors.LocalEntryNotFoundError):
             raise
-    files = [name for name in hub.list_repo_files(repository) if name.endswith(SUFFIXES)]
+    files = [name for name in list_repo_files(repository) if name.endswith(SUFFIXES)]
     if file or len(files) != 1:
         what = f"the repository has no {file or HUB_FILE}; its weight files are: {abridge(files) or 'none'}"
         raise WeightsError(what, repository, f"name one, like hf://{repository}/FILE")
-    return Path(hub.hf_hub_download(repository, files[0]))
+    return Path(hf_hub_download(repository, files[0]))

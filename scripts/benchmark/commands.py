@@ -67,7 +67,7 @@ def race_evaluation(setting: Setting) -> None:
 def race_prediction(setting: Setting) -> None:
     images = setting.data / "images"
     ours = ["-m", "detkit", "predict", "--checkpoint", _checkpoint(setting), images, f"device={setting.device}"]
-    commands = {"detkit": lambda out: [*ours, THRESHOLD, "--out", out]}
+    commands: dict[str, Command] = {"detkit": lambda out: [*ours, THRESHOLD, "--out", out]}
     commands |= _peers(setting, "predict", setting.peers, THRESHOLD)
     results = _race(setting, "predict", commands, setting.options.rounds, _objects)
     print_table(f"predict: {len(list(images.iterdir()))} images", results)

@@ -78,7 +78,7 @@ def _serve(module: str) -> None:
     side, idle = pickle.load(questions), resident(figure="VmRSS")
     work_of = getattr(functions, side.function)(*side.arguments)
     answer(0 if torch.cuda.is_initialized() else idle)
-    while questions.peek():  # type: ignore[attr-defined]
+    while questions.peek():  # type: ignore[union-attr]
         question, turn = pickle.load(questions)
         if question == "peak":
             answer(torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else resident())

@@ -122,7 +122,7 @@ def test_the_sorting_inside_the_backward_op_does_not_wait(device):
 
 def test_the_count_sees_the_portable_forms_wait():
     found = waits_in(warm_step("cpu", torch.float32, "ops=portable")).found
-    assert {"nonzero", "tolist", "nms"} <= set(found)
+    assert {"nonzero", "tolist", "numpy"} <= set(found)
 
 
 class OnlyOnTheGpu(TorchDispatchMode):

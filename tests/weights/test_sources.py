@@ -143,7 +143,7 @@ class Hub(Handler):
 def test_hugging_face_repositories(server, tmp_path):
     server.RequestHandlerClass = Hub
     code = """
-import huggingface_hub, detkit
+import huggingface_hub.constants, detkit
 from detkit.weights.sources import locate
 for offline, source in enumerate(["me/one", "hf://me/two/b.pth", "hf://me/two", "hf://me/two/b.pth", "timm/x.a1"], -2):
     huggingface_hub.constants.HF_HUB_OFFLINE = offline > 0
@@ -174,6 +174,6 @@ def test_a_mistyped_source_is_refused_without_the_network(source, message, tmp_p
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs/best.safetensors").touch()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sources.hub, "hf_hub_download", pytest.fail)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", pytest.fail)
     with pytest.raises(detkit.DetkitError, match=message):
         locate(source)
