@@ -16,6 +16,7 @@ from detkit.engine.optimizer import LossScale, Optimizer
 from detkit.engine.recompute import recompute_in_backward
 from detkit.models.detector import Detector
 from detkit.models.losses import named_losses
+from detkit.ops.onednn import fast_products
 from detkit.structures.batch import Batch
 
 
@@ -79,7 +80,8 @@ class Stepper:
     def _backward(self, batch: Batch, weight: Tensor, is_last: bool) -> dict[str, Tensor]:
         network = self._network
         _seed_generators(batch.seed, self.model.device)
-        with network.no_sync() if isinstance(network, DistributedDataParallel) and not is_last else nullcontext():
+        sync = network.no_sync() if isinstance(network, DistributedDataParallel) and not is_last else nullcontext()
+        with sync, fast_products(self.model.device):
             with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
                 losses = named_losses(network(batch))
             (losses["loss"] * weight).backward()

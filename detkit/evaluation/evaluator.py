@@ -25,6 +25,7 @@ from detkit.inference.predictor import inference_batch_size
 from detkit.inference.tiling import detect_in_tiles
 from detkit.models.detector import Detector
 from detkit.models.losses import named_losses
+from detkit.ops.onednn import fast_products
 from detkit.structures.batch import Batch
 from detkit.structures.masks import Size
 
@@ -109,7 +110,8 @@ class Evaluator:
 
         @torch.no_grad()
         def detect(batch: Batch, sizes: Sequence[Size]) -> list[Prediction]:
-            with torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext():  # too many shapes
+            eager = torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext()  # too many shapes
+            with eager, fast_products(model.device):
                 pyramid = model.features(batch)
                 own = named_losses(model.losses(pyramid, batch)) if self._with_losses else {}
                 detections = model.detections(pyramid, batch, threshold)

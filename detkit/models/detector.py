@@ -16,6 +16,7 @@ from detkit.models.normalise import Normalise
 from detkit.models.rpn import RPN
 from detkit.models.selection import compact, select_positives
 from detkit.ops.forms import Ops
+from detkit.ops.onednn import fast_products
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.category import Category
 from detkit.structures.pyramid import Pyramid
@@ -63,7 +64,8 @@ class Detector(nn.Module):
     @torch.no_grad()
     def detect(self, batch: Batch, threshold: float | None = None) -> Detections:
         """The detections that score above `threshold`, by default the config's. Call `eval()` first."""
-        return self.detections(self.features(batch), batch, threshold)
+        with fast_products(self.device):
+            return self.detections(self.features(batch), batch, threshold)
 
     def features(self, batch: Batch) -> Pyramid:
         maps = self.neck(self.backbone(self.normalise(batch.images, batch.sizes)))

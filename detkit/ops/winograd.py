@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from detkit.ops import onednn
+
 
 def _both_axes(*rows: tuple[float, ...]) -> Tensor:
     matrix = torch.tensor(rows, dtype=torch.float64, device="cpu")
@@ -61,7 +63,7 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input, weight)
-        output, kernels = _empty_map(input, len(weight)), _each(KERNEL, _taps(weight)).permute(1, 2, 0)
+        output, kernels = _empty_map(input, len(weight)), _each(KERNEL, _taps(weight)).mT
         pixels, results = _table(input), _table(output)
         for lot in _lots(input):
             products = torch.bmm(_transformed(INPUT, pixels[lot.reads], lot.layout.wide), kernels)
@@ -76,7 +78,7 @@ class _Convolution(torch.autograd.Function):
         """The input's gradient is a convolution with the mirrored kernel, and the kernel's reuses its tiles."""
         input, weight = ctx.saved_tensors
         mirrored = KERNEL.flip(1)
-        for_input, kernels = _empty_map(input, input.shape[1]), _each(mirrored, _taps(weight)).transpose(0, 1)
+        for_input, kernels = _empty_map(input, input.shape[1]), _each(mirrored, _taps(weight))
         pixels, gradients, results = _table(input), _table(gradient), _table(for_input)
         for_kernels = kernels.new_empty(kernels.shape)
         for number, lot in enumerate(_lots(input)):
@@ -84,15 +86,15 @@ class _Convolution(torch.autograd.Function):
             _store(torch.bmm(tiles, kernels), lot, results)
             inputs = _transformed(OUTPUT.T, pixels[lot.reads], lot.layout.narrow)
             for_kernels.baddbmm_(tiles.mT, inputs, beta=min(number, 1))
-        for_weight = _each(mirrored.T, for_kernels.transpose(0, 1)).unflatten(1, (3, 3)).permute(0, 3, 1, 2)
-        return for_input, for_weight, gradients.sum(0) if ctx.needs_input_grad[2] else None
+        for_weight = _each(mirrored.T, for_kernels).transpose(0, 1).contiguous().unflatten(1, (3, 3))
+        return for_input, for_weight.permute(0, 3, 1, 2), gradients.sum(0) if ctx.needs_input_grad[2] else None
 
 
 class Tiles(NamedTuple):
     """Where tiles' pixels are in a table. Gathering rows is four times as fast as padding and unfolding a map."""
 
-    rows: Tensor  # int64 [tiles * side * side]
-    outside: Tensor  # int64: the positions in `rows` that lie beyond the map
+    rows: Tensor  # int64 [side * side, tiles], `_in_order`
+    outside: Tensor  # int64: the positions in the flat `rows` that lie beyond the map
 
 
 class Layout(NamedTuple):
@@ -127,30 +129,37 @@ def _layout(images: int, rows: int, width: int, above: int, below: int) -> Layou
     numbers = torch.arange(images * (above + rows + below) * width, device="cpu").view(images, -1, width)
     padded = F.pad(numbers, (1, -width % 4 + 1, 1 - above, -rows % 4 + 1 - below), value=-1)
     wide = padded.unfold(1, 6, 4).unfold(2, 6, 4)
-    narrow = wide[..., 1:5, 1:5]
-    places = torch.arange(narrow.numel(), device="cpu").view(narrow.shape).transpose(2, 3).flatten(3).flatten(1, 2)
-    return Layout(_tiles(wide.flatten()), _tiles(narrow.flatten()), places[:, :rows, :width].flatten())
+    wide_rows, narrow_rows = (_in_order(one.flatten(3).flatten(0, 2).T) for one in (wide, wide[..., 1:5, 1:5]))
+    narrow = _tiles(narrow_rows)
+    return Layout(_tiles(wide_rows), narrow, narrow_rows.flatten().argsort()[len(narrow.outside) :])
 
 
 def _tiles(rows: Tensor) -> Tiles:
-    return Tiles(rows.clamp(min=0), (rows < 0).nonzero()[:, 0])
+    return Tiles(rows.clamp(min=0).contiguous(), (rows.flatten() < 0).nonzero()[:, 0])
 
 
 def _transformed(transform: Tensor, table: Tensor, tiles: Tiles) -> Tensor:
     """[36, tiles, C]."""
-    pixels = table.index_select(0, tiles.rows).index_fill_(0, tiles.outside, 0)
-    return _each(transform, pixels.view(-1, transform.shape[1], table.shape[1])).transpose(0, 1)
+    pixels = table.index_select(0, tiles.rows.flatten()).index_fill_(0, tiles.outside, 0)
+    return _each(transform, _in_order(pixels.unflatten(0, tiles.rows.shape)))
 
 
 def _store(products: Tensor, lot: Lot, table: Tensor) -> None:
     """Turn a lot's products [36, tiles, C] into its pixels."""
-    pixels = _each(OUTPUT, products.transpose(0, 1)).flatten(0, 1)
+    pixels = _in_order(_each(OUTPUT, products)).flatten(0, 1)
     torch.index_select(pixels, 0, lot.layout.places, out=table[lot.writes])
 
 
 def _each(transform: Tensor, tiles: Tensor) -> Tensor:
-    """[m, n] times each of [tiles, n, C]. Many small products are faster than one very wide one."""
-    return torch.bmm(transform.expand(len(tiles), -1, -1), tiles)
+    """[m, n] times each tile of [n, tiles, C]. oneDNN is faster with one wide product, and MKL with many small ones."""
+    if onednn.is_faster():
+        return (transform @ tiles.flatten(1)).unflatten(1, tiles.shape[1:])
+    return torch.bmm(transform.expand(tiles.shape[1], -1, -1), tiles.transpose(0, 1)).transpose(0, 1)
+
+
+def _in_order(tiles: Tensor) -> Tensor:
+    """Between [n, tiles, ...] and the order in memory that `_each` wants."""
+    return tiles if onednn.is_faster() else tiles.transpose(0, 1)
 
 
 def _table(maps: Tensor) -> Tensor:
@@ -159,8 +168,8 @@ def _table(maps: Tensor) -> Tensor:
 
 
 def _taps(weight: Tensor) -> Tensor:
-    """[outputs, inputs, 3, 3] -> [outputs, 9, inputs]."""
-    return _table(weight).view(len(weight), 9, -1)
+    """[outputs, inputs, 3, 3] -> [9, outputs, inputs]."""
+    return _table(weight).view(len(weight), 9, -1).transpose(0, 1)
 
 
 def _empty_map(like: Tensor, channels: int) -> Tensor:

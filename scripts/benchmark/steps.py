@@ -7,6 +7,7 @@ import torch
 from detkit.data.batches import TrainingBatches
 from detkit.data.dataset import Dataset
 from detkit.data.padding import training_padding
+from detkit.ops.onednn import fast_products
 from scripts.benchmark.floor import matrix_rate
 from scripts.benchmark.setting import Setting
 from scripts.benchmark.table import print_table
@@ -29,7 +30,8 @@ def race_steps(setting: Setting) -> None:
         module = THEIRS if peer == "torchvision" else "scripts.benchmark.detectron2_turns"
         sides[peer] = Side(module, "steps", (folder, setting.recipe()), setting.environment(peer))
     results = race(sides, options.warmup, options.steps, counts_flops=True)
-    rate = matrix_rate(setting.device, setting.dtype)
+    with fast_products(setting.device):
+        rate = matrix_rate(setting.device, setting.dtype)
     for result in results.values():
         result.note = f"floor {result.flops / rate:.2f} s for {result.flops / 1e9:.0f} GFLOP"
     size = setting.config.train.batch_size

@@ -2,7 +2,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from detkit.ops import winograd
+from detkit.ops import onednn, winograd
+
+
+@pytest.fixture(autouse=True, params=["for MKL", "for oneDNN"])
+def order_in_memory(request, monkeypatch):
+    monkeypatch.setattr(onednn, "is_faster", lambda: request.param == "for oneDNN")
+    monkeypatch.setattr(winograd, "_layout", winograd._layout.__wrapped__)
 
 
 @pytest.mark.parametrize("tiles_at_once", [1, 9, 512])
