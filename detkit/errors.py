@@ -1,7 +1,7 @@
 """The errors that detkit raises for faults in what it was given."""
 
+import re
 import signal
-import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -75,7 +75,7 @@ def suggest(name: str, valid: Iterable[str], most: int = 20) -> str:
 
 def printable(text: str) -> str:
     """With control characters spelt out, so that a name in a file cannot steer the terminal."""
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) == "Cc" else char for char in text)
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], text)
 
 
 def abridge(names: Iterable[object], most: int = 5) -> str:

@@ -29,7 +29,8 @@ def tune_process(module: str = "torch") -> None:
 def tuned_environment() -> dict[str, str]:
     """The user's own tunables come last, and so they count."""
     tunables = [*(f"glibc.malloc.{name}={value}" for name, value in MALLOC.items()), os.environ.get("GLIBC_TUNABLES")]
-    return {**os.environ, "GLIBC_TUNABLES": ":".join(filter(None, tunables)), "DETKIT_MALLOC": "tuned"}
+    tuned = {"GLIBC_TUNABLES": ":".join(filter(None, tunables)), "DETKIT_MALLOC": "tuned"}
+    return {"LRU_CACHE_CAPACITY": "1", **os.environ, **tuned}  # oneDNN's kernels need no second cache, in PyTorch
 
 
 def _import_for_good(module: str) -> None:

@@ -16,13 +16,14 @@ from detkit.engine.optimizer import LossScale, Optimizer
 from detkit.engine.recompute import recompute_in_backward
 from detkit.models.detector import Detector
 from detkit.models.losses import named_losses
-from detkit.ops.onednn import fast_products
+from detkit.ops.onednn import fast_products, limit_kernel_cache
 from detkit.structures.batch import Batch
 
 
 class Stepper:
     def __init__(self, model: Detector, config: TrainConfig, dtype: torch.dtype, world: World | None = None) -> None:
         self.model, self.dtype, self.clip_norm, self.world = model, dtype, config.clip_norm, world or World()
+        limit_kernel_cache(model.config.input.short_side)
         self.parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         self.optimizer = Optimizer(self.parameters, config.optimizer)
         self.loss_scale = LossScale(model.device, dynamic=dtype == torch.float16)

@@ -1,18 +1,31 @@
-"""Matrix products by oneDNN, on the CPUs where that is faster.
+"""Gets more out of oneDNN, the library behind PyTorch's convolutions on a CPU."""
 
-PyTorch multiplies float32 matrices with Intel's MKL, which leaves AVX-512 unused on AMD's CPUs and runs at half
-their speed. Its other library, oneDNN, gets the products only if it is allowed to round to bfloat16. It takes up
-that offer only on CPUs with AMX, so on the others the products stay float32.
-"""
-
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import torch
 
+LARGE_SIDE = 640
+
+
+def limit_kernel_cache(short_side: int) -> None:
+    """oneDNN keeps code for every shape. That lies between the tensors, and keeps freed ones from joining up.
+
+    With large images that adds a third to the memory, while making the code anew hardly shows in a step's time.
+    This works only before the first convolution, and for the whole process; so it is for the command line's own.
+    """
+    if short_side >= LARGE_SIDE and os.environ.get("DETKIT_MALLOC") == "tuned":
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+
 
 def fast_products(device: torch.device) -> AbstractContextManager[None]:
+    """PyTorch multiplies float32 matrices with Intel's MKL, which leaves AVX-512 unused on AMD's CPUs.
+
+    oneDNN is twice as fast there, but gets the products only if it is allowed to round to bfloat16. It takes up that
+    offer only on CPUs with AMX, so on these the products stay float32.
+    """
     return _onednn_allowed() if device.type == "cpu" and is_faster() else nullcontext()
 
 

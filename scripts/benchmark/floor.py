@@ -25,8 +25,9 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs a second, in the best of some tries."""
     side = 8192 if device.type == "cuda" else 2048
     matrix, seconds = torch.randn(side, side, device=device, dtype=dtype), []
-    for _ in range(10):
+    product = torch.empty_like(matrix)
+    for _ in range(20):
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * side**3 / min(seconds)

@@ -27,8 +27,9 @@ def print_table(title: str, results: dict[str, Result]) -> None:
         ratios = np.divide(result.seconds, ours.seconds).tolist()
         times = f"{median(result.seconds):9.3f} {_range(result.seconds, 3):>17}"
         speed = f"{median(ratios):8.2f}x {_range(ratios, 2):>13}" if result is not ours else " " * 23
+        peak = round(result.peak / MIB) or ""  # a command can end before its memory is read
         notes = [_memory(result, ours), result.note]
-        print(f"{side:12} {times} {speed} {result.peak / MIB:9.0f}  {'; '.join(filter(None, notes))}", flush=True)
+        print(f"{side:12} {times} {speed} {peak:>9}  {'; '.join(filter(None, notes))}", flush=True)
 
 
 def _memory(result: Result, ours: Result) -> str:
