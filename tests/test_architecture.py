@@ -48,3 +48,13 @@ assert "torch" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", code, write_dataset(tmp_path)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_training_on_a_cpu_does_without_the_slow_imports(shapes):
+    code = """
+import sys, detkit
+detkit.load(detkit.train("quickstart", sys.argv[1], overrides=["train.max_steps=1", "device=cpu"]).checkpoint)
+assert not (slow := {"torchvision", "torch._dynamo", "huggingface_hub", "timm"} & sys.modules.keys()), slow
+"""
+    result = subprocess.run([sys.executable, "-c", code, shapes], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

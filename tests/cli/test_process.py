@@ -1,0 +1,42 @@
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from detkit.ops.onednn import limit_kernel_cache
+
+CACHE = "ONEDNN_PRIMITIVE_CACHE_CAPACITY"
+PROGRAM = """
+import json, os, sys
+from detkit.cli.process import tune_process
+tune_process("json")
+print(json.dumps([os.environ["GLIBC_TUNABLES"], sys.argv[1:], sys.flags.optimize]))
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.parametrize("opted_out", [False, True])
+def test_the_restart_keeps_the_arguments_and_the_users_own_tunables(opted_out):
+    own, arguments = "glibc.malloc.hugetlb=0", ["two words", "$HOME", "é"]
+    environment = os.environ | {"GLIBC_TUNABLES": own} | ({"DETKIT_MALLOC": "off"} if opted_out else {})
+    printed = subprocess.check_output([sys.executable, "-O", "-c", PROGRAM, *arguments], env=environment)
+    tunables, *rest = json.loads(printed)
+    assert rest == [arguments, 1] and tunables.endswith(own) and ("mmap_max=0" in tunables) != opted_out
+
+
+@pytest.mark.parametrize(
+    ("environment", "side", "expected"),
+    [
+        ({"DETKIT_MALLOC": "tuned"}, 800, "32"),
+        ({"DETKIT_MALLOC": "tuned"}, 384, None),
+        ({"DETKIT_MALLOC": "tuned", CACHE: "7"}, 800, "7"),
+        ({}, 800, None),
+    ],
+)
+def test_only_the_command_lines_own_process_limits_the_kernel_cache(environment, side, expected, monkeypatch):
+    monkeypatch.setattr(os, "environ", environment)
+    limit_kernel_cache(side)
+    assert environment.get(CACHE) == expected
