@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -31,7 +32,7 @@ def fast_products(device: torch.device) -> AbstractContextManager[None]:
 
 @cache
 def is_faster() -> bool:
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot tell
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot tell
     is_candidate = cpu.get("cpu_name", "").startswith("AMD") and cpu.get("avx512_bf16") and not cpu.get("amx_bf16")
     return bool(is_candidate) and _keeps_every_bit()
 
@@ -46,7 +47,7 @@ def _keeps_every_bit() -> bool:
 
 @contextmanager
 def _onednn_allowed() -> Iterator[None]:
-    products = torch.backends.mkldnn.matmul
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     if products.fp32_precision != "none":  # chosen by the user, or by another thread, which will put it back
         yield
         return

@@ -17,6 +17,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from detkit.errors import DetkitError
 from scripts.benchmark import commands, steps
 from scripts.benchmark.setting import Setting
 
@@ -52,4 +53,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except DetkitError as error:
+        raise SystemExit(f"error: {error}") from None

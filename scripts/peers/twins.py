@@ -12,6 +12,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
 
+from detkit.errors import ConfigError
 from detkit.models.detector import Detector
 from detkit.structures.batch import Batch
 from detkit.weights.foreign import detectron2 as from_detectron2
@@ -113,6 +114,9 @@ def as_lists(batch: Batch) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
 
 def _backbone(model: Detector) -> nn.Module:
     config = model.config.backbone
+    if config.type != "resnet" or config.depth < 18 or (config.width, config.norm) != (64, "frozen_bn"):
+        fix = "choose a standard ResNet with frozen BatchNorm, as in mask_rcnn_r18_small"
+        raise ConfigError("torchvision has no twin of this backbone", "model.backbone", fix)
     resnet = getattr(torchvision.models, f"resnet{config.depth}")(norm_layer=torchvision.ops.FrozenBatchNorm2d)
     for part in [resnet.conv1, resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4][: config.frozen_stages]:
         part.requires_grad_(False)

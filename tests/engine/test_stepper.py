@@ -5,6 +5,7 @@ import torch
 
 from detkit.config.schema import OptimizerConfig, TrainConfig
 from detkit.engine.stepper import Stepper
+from detkit.ops.onednn import fast_products
 from detkit.weights.fit import without_counters
 from tests.helpers import random_batch, tiny_model
 
@@ -34,7 +35,8 @@ def test_the_fused_step_equals_plain_clipping_and_a_plain_optimiser(kind, clip_n
     optimizer = torch.optim.SGD(groups, 0.01, 0.9) if kind == "sgd" else torch.optim.AdamW(groups, 0.01)
     for _ in range(2):
         plain.load_state_dict(model.state_dict())  # or rounding would soon change the samples
-        sum(plain(batch).values()).backward()
+        with fast_products(plain.device):  # Adam magnifies the rounding of gradients near zero
+            sum(plain(batch).values()).backward()
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), clip_norm or torch.inf)
         optimizer.step()
         optimizer.zero_grad()
