@@ -129,9 +129,15 @@ def _layout(images: int, rows: int, width: int, above: int, below: int) -> Layou
     numbers = torch.arange(images * (above + rows + below) * width, device="cpu").view(images, -1, width)
     padded = F.pad(numbers, (1, -width % 4 + 1, 1 - above, -rows % 4 + 1 - below), value=-1)
     wide = padded.unfold(1, 6, 4).unfold(2, 6, 4)
-    wide_rows, narrow_rows = (_in_order(one.flatten(3).flatten(0, 2).T) for one in (wide, wide[..., 1:5, 1:5]))
+    wide_rows, narrow_rows = _listed(wide), _listed(wide[..., 1:5, 1:5])
     narrow = _tiles(narrow_rows)
     return Layout(_tiles(wide_rows), narrow, narrow_rows.flatten().argsort()[len(narrow.outside) :])
+
+
+def _listed(tiles: Tensor) -> Tensor:
+    """[..., side, side] -> [side * side, tiles], in order. With an even number, the rows would share cache sets."""
+    rows = tiles.flatten(-2).flatten(0, -2).T
+    return _in_order(F.pad(rows, (0, 1 - rows.shape[1] % 2), value=-1))
 
 
 def _tiles(rows: Tensor) -> Tiles:

@@ -29,9 +29,9 @@ def race_steps(setting: Setting) -> None:
         setting.save_twin(model, peer)
         module = THEIRS if peer == "torchvision" else "scripts.benchmark.detectron2_turns"
         sides[peer] = Side(module, "steps", (folder, setting.recipe()), setting.environment(peer))
-    results = race(sides, options.warmup, options.steps, counts_flops=True)
     with fast_products(setting.device):
         rate = matrix_rate(setting.device, setting.dtype)
+    results = race(sides, options.warmup, options.steps, counts_flops=True)
     for result in results.values():
         result.note = f"floor {result.flops / rate:.2f} s for {result.flops / 1e9:.0f} GFLOP"
     size = setting.config.train.batch_size
