@@ -18,6 +18,8 @@ from detkit.ops.forms import Ops
 from detkit.structures.batch import Batch, Detections, Targets
 from detkit.structures.pyramid import Pyramid
 
+ROIS_AT_ONCE = 4  # on a CPU, so that their upsampled pixels stay in the cache
+
 
 class MaskHead(nn.Module):
     def __init__(
@@ -58,13 +60,25 @@ class MaskHead(nn.Module):
         """Logits [R, M, M] in float32, of each box's own class alone."""
         features = self.convs(self.pooler(pyramid, boxes, image)).permute(0, 2, 3, 1)
         count, side = features.shape[:2]
-        # The upsampling's kernels do not overlap, so it is a matrix product, which gives each cell its 2 x 2 pixels.
-        assert self.upsample.bias is not None
-        kernel = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
-        pixels = F.linear(features.flatten(0, 2), kernel, self.upsample.bias.repeat(4)).view(count, self.size**2, -1)
         weight, bias = self.predictor.weight.index_select(0, labels), self.predictor.bias.index_select(0, labels)
-        logits = _OwnClass.apply(pixels, weight.to(pixels.dtype)) + bias[:, None]
+        logits = self._upsample_and_weigh(features, weight) + bias[:, None]
         return logits.view(count, side, side, 2, 2).transpose(2, 3).reshape(count, self.size, self.size).float()
+
+    def _upsample_and_weigh(self, features: Tensor, weight: Tensor) -> Tensor:
+        """[R, S, S, C] and [R, C'] -> [R, S * S * 4].
+
+        The upsampling's kernels do not overlap, so it is a matrix product, which gives each cell its 2 x 2 pixels.
+        """
+        assert self.upsample.bias is not None
+        kernel, bias = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2), self.upsample.bias.repeat(4)
+
+        def logits(features: Tensor, weight: Tensor) -> Tensor:
+            pixels = F.linear(features.flatten(0, 2), kernel, bias).view(features.shape[0], self.size**2, -1)
+            return _OwnClass.apply(pixels, weight.to(pixels.dtype))
+
+        if not features.is_cpu or torch.compiler.is_compiling():
+            return logits(features, weight)
+        return torch.cat(list(map(logits, features.split(ROIS_AT_ONCE), weight.split(ROIS_AT_ONCE))))
 
 
 class _OwnClass(torch.autograd.Function):
