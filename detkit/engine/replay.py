@@ -62,13 +62,16 @@ def replay(path: Path, overrides: Sequence[str] = ()) -> Iterator[Replayed]:
 
 
 def _read_record(path: Path) -> list[tuple[int, Batch]]:
+    fix = "give a run's failed-step-N.safetensors"
+    if not path.is_file():
+        raise RunError("there is no such file", path, fix)
     tensors, metadata = read_safetensors(path)
     try:
         header = json.loads(metadata[RECORD_KEY])
         require_known_format(header["format_version"], FORMAT_VERSION, path)
         return [(row["step"], _batch(tensors, f"{number}/", row)) for number, row in enumerate(header["batches"])]
     except (KeyError, ValueError, TypeError):
-        raise RunError("this is no record of a failed step", path, "give a run's failed-step-N.safetensors") from None
+        raise RunError("this is no record of a failed step", path, fix) from None
 
 
 def _batch(tensors: dict[str, Tensor], prefix: str, row: dict[str, Any]) -> Batch:
