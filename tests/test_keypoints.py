@@ -40,6 +40,17 @@ def test_keypoints_meet_by_name_and_survive_conversion(tmp_path):
     assert again.skeleton == read.skeleton and np.array_equal(again.objects.keypoints, read.objects.keypoints)
 
 
+@pytest.mark.parametrize("number", [int, float, str])
+@pytest.mark.parametrize("spelling", [" t\u00eate ", "te\u0302te"])
+def test_a_skeleton_is_the_same_however_it_is_spelled(spelling, number, tmp_path):
+    document = posed()
+    edges = [[number(1), number(3)], [None, 1], [[1], 2], "12"]
+    document["categories"][0] |= {"keypoints": ["left_ear", "right_ear", "t\u00eate"], "skeleton": edges}
+    document["categories"][1] |= {"keypoints": [spelling, "tail"]}
+    read = inspect(write_dataset(tmp_path, document)).repaired["train"]
+    assert read.skeleton == (("left_ear", "right_ear", "t\u00eate", "tail"), (("left_ear", "t\u00eate"),))
+
+
 @pytest.mark.parametrize(
     "points", [[1, 2, 2], [1, 2, 2] * 3 + [4], [1, 2, 0.5] * 3, [None, 2, 2] * 3, "nose", {"x": 1}]
 )
@@ -70,6 +81,17 @@ def test_a_keypoint_head_reads_the_keypoints_file_and_needs_one(tmp_path):
         prepare(load_config("quickstart", HEAD, tmp_path))
     write_dataset(tmp_path, posed(), "person_keypoints_train.json")
     assert prepare(load_config("quickstart", HEAD, tmp_path)).splits.train.has_keypoints()
+
+
+@pytest.mark.parametrize("name", ["nose", "Nose"])
+def test_keypoints_that_the_validation_split_names_otherwise_are_warned_of(name, tmp_path, caplog):
+    write_dataset(tmp_path / "data", posed())
+    other = json.loads(json.dumps(posed()).replace('"nose"', f'"{name}"'))
+    write_dataset(tmp_path / "data", other, "val.json")
+    overrides = [*HEAD, "train.max_steps=1", "data.workers=0"]
+    detkit.train("quickstart", data=tmp_path / "data", out=tmp_path / "run", overrides=overrides)
+    detkit.evaluate(tmp_path / "run/best.safetensors", tmp_path / "data/val.json")
+    assert caplog.text.count("val.json lacks the model's keypoints nose,") == (0 if name == "nose" else 2)
 
 
 def test_keypoints_follow_every_augmentation_and_keep_their_handedness(tmp_path):

@@ -89,11 +89,7 @@ def accept_training_data(inspection: Inspection, config: Config) -> Splits:
         fix = "use a faster_rcnn config, or set model.mask_head=null"
         raise DataError("the model has a mask head, but no object has a mask", train.path, fix)
     skeleton = _skeleton(train, config)
-    train, val, truth = (
-        train.with_skeleton(skeleton),
-        val and val.with_skeleton(skeleton),
-        truth and truth.with_skeleton(skeleton),
-    )
+    train, val = train.with_skeleton(skeleton), val and val.with_skeleton(skeleton)
     _describe(train, val)
     first = train.with_images(np.arange(len(train.images)) == 0)
     prints = {split: Fingerprint.of(annotations) for split, annotations in inspection.repaired.items()}

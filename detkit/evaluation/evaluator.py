@@ -54,6 +54,8 @@ class Evaluator:
         self.kinds: list[Kind] = ["bbox", "segm"] if model.mask_head and truth.has_masks() else ["bbox"]
         if self.truth.has_keypoints():
             self.kinds.append("keypoints")
+            if unlisted := [name for name in model.config.keypoint_names if name not in truth.skeleton.names]:
+                log.warning("%s lacks the model's keypoints %s, so they are not scored", truth.path, abridge(unlisted))
         elif model.keypoint_head:
             log.warning("%s has none of the model's keypoints, so they are not scored", truth.path)
         self._workers, self._with_losses = config.data.workers, with_losses

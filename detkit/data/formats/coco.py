@@ -10,6 +10,7 @@ import msgspec
 from detkit.data.annotations import ImageEntry, Xywh
 from detkit.data.formats import values
 from detkit.data.formats.builder import NO_BOX, Builder, Entry
+from detkit.structures.category import Id
 from detkit.structures.keypoints import Skeleton
 
 Row = dict[str, Any]
@@ -120,15 +121,22 @@ def _parse_object(row: Any, position: str, builder: Builder) -> Entry | None:
 
 def _skeleton(category: Row) -> Skeleton | None:
     """Its edges only serve for drawing, so those that make no sense are passed over."""
-    listed, edges = category.get("keypoints"), category.get("skeleton")
+    listed = category.get("keypoints")
     if not listed or not isinstance(listed, list):
         return None
-    names = [str(name) for name in listed]
+    names = [values.parse_keypoint_name(name) for name in listed]
     names = [name if name and names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]
-    pairs = [edge for edge in edges if isinstance(edge, list) and len(edge) == 2] if isinstance(edges, list) else []
-    by_number = dict(enumerate(names, 0 if any(0 in pair for pair in pairs) else 1))  # COCO counts from 1
-    known = [pair for pair in pairs if all(isinstance(end, int) and end in by_number for end in pair)]
+    pairs = list(_edges(category.get("skeleton")))
+    by_number: dict[Id, str] = dict(enumerate(names, 0 if any(0 in pair for pair in pairs) else 1))  # COCO's from 1
+    known = [pair for pair in pairs if by_number.keys() >= set(pair)]
     return Skeleton(tuple(names), tuple((by_number[one], by_number[other]) for one, other in known))
+
+
+def _edges(listed: object) -> Iterator[tuple[Id, Id]]:
+    for edge in listed if isinstance(listed, list) else ():
+        if isinstance(edge, list) and len(edge) == 2:
+            with suppress(ValueError):
+                yield values.parse_id(edge[0], "an edge"), values.parse_id(edge[1], "an edge")
 
 
 def _parse_image(row: Row, path: Path) -> ImageEntry:
