@@ -57,13 +57,18 @@ def parse_object(value: Any) -> dict[str, Any]:
 
 
 def parse_name(value: object) -> str:
-    """A class's. Half of a surrogate pair, which JSON allows, could not be printed or stored."""
-    return str(parse_id(value, "the class's name")).encode(errors="replace").decode()
+    """A class's."""
+    return _encodable(str(parse_id(value, "the class's name")))
 
 
 def parse_keypoint_name(value: object) -> str:
     """Keypoints meet by name, so spaces around it or another encoding of its accents must not make a second one."""
-    return unicodedata.normalize("NFC", str(value).strip()).encode(errors="replace").decode()
+    return _encodable(unicodedata.normalize("NFC", str(value).strip()))
+
+
+def _encodable(text: str) -> str:
+    """Half of a surrogate pair, which JSON allows, could not be printed or stored."""
+    return text.encode(errors="replace").decode()
 
 
 def parse_id(value: object, name: str) -> Id:
