@@ -1,19 +1,22 @@
-"""Times an exported model in onnxruntime against its checkpoint in PyTorch, taking turns.
+"""Times an exported model in each runtime against its weights in PyTorch, taking turns.
 
-python -m scripts.benchmark_onnx WEIGHTS FILE.onnx IMAGE...
+    python -m scripts.benchmark_onnx WEIGHTS FILE.onnx IMAGE... [--runtimes tensorrt]
+
+Each does what `detkit predict --no-overlays` does with an image: it reads it, detects, and pastes and
+encodes the masks. PyTorch takes a GPU if there is one.
 """
 
 import argparse
-import json
 import time
-from statistics import median
+from collections.abc import Sequence
 
 import numpy as np
-import onnxruntime
-import torch
 
 import detkit
 from detkit.cli.process import tune_process
+from detkit.inference.predictor import Predictor
+
+BASELINE = "PyTorch"
 
 
 def main() -> None:
@@ -21,38 +24,40 @@ def main() -> None:
     parser.add_argument("weights")
     parser.add_argument("onnx")
     parser.add_argument("images", nargs="+")
+    parser.add_argument("--runtimes", nargs="+", default=["onnxruntime", "openvino"])
+    parser.add_argument("--rounds", type=int, default=5, help="over all images, after one to warm up")
     options = parser.parse_args()
 
     tune_process()
-    session = open_session(options.onnx)
-    threshold = json.loads(session.get_modelmeta().custom_metadata_map["threshold"])
-    predictor = detkit.load(options.weights, ["device=cpu"])
-
-    def time_both(path: str) -> tuple[float, float]:
-        image = predictor.pixels(path)
+    predictors = {}
+    for runtime in options.runtimes:
         start = time.perf_counter()
-        session.run(None, {"image": image})
-        middle = time.perf_counter()
-        predictor(image, threshold)
-        return middle - start, time.perf_counter() - middle
+        predictors[runtime] = detkit.load(options.onnx, [f"inference.runtime={runtime}"])
+        print(f"{runtime} is ready after {time.perf_counter() - start:.1f} s")
+    threshold = predictors[options.runtimes[0]].threshold
+    predictors[BASELINE] = detkit.load(options.weights)
 
-    time_both(options.images[0])  # to warm up
-    turns = [time_both(path) for path in options.images]
+    rounds = [time_round(predictors, options.images, threshold, turn) for turn in range(1 + options.rounds)][1:]
+    for name in predictors:
+        seconds = np.array([times[name] for times in rounds])
+        speeds = [times[BASELINE] for times in rounds] / seconds
+        milliseconds = 1000 * np.median(seconds) / len(options.images)
+        spread = f"{speeds.min():.2f} to {speeds.max():.2f}"
+        print(f"{name}: {milliseconds:.1f} ms an image, {np.median(speeds):.2f}x {BASELINE}'s speed ({spread})")
 
-    onnx_seconds, torch_seconds = zip(*turns, strict=True)
-    ratios = np.divide(onnx_seconds, torch_seconds).tolist()
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"onnxruntime {median(onnx_seconds):.3f} s, PyTorch {median(torch_seconds):.3f} s an image")
-    print(f"onnxruntime takes {median(ratios):.2f}x the time ({spread})")
 
-
-def open_session(path: str) -> onnxruntime.InferenceSession:
-    """The model on the CPU, with as many threads as PyTorch has."""
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    # Threads that spin while they wait would slow PyTorch's turn.
-    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+def time_round(
+    predictors: dict[str, Predictor], images: Sequence[str], threshold: float, turn: int
+) -> dict[str, float]:
+    """The seconds that each predictor takes for all images. Another one goes first in each turn."""
+    names = np.roll(list(predictors), turn).tolist()
+    seconds = {}
+    for name in names:
+        start = time.perf_counter()
+        for prediction in predictors[name](list(images), threshold):
+            list(prediction.coco_rows())
+        seconds[name] = time.perf_counter() - start
+    return seconds
 
 
 if __name__ == "__main__":

@@ -3,14 +3,14 @@
 #
 #   scripts/gpu_check.sh [KEY=VALUE ...]    the overrides go to the training runs and the benchmarks
 #
-# PARTS ("checks speed sizes"), PYTHON, BATCHES ("2 12") and STEPS (100) can be set. The part `sizes` trains on the
+# PARTS ("checks speed sizes tensorrt"), PYTHON, BATCHES ("2 12") and STEPS (100) can be set. The part `sizes` trains on the
 # dataset folders in SETS, for MINUTES (1) each, and needs the pretrained weights in the hub's and in torch's cache.
 # Each stage has a time limit, and those of one part, with one dataset, stay under 10 minutes. A stage that fails does
 # not stop the others. Without a GPU, nothing is run.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
-parts=${PARTS:-checks speed sizes} batches=${BATCHES:-2 12} steps=${STEPS:-100} failed=()
+parts=${PARTS:-checks speed sizes tensorrt} batches=${BATCHES:-2 12} steps=${STEPS:-100} failed=()
 sets=${SETS:-} minutes=${MINUTES:-1} overrides=("$@")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -72,13 +72,26 @@ sizes() { # `default` is the COCO-trained detector, which a size has to beat
     done
 }
 
+tensorrt() { # exporting builds an engine to compare it with PyTorch, and the benchmark builds another
+    if ! "$python" -c 'import onnx, onnxruntime, onnxscript, tensorrt'; then
+        printf '\nTensorRT or the onnx extra is not installed, so no engine is built.\n'
+        return
+    fi
+    stage "TensorRT tests" 130 "$python" -m pytest -q -m gpu tests/onnx
+    train deployed 50 train.batch_size=4 fast_paths=off
+    local weights=$work/deployed/last.safetensors file=$work/half.onnx
+    stage "export" 220 "$python" -m detkit export --checkpoint "$weights" --out "$file" --input-size 800 1344 --half
+    stage "TensorRT against PyTorch" 170 "$python" -m scripts.benchmark_onnx "$weights" "$file" \
+        "$work"/data/images/val_* --runtimes tensorrt
+}
+
 if "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     export DETKIT_CACHE=$work/cache  # so that no earlier verdict is taken on trust
     recipe=(--config mask_rcnn_r50_fpn --data "$work/data" ops=cuda "model.backbone.weights=$work/resnet50.pth" "$@")
     stage "inputs" 20 "$python" -m scripts.offline_inputs "$work"
     for part in $parts; do
         case $part in
-            checks | speed | sizes) "$part" ;;
+            checks | speed | sizes | tensorrt) "$part" ;;
             *) failed+=("the unknown part $part") ;;
         esac
     done

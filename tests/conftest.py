@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import detkit
+import detkit.onnx  # before a test imports a runtime: it turns their usage reports off
 from detkit.data.shapes import draw_shapes
 from detkit.ops import dispatch
 from detkit.ops.cuda import kernel

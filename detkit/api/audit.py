@@ -14,8 +14,8 @@ from detkit.data.loading.dataset import Dataset
 from detkit.data.preparation import read_truth
 from detkit.engine.device import choose_device, warn_of_unseen_gpu
 from detkit.errors import DataError, abridge
-from detkit.evaluation.evaluator import require_a_shared_class
 from detkit.evaluation.outcomes import rows_by_value
+from detkit.evaluation.split_scorer import require_a_shared_class
 from detkit.files import new_run_folder
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.tta import DetectorWithTTA

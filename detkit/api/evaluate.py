@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detkit.api.load import ONNX_PACKAGES, onnx_predictor_of, require_packages
 from detkit.config.load import load_config
 from detkit.config.resolver import DataPaths
 from detkit.config.schema import Config, DataConfig
@@ -24,15 +25,16 @@ from detkit.engine.device import choose_device, warn_of_unseen_gpu
 from detkit.engine.metrics.writers import read_rows
 from detkit.errors import DataError, DetkitError, abridge, suggest
 from detkit.evaluation.evaluation import Evaluation
-from detkit.evaluation.evaluator import Evaluator
+from detkit.evaluation.evaluator import Evaluator, evaluate_predictor
 from detkit.evaluation.metrics import Metrics
 from detkit.evaluation.results_file import score_results_file
-from detkit.models.detector import Detector
+from detkit.models.detector import Detector, DetectorLike
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.public import DatasetLike, is_dataset, public
 from detkit.report.model_page import write_model_page
 from detkit.report.page import check_destination
 from detkit.weights.restoring import restore, same_dataset
+from detkit.weights.sources import is_onnx
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ def evaluate(
     report: str | Path | None = None,
     split: str | None = None,
 ) -> Metrics:
-    """Score a weight file, or else a COCO results file of `detections`, as `detkit eval` does.
+    """Score a weight file, an .onnx file, or a COCO results file of `detections`, as `detkit eval` does.
 
     `data` is an annotation file, a folder for its validation split, or a Dataset as in `train`; by
     default it is the one that the model was trained with. `split` chooses "train" or "test" of a
@@ -69,7 +71,8 @@ def evaluate(
 
     with join_world() as world:
         if checkpoint and not detections:
-            scored = _score_model(checkpoint, data, config, overrides, split, world)
+            score = _score_onnx if is_onnx(checkpoint) else _score_model
+            scored = score(checkpoint, data, config, overrides, split, world)
         elif detections and (is_dataset(data) or data) and not checkpoint:
             scored = _score_results(detections, data, config, overrides, split)
         else:
@@ -111,6 +114,27 @@ def _score_model(
         return _Scored(evaluator(), truth, settings, own_images)
 
 
+def _score_onnx(
+    path: str | Path,
+    data: DataPaths | DatasetLike,
+    config: str | Path | None,
+    overrides: Sequence[str],
+    split: str,
+    world: World,
+) -> _Scored:
+    """Every rank reads the file, and rank 0 the labels."""
+    require_packages(ONNX_PACKAGES, "an ONNX file")
+    from detkit.onnx.restoring import restore_onnx
+
+    model, settings, trained_on = restore_onnx(path, overrides, config, () if is_dataset(data) else data)
+    truth = world.from_main(lambda: _truth_for(model, path, data, settings, trained_on, split))
+    own_images = _own_images(data, truth, settings)
+    world.begin("the evaluation")
+    predictor = onnx_predictor_of(model, settings, world)
+    images = own_images or Dataset(truth, (), settings.model.input)
+    return _Scored(evaluate_predictor(predictor, truth, images, world), truth, settings, own_images)
+
+
 def _score_results(
     detections: str | Path,
     data: DataPaths | DatasetLike,
@@ -136,26 +160,38 @@ def model_and_truth(
     split: str = "val",
 ) -> tuple[Detector, Config, Annotations]:
     """Open trained weights, and read the labels to score them on."""
+    model, settings, weights = restore(checkpoint, overrides, config, () if is_dataset(data) else data)
+    trained_on = weights.config.data
+    return model, settings, _truth_for(model, checkpoint, data, settings, trained_on, split)
+
+
+def _truth_for(
+    model: DetectorLike,
+    checkpoint: str | Path,
+    data: DataPaths | DatasetLike,
+    settings: Config,
+    trained_on: DataConfig,
+    split: str,
+) -> Annotations:
     if is_dataset(data):
-        model, settings, weights = restore(checkpoint, overrides, config, data=())
         # Without label files, a model's ids are the labels of the Dataset that it learnt from.
-        own = OwnDatasets.to_score(data, model.classes, ids_are_labels=not weights.config.data.train)
+        own = OwnDatasets.to_score(data, model.classes, ids_are_labels=not trained_on.train)
         truth = read_own_truth(settings, own)
     else:
-        model, settings, weights = restore(checkpoint, overrides, config, data)
-        truth = _truth_in_files(checkpoint, data, settings, weights.config.data, split)
+        truth = truth_in_files(checkpoint, data, settings, trained_on, split)
     log.info("scoring %d images of %s", len(truth.images), truth.path)
 
     known = {category.name for category in model.classes}
     unknown = [category.name for category in truth.classes() if category.name not in known]
     if unknown:
         log.warning("the model does not know these classes, which score 0: %s", abridge(unknown))
-    return model, settings, truth
+    return truth
 
 
-def _truth_in_files(
+def truth_in_files(
     checkpoint: str | Path, data: DataPaths, settings: Config, trained_on: DataConfig, split: str
 ) -> Annotations:
+    """Read a `split` of `data`, or of the dataset that the model was `trained_on`."""
     if not settings.data.val and not settings.data.train:
         raise DataError("the weights name no dataset to score", checkpoint, "give --data")
 

@@ -4,20 +4,35 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from detkit.api.load import load
-from detkit.errors import DetkitError, abridge
+from detkit.api.evaluate import truth_in_files
+from detkit.api.load import ONNX_PACKAGES, predictor_of, require_packages
+from detkit.config.resolver import DataPaths
+from detkit.data.annotations import Annotations
+from detkit.data.loading.dataset import Dataset
+from detkit.distributed.world import World
+from detkit.errors import DataError, DetkitError
+from detkit.evaluation.evaluator import evaluate_predictor
+from detkit.evaluation.metrics import Metrics
+from detkit.evaluation.split_scorer import require_a_shared_class
+from detkit.evaluation.table import KIND_NAMES
 from detkit.inference.pixels import ImageLike
+from detkit.inference.predictor import Predictor
 from detkit.inference.runner import RunnerSettings
 from detkit.outputs import Output, job_name
 from detkit.public import public
-from detkit.weights.restoring import model_file
+from detkit.structures.threshold import checked_threshold
+from detkit.weights.restoring import Restored, model_file, restore
+
+if TYPE_CHECKING:
+    from detkit.onnx.file import ExportedModel
 
 log = logging.getLogger(__name__)
 
-ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+INT8_PACKAGES = ("openvino", "nncf")
+NOTABLE_AP_LOSS = 1
 
 
 @public
@@ -28,32 +43,94 @@ def export(
     *,
     threshold: float | None = None,
     images: Sequence[ImageLike] = (),
+    input_size: Sequence[int] | None = None,
+    batch: int = 1,
+    half: bool = False,
+    int8: bool = False,
+    data: DataPaths = None,
 ) -> Path:
     """Write a weight file's model as ONNX, as `detkit export` does, and return the file's path.
 
-    The file is checked against PyTorch on drawn images, and on your `images`.
+    The file takes one image of any size. With `input_size`, a height and a width, all its shapes
+    are fixed: it takes a `batch` of images, and its layers can be `half` precision.
+    It is checked against PyTorch on drawn images, and on your `images`.
+
+    With `int8`, it is quantised for OpenVINO and scored on `data`, by default the training run's.
     """
     out = model_file(out, ".onnx")
-    _require_onnx_packages()
-    from detkit.onnx.writing import is_export_of, write_onnx  # it imports those packages
+    _require_fitting_options(input_size is not None, batch, half, int8, data)
+    require_packages([*ONNX_PACKAGES, "onnxscript", *(INT8_PACKAGES if int8 else ())], "exporting")
+    from detkit.onnx.exporting import exported_model, is_export_of
+    from detkit.onnx.file import serialised
+    from detkit.onnx.shape import FixedShape
 
-    other_overrides = [text for text in overrides if not text.startswith("device=")]
-    predictor = load(checkpoint, [*other_overrides, "device=cpu"])
-    if predictor.tta:
-        log.warning("the file leaves out test-time augmentation: inference.flip and inference.scales have no effect")
-    # The file is checked against the plain path, in float32.
-    predictor = replace(predictor, settings=RunnerSettings("off", "fp32"), tta=None)
-    if threshold is not None:
-        predictor = replace(predictor, threshold=threshold)
+    shape = None if input_size is None else FixedShape.checked(input_size, batch)
+    on_the_cpu = [*(text for text in overrides if not text.startswith("device=")), "device=cpu"]
+    restored = restore(checkpoint, on_the_cpu, data=data)
+    predictor = _plain_predictor(restored, overrides, threshold)
+    trained_on = restored.checkpoint.config.data
 
+    # Whatever can be refused is, before the slow part.
     output = Output(out.parent, job_name("export", checkpoint), partial(is_export_of, predictor))
     output.claim([out])
-    write_onnx(predictor, out, images, output.atomic_write)
+    splits = _splits_for_int8(checkpoint, data, restored) if int8 else None
+
+    model = exported_model(predictor, trained_on, images, shape, half)
+    if splits:
+        model = _in_int8(model, *splits)
+    output.write_bytes(out, serialised(model))
     return out
 
 
-def _require_onnx_packages() -> None:
-    missing = [name for name in ONNX_PACKAGES if not find_spec(name)]
-    if missing:
-        fix = f"pip install {' '.join(ONNX_PACKAGES)}"
-        raise DetkitError(f"exporting needs {abridge(missing)}", "detkit export", fix)
+def _require_fitting_options(is_fixed: bool, batch: int, half: bool, int8: bool, data: DataPaths) -> None:
+    if half and int8:
+        raise DetkitError("a file is in float16 or in int8, not both", "--half and --int8", "leave one out")
+    if not is_fixed and (half or batch != 1):
+        flag = "--half" if half else "--batch"
+        raise DetkitError(f"{flag} is for a file with fixed shapes", flag, "give --input-size H W too")
+    if data is not None and not int8:
+        raise DetkitError("only --int8 needs a dataset", "--data", "leave it out, or check on an --image")
+
+
+def _plain_predictor(restored: Restored, overrides: Sequence[str], threshold: float | None) -> Predictor:
+    """What the file is checked against: one view, on the plain path, in float32."""
+    predictor = predictor_of(restored, overrides)
+    if predictor.tta:
+        log.warning("the file leaves out test-time augmentation: inference.flip and inference.scales have no effect")
+    threshold = predictor.threshold if threshold is None else checked_threshold(threshold)
+    return replace(predictor, threshold=threshold, settings=RunnerSettings("off", "fp32"), tta=None)
+
+
+def _splits_for_int8(checkpoint: str | Path, data: DataPaths, restored: Restored) -> tuple[Annotations, Annotations]:
+    """The training split to calibrate on, and the validation split to score on."""
+    if not restored.config.data.train:
+        raise DataError("--int8 needs images, and the weights name no dataset", checkpoint, "give --data")
+    trained_on = restored.checkpoint.config.data
+    train = truth_in_files(checkpoint, data, restored.config, trained_on, "train")
+    val = truth_in_files(checkpoint, data, restored.config, trained_on, "val")
+    require_a_shared_class(restored.model, val)
+    return train, val
+
+
+def _in_int8(model: "ExportedModel", train: Annotations, val: Annotations) -> "ExportedModel":
+    """Quantise a model, and say what that does to its AP. Single detections change too much to compare."""
+    from detkit.onnx.predictor import OnnxPredictor
+    from detkit.onnx.quantisation import quantised
+    from detkit.onnx.runtimes import OpenVino
+
+    def metrics_of(model: "ExportedModel") -> Metrics:
+        predictor = OnnxPredictor.of(model, OpenVino(model.graph), model.threshold)
+        return evaluate_predictor(predictor, val, Dataset(val, (), model.config.input), World()).metrics
+
+    log.info("calibrating int8 on %s", train.path)
+    in_int8 = quantised(model, Dataset(train, (), model.config.input))
+    before = metrics_of(model)
+    after = metrics_of(in_int8)
+
+    aps = {kind: (before[kind]["AP"] or 0, after[kind]["AP"] or 0) for kind in before}
+    changes = ", ".join(f"{KIND_NAMES[kind]} AP from {old:.1f} to {new:.1f}" for kind, (old, new) in aps.items())
+    log.info("in OpenVINO, on %d images of %s, int8 takes %s", len(val.images), val.path, changes)
+    loss = max(old - new for old, new in aps.values())
+    if loss >= NOTABLE_AP_LOSS:
+        log.warning("int8 costs this model %.1f AP; without --int8 it loses none", loss)
+    return in_int8

@@ -3,36 +3,54 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from detkit.config.schema import Config
 from detkit.config.yaml_reader import read_overrides
+from detkit.distributed.world import World
 from detkit.engine.device import choose_device, warn_of_unseen_gpu
+from detkit.errors import ConfigError, DetkitError, abridge
 from detkit.inference.predictor import Predictor, inference_batch_size
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.views import TTASettings
 from detkit.public import public
-from detkit.weights.restoring import restore
+from detkit.weights.restoring import Restored, restore
+from detkit.weights.sources import is_onnx
+
+if TYPE_CHECKING:
+    from detkit.onnx.file import ExportedModel
 
 log = logging.getLogger(__name__)
 
 
+ONNX_PACKAGES = ("onnx", "onnxruntime")
+
+
 @public
 def load(path: str | Path, overrides: Sequence[str] = (), *, device: str | torch.device | None = None) -> Predictor:
-    """Open a weight file as a function from images to their Predictions.
+    """Open a weight file or an exported .onnx file as a function from images to their Predictions.
 
     `overrides` are KEY=VALUE texts. Unless they set `model.box_head.score_threshold`, the score
     threshold is the one that gave the best F1 in training. `device` is "cpu", "cuda" or "cuda:N";
-    by default it is the first GPU, if there is one.
+    by default it is the first GPU, if there is one. An ONNX file runs in `inference.runtime`.
     """
     if device is not None:
         overrides = [*overrides, f"device={json.dumps(str(device))}"]
-    model, config, checkpoint = restore(path, overrides)
+    if is_onnx(path):
+        return _load_onnx(path, overrides)
+    return predictor_of(restore(path, overrides), overrides)
+
+
+def predictor_of(restored: Restored, overrides: Sequence[str]) -> Predictor:
+    """Move restored weights to their device, and give them their threshold."""
+    model, config, checkpoint = restored
     threshold = config.model.box_head.score_threshold
-    is_stated = read_overrides(overrides).get("model.box_head.score_threshold") is not None
-    if checkpoint.threshold is not None and not is_stated:
+    if checkpoint.threshold is not None and not _states_a_threshold(overrides):
         threshold = checkpoint.threshold
         _warn_of_other_scores(config, checkpoint.config, threshold)
 
@@ -41,6 +59,46 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, device: str | torch
     batch_size = inference_batch_size(config, model.device)
     tta = TTASettings.of(config, model.classes)
     return Predictor(model, threshold, batch_size, RunnerSettings.of(config), tta)
+
+
+def onnx_predictor_of(model: "ExportedModel", config: Config, world: World | None = None) -> Predictor:
+    """Start the config's runtime for an exported model."""
+    from detkit.onnx.predictor import OnnxPredictor
+    from detkit.onnx.runtimes import CPU, RUNTIMES, TensorRt
+
+    runtime = RUNTIMES[config.inference.runtime or ("openvino" if model.is_int8 else "onnxruntime")]
+    device = CPU
+    if runtime is TensorRt:
+        if model.shape is None or model.is_int8:
+            what = f"TensorRT does not take {'an int8 file' if model.is_int8 else 'a file for images of any size'}"
+            raise ConfigError(what, "inference.runtime", "export the weights with --input-size, and without --int8")
+        if config.device == "cpu":
+            raise ConfigError("TensorRT does not run on a CPU", "device", "leave it out")
+        device = choose_device("cuda" if config.device == "auto" else config.device, world)
+    elif config.device not in ("auto", "cpu"):
+        fix = "leave it out, or set inference.runtime=tensorrt"
+        raise ConfigError(f"detkit runs {runtime.NAME} on the CPU only", "device", fix)
+    return OnnxPredictor.of(model, runtime(model.graph, device), model.threshold)
+
+
+def require_packages(names: Sequence[str], purpose: str) -> None:
+    """Raise a DetkitError unless these packages of an extra are installed."""
+    if missing := [name for name in names if not find_spec(name)]:
+        raise DetkitError(f"{purpose} needs {abridge(missing)}", fix=f"pip install {' '.join(names)}")
+
+
+def _load_onnx(path: str | Path, overrides: Sequence[str]) -> Predictor:
+    require_packages(ONNX_PACKAGES, "an ONNX file")
+    from detkit.onnx.restoring import restore_onnx
+
+    model, config, _ = restore_onnx(path, overrides)
+    if _states_a_threshold(overrides):
+        model = replace(model, threshold=config.model.box_head.score_threshold)
+    return onnx_predictor_of(model, config)
+
+
+def _states_a_threshold(overrides: Sequence[str]) -> bool:
+    return read_overrides(overrides).get("model.box_head.score_threshold") is not None
 
 
 def _warn_of_other_scores(config: Config, trained: Config, threshold: float) -> None:

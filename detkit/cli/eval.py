@@ -11,7 +11,7 @@ from detkit.files import new_run_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--checkpoint", metavar="FILE", help="a weight file, such as a run's best.safetensors")
+    parser.add_argument("--checkpoint", metavar="FILE", help="a weight file, or an exported .onnx file")
     parser.add_argument("--detections", metavar="FILE", help="a COCO results file to score instead")
     parser.add_argument("--config", metavar="NAME|FILE", help="settings to lay over the checkpoint's own")
     parser.add_argument("--data", metavar="PATH", help="an annotation file, or a folder for its validation split")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--checkpoint", metavar="FILE", required=True, help="a weight file")
+    parser.add_argument("--checkpoint", metavar="FILE", required=True, help="a weight file, or an exported .onnx file")
     parser.add_argument(
         "inputs", nargs="+", metavar="INPUT", help="images, videos, folders or globs; and any KEY=VALUE"
     )

@@ -252,6 +252,9 @@ class InferenceConfig(Section):
     precision: Precision = "auto"
     """The precision of inference. `auto` is fp32 on a CPU, and half precision on a GPU where that
     [passes a trial](fast-paths.md). Boxes are always computed in fp32."""
+    runtime: Literal["onnxruntime", "openvino", "tensorrt"] | None = None
+    """What [runs an ONNX file](deploying.md#run-and-score-it). Unset: onnxruntime, or OpenVINO
+    for an int8 file."""
     flip: bool = False
     """[Test-time augmentation](prediction.md#test-time-augmentation): also detect in the mirrored
     image."""

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from detkit.models.detector import Detector
+from detkit.models.detector import DetectorLike
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 THREADS = {"cuda": 8}  # a CPU has no core to spare
 
 
-def helper_threads(model: Detector) -> int:
+def helper_threads(model: DetectorLike) -> int:
     """How many threads should prepare and finish images while `model` detects. It may be 0."""
     if model.config.input.tiles:
         return 0  # large images would wait in memory

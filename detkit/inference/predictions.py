@@ -18,7 +18,7 @@ from detkit.drawing.picture import Mark, Picture, as_data_uri, class_colour
 from detkit.errors import DataError, DetkitError
 from detkit.inference.paste import paste
 from detkit.inference.pixels import ImageLike, as_pixels
-from detkit.models.detector import Detector
+from detkit.models.detector import DetectorLike
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.contours import polygons_of
 from detkit.structures.keypoints import Skeleton
@@ -245,7 +245,9 @@ def _positions(index: Index, count: int) -> np.ndarray:
     return np.arange(count)[picked if picked.size else []].reshape(-1)
 
 
-def predictions_of(model: Detector, detections: Detections, batch: Batch, sizes: Sequence[Size]) -> list[Prediction]:
+def predictions_of(
+    model: DetectorLike, detections: Detections, batch: Batch, sizes: Sequence[Size]
+) -> list[Prediction]:
     """Scale a batch's padded detections back to its original images: one Prediction for each.
 
     `sizes` are the images' heights and widths before they were resized.
@@ -253,12 +255,15 @@ def predictions_of(model: Detector, detections: Detections, batch: Batch, sizes:
     detections = detections.to("cpu")
     resized_sizes = batch.sizes.tolist()
     return [
-        _prediction_of(model, detections, image, size, resized_size)
+        prediction_of(model, detections, image, size, resized_size)
         for image, (size, resized_size) in enumerate(zip(sizes, resized_sizes, strict=True))
     ]
 
 
-def _prediction_of(model: Detector, detections: Detections, image: int, size: Size, resized_size: Size) -> Prediction:
+def prediction_of(
+    model: DetectorLike, detections: Detections, image: int, size: Size, resized_size: Size
+) -> Prediction:
+    """Scale the detections of one `image`, which are on the CPU, from its `resized_size` to its own `size`."""
     limits = _as_corners(size)
     scale = limits / _as_corners(resized_size)
     all_boxes = np.minimum(detections.boxes[image].numpy() * scale, limits)
@@ -289,7 +294,7 @@ def _prediction_of(model: Detector, detections: Detections, image: int, size: Si
         labels=labels,
         names=[model.classes[label].name for label in labels],
         masks=masks,
-        best_score=float(all_scores.max()),
+        best_score=float(all_scores.max(initial=0)),
         keypoints=keypoints,
         skeleton=model.config.skeleton,
     )

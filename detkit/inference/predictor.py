@@ -150,13 +150,10 @@ class Predictor:
         return predictions_of(self.model, detections, batch, original_sizes)
 
     def _predict_in_tiles(self, sample: Sample, threshold: float) -> Prediction:
-        # A piece of an object may score low, and still belong to it.
-        tile_threshold = min(threshold, self.model.config.box_head.score_threshold)
-
         tiled = TiledImage(self.model, sample)
         predictions: list[Prediction] = []
         for batch, sizes in tiled.batches(self.batch_size):
-            detections = self._runner(batch, tile_threshold)
+            detections = self._runner(batch, tiled.tile_threshold(threshold))
             predictions += predictions_of(self.model, detections, batch, sizes)
         return tiled.merge(predictions).above(threshold)
 

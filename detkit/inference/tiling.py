@@ -8,7 +8,7 @@ import numpy as np
 from detkit.data.loading.collate import collate
 from detkit.data.transforms.tiles import tile_windows, tiles_of
 from detkit.inference.predictions import Prediction
-from detkit.models.detector import Detector
+from detkit.models.detector import DetectorLike
 from detkit.progress import progress_bar
 from detkit.structures.batch import Batch
 from detkit.structures.instances import Sample
@@ -21,7 +21,7 @@ class TiledImage:
     Predict on each of its `batches` or `pixels`, and hand all the tiles' predictions to `merge`.
     """
 
-    def __init__(self, model: Detector, sample: Sample) -> None:
+    def __init__(self, model: DetectorLike, sample: Sample) -> None:
         assert model.config.input.tiles
         self._model = model
         self._sample = sample
@@ -42,6 +42,10 @@ class TiledImage:
         """Each tile before resizing, uint8 [h, w, bands]."""
         for x0, y0, x1, y1 in progress_bar("tiles", self._windows, total=len(self._windows), leave=False, delay=3):
             yield self._sample.image[y0:y1, x0:x1]
+
+    def tile_threshold(self, threshold: float) -> float:
+        """The threshold in each tile. A piece of an object may score low, and still belong to it."""
+        return min(threshold, self._model.config.box_head.score_threshold)
 
     def merge(self, predictions: Sequence[Prediction]) -> Prediction:
         """The whole image's Prediction, from one for each tile in the order of `batches`."""

@@ -1,6 +1,7 @@
 """Faster R-CNN; and with more heads or stages, Mask, Keypoint and Cascade R-CNN."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from detkit.models.losses import add_losses
 from detkit.models.normalise import Normalise
 from detkit.models.own_parts import build_head
 from detkit.models.roi_heads.build import build_box_head, build_keypoint_head, build_mask_head
-from detkit.models.roi_heads.foreground import compact, select_foreground
+from detkit.models.roi_heads.foreground import compact, every_slot, select_foreground
 from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import MaskHead
 from detkit.models.roi_heads.rescoring import rescore
@@ -24,6 +25,19 @@ from detkit.ops.dispatch import Ops
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.category import Category
 from detkit.structures.pyramid import Pyramid
+
+
+class DetectorLike(Protocol):
+    """What the code before and after a model reads of it. A Detector has it, and so has an ONNX file."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    @property
+    def classes(self) -> tuple[Category, ...]: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
 
 class Detector(nn.Module):
@@ -101,8 +115,7 @@ class Detector(nn.Module):
         if not self.object_heads:
             return detections
 
-        capacity = detections.valid.numel() if static else None
-        image, slot = compact(detections.valid, capacity)
+        image, slot = every_slot(detections.valid) if static else compact(detections.valid)
         for head in self.object_heads:
             detections = head.detect(pyramid, detections, image, slot)
         if self.config.rescores:

@@ -41,12 +41,14 @@ class Normalise(nn.Module):
         elif self.channels == "bgr":
             images = images.flip(3)
 
-        normalised = (images - self.mean).div_(self.std)
-        return normalised.mul_(is_inside).permute(0, 3, 1, 2)
+        # In PyTorch this is only a view. ONNX's runtimes are slow along a last axis of three.
+        planes = images.permute(0, 3, 1, 2)
+        normalised = (planes - self.mean[:, None, None]).div_(self.std[:, None, None])
+        return normalised.mul_(is_inside)
 
 
 def _is_inside(images: Tensor, sizes: Tensor) -> Tensor:
-    """Which pixels are not padding, bool [B, H, W, 1]."""
+    """Which pixels are not padding, bool [B, 1, H, W]."""
     rows = torch.arange(images.shape[1], device=images.device) < sizes[:, :1]
     columns = torch.arange(images.shape[2], device=images.device) < sizes[:, 1:]
-    return rows[:, :, None, None] & columns[:, None, :, None]
+    return rows[:, None, :, None] & columns[:, None, None, :]

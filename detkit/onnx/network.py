@@ -1,70 +1,21 @@
-"""Traces the detector's own code into an ONNX graph that takes any padded size."""
+"""The two graphs around a detector: one for an image of any size, and one whose shapes are all fixed."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from detkit.data.loading.collate import collate
-from detkit.data.loading.padding import PAD_TO
+from detkit.data.loading.padding import padded
 from detkit.models.detector import Detector
-from detkit.onnx.ops import OPSET, TRANSLATIONS, OnnxOps
+from detkit.onnx.bicubic import BicubicAsProducts
+from detkit.structures.batch import Detections
 from detkit.structures.instances import Instances, Sample
 
-INPUTS = ["padded", "resized", "size", "threshold"]
 
-
-def trace_network(model: Detector) -> onnx.ModelProto:
-    """The model as an ONNX graph, whose inputs and outputs are those of `_SingleImage.forward`."""
-    exportable = Detector(model.config, model.classes, OnnxOps())
-    exportable.load_state_dict(model.state_dict())
-    exportable.to(memory_format=torch.contiguous_format)
-
-    rows = PAD_TO * torch.export.Dim("rows", min=1, max=4096)
-    columns = PAD_TO * torch.export.Dim("columns", min=1, max=4096)
-    with _quiet_exporter(), torch.no_grad():
-        program = torch.onnx.export(
-            _SingleImage(exportable).eval(),
-            _example_inputs(model.config.input.bands),
-            dynamic_shapes=({1: rows, 2: columns}, None, None, None),
-            input_names=INPUTS,
-            output_names=_output_names(model),
-            opset_version=OPSET,
-            custom_translation_table=TRANSLATIONS,
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    return program.model_proto
-
-
-def _example_inputs(bands: int) -> tuple[Tensor, ...]:
-    height, width = 11 * PAD_TO, 13 * PAD_TO
-    padded = torch.zeros(1, height, width, bands, dtype=torch.uint8)
-    resized = torch.tensor([[height, width]])
-    size = torch.tensor([height, width])
-    threshold = torch.tensor(0.5)
-    return padded, resized, size, threshold
-
-
-def _output_names(model: Detector) -> list[str]:
-    names = ["boxes", "scores", "labels"]
-    if model.mask_head:
-        names.append("masks")
-    if model.keypoint_head:
-        names.append("keypoints")
-    return names
-
-
-class _SingleImage(nn.Module):
-    """A detector followed by the scaling and filtering of `predictions_of`, for one image."""
-
+class _Network(nn.Module):
     def __init__(self, model: Detector) -> None:
         super().__init__()
         self.model = model
@@ -72,44 +23,80 @@ class _SingleImage(nn.Module):
         one_pixel = Sample("", np.zeros((1, 1, 3), np.uint8), Instances.of())
         self.blank_batch = collate([one_pixel], classes=0)
 
+    @property
+    def object_outputs(self) -> list[str]:
+        """The names of the outputs that have a row for each object. They are fields of `Detections`."""
+        names = ["boxes", "scores", "labels"]
+        if self.model.mask_head:
+            names.append("masks")
+        if self.model.keypoint_head:
+            names.append("keypoints")
+        return names
+
+    def detect(self, images: Tensor, sizes: Tensor, threshold: Tensor, static: bool) -> Detections:
+        batch = replace(self.blank_batch, images=images, sizes=sizes)
+        with BicubicAsProducts():
+            pyramid = self.model.features(batch)
+        return self.model.detections(pyramid, batch, threshold, static)
+
+
+class AnySizeNetwork(_Network):
+    """A detector followed by the scaling and filtering of `predictions_of`, for one image."""
+
     def forward(self, padded: Tensor, resized: Tensor, size: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
         """The N objects that score above `threshold` [], in the pixels of the original image.
 
-        `padded` is uint8 [1, H, W, bands]. `resized` [1, 2] is its size without the padding, and
-        `size` [2] the original's. The outputs are boxes [N, 4], scores [N] and labels [N], and if
-        the model has those heads, masks [N, M, M] and keypoints [N, P, 3].
+        The first three arguments come from `Preprocessing`. The outputs are boxes [N, 4], scores [N]
+        and labels [N], and if the model has those heads, masks [N, M, M] and keypoints [N, P, 3].
         """
-        batch = replace(self.blank_batch, images=padded, sizes=resized)
-        pyramid = self.model.features(batch)
-        detections = self.model.detections(pyramid, batch, threshold)
+        detections = self.detect(padded, resized[None], threshold, static=False)
 
         limits = size.flip(0).repeat(2).float()  # width, height, width, height
-        scale = limits / resized[0].flip(0).repeat(2)
-        boxes = torch.minimum(detections.boxes * scale, limits)
-
-        has_area = (boxes[..., 2:] > boxes[..., :2]).all(2)
-        keep = detections.valid & has_area
-        rows = keep[0].nonzero()[:, 0]
-
-        outputs = [boxes, detections.scores, detections.labels]
-        if detections.masks is not None:
-            outputs.append(detections.masks)
+        scale = limits / resized.flip(0).repeat(2)
+        detections = replace(detections, boxes=torch.minimum(detections.boxes * scale, limits))
         if detections.keypoints is not None:
             keypoint_scale = torch.cat([scale[:2], torch.ones(1)])
-            outputs.append(detections.keypoints * keypoint_scale)
-        return tuple(output[0].index_select(0, rows) for output in outputs)
+            detections = replace(detections, keypoints=detections.keypoints * keypoint_scale)
+
+        rows = _is_object(detections)[0].nonzero()[:, 0]
+        return tuple(getattr(detections, name)[0].index_select(0, rows) for name in self.object_outputs)
 
 
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """The exporter's notes are for its own developers. What counts is the check on its result."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+class FixedNetwork(_Network):
+    """A detector for a batch of one shape, with D slots for each image's objects."""
+
+    def forward(self, images: Tensor, sizes: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
+        """The objects that score above `threshold` [], in the pixels of `images`, uint8 [B, H, W, bands].
+
+        `sizes`, int32 [B, 2], are the heights and widths that the images fill. The outputs are the
+        counts [B], and then those of `AnySizeNetwork` as [B, D, ...], with zeros beyond the count.
+        """
+        height, width = images.shape[1:3]
+        padded_height, padded_width = padded((height, width))
+        pixels = images.float()  # TensorRT takes uint8 only as an input
+        pixels = F.pad(pixels, (0, 0, 0, padded_width - width, 0, padded_height - height))
+        detections = self.detect(pixels, sizes.long(), threshold, static=True)
+        detections = replace(detections, labels=detections.labels.int())
+
+        # The objects go first, and keep their order.
+        is_object = _is_object(detections)
+        slots = torch.arange(is_object.shape[1])
+        order = (is_object * (len(slots) - slots).float()).topk(len(slots)).indices
+        counts = is_object.long().sum(1)
+        is_counted = slots < counts[:, None]
+
+        outputs = [_in_order(getattr(detections, name), order, is_counted) for name in self.object_outputs]
+        return counts.int(), *outputs
+
+
+def _is_object(detections: Detections) -> Tensor:
+    """Which slots hold a detection that has an area, bool [B, D]."""
+    boxes = detections.boxes
+    return detections.valid & (boxes[..., 2:] > boxes[..., :2]).all(2)
+
+
+def _in_order(values: Tensor, order: Tensor, is_counted: Tensor) -> Tensor:
+    """Each image's `values` [B, D, ...] in its `order` [B, D], and zero where it is not counted [B, D]."""
+    image = torch.arange(len(order))[:, None]
+    inner_dimensions = [1] * (values.dim() - 2)
+    return torch.where(is_counted.view(*order.shape, *inner_dimensions), values[image, order], 0)

@@ -1,5 +1,6 @@
 """The implementations of ops that an export uses in place of PyTorch's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,13 +8,14 @@ import torch
 from onnx import TensorProto
 from onnxscript import opset18
 from torch import Tensor
+from torch.nn import functional as F
 from torch.onnx.ops import symbolic
 
 from detkit.ops.bilinear import Grid
 from detkit.ops.dispatch import Ops
 from detkit.structures.pyramid import Pyramid
 
-OPSET = 18  # the first with an antialiased Resize
+OPSET = 18
 NODES: Any = opset18
 
 
@@ -22,51 +24,83 @@ class OnnxOps(Ops):
     """ONNX's own RoiAlign and NonMaxSuppression. The portable ops would become slow loops."""
 
     def pool_rois(self, pyramid: Pyramid, boxes: Tensor, image: Tensor, level: Tensor, grid: Grid) -> Tensor:
-        """One RoiAlign node for each level. Boxes [R, 4] -> features [R, height, width, C]."""
-        pooled_by_level = []
-        rows_by_level = []
-        for index, (features, layout) in enumerate(zip(pyramid.maps, pyramid.levels, strict=True)):
-            rows = (level == index).nonzero()[:, 0]
-            pooled = _roi_align(features, boxes[rows], image[rows], layout.scale, grid)
-            pooled_by_level.append(pooled)
-            rows_by_level.append(rows)
+        """Boxes [R, 4] -> features [R, height, width, C].
 
-        # Invert the permutation that grouped the RoIs by level.
-        order = torch.cat(rows_by_level)
-        counting_up = torch.ones_like(level).cumsum(0) - 1
-        inverse = torch.zeros_like(level).scatter(0, order, counting_up)
-        return torch.cat(pooled_by_level).index_select(0, inverse).permute(0, 2, 3, 1)
+        A node for each level would need shapes that depend on the boxes, or else four times the work.
+        So one node reads a mosaic of all levels.
+        """
+        mosaic, tops = _mosaic(pyramid.maps)
+        mosaic = _with_channels_last(mosaic)
+        scales = torch.tensor([layout.scale for layout in pyramid.levels])
+        is_y = torch.tensor([0.0, 1.0, 0.0, 1.0])
+        on_mosaic = boxes * scales[level, None] + tops[level, None] * is_y
+
+        # The node takes boxes of its features' type, and they must stay float32.
+        pooled = _roi_align(mosaic.float(), on_mosaic, image, grid)
+        return pooled.to(mosaic.dtype).permute(0, 2, 3, 1)
 
     def batched_nms(self, boxes: Tensor, valid: Tensor, iou: float) -> Tensor:
         """Boxes [B, N, 4] by falling score, and `valid` [B, N] -> which are kept, bool [B, N]."""
+        groups, count = valid.shape
         # The node wants scores. These fall along each row, and are 0 where a box is not valid.
-        scores = valid.float().flip(1).cumsum(1).flip(1) * valid
-        most_boxes = torch.tensor([1 << 30])
+        scores = (count - torch.arange(count)).float() * valid
+        most_boxes = torch.full((1,), count)
         iou_threshold = torch.tensor([iou])
         score_threshold = torch.tensor([0.5])
 
-        count = valid.nonzero().shape[0]  # stands for a number that is known only at run time
+        # A row of `kept` is an index along B, a class (always 0) and an index along N. The number of
+        # rows is known only at run time, so they are filled up at once with a spare place's index.
+        spare = groups * count
         inputs = [boxes, scores[:, None], most_boxes, iou_threshold, score_threshold]
-        kept = _node("NonMaxSuppression", inputs, {}, torch.int64, (count, 3))
+        kept = _node("NonMaxSuppression", inputs, {}, torch.int64, (_unknown_length(valid), 3))
+        places = torch.cat([kept[:, 0] * count + kept[:, 2], torch.full((spare,), spare)])[:spare]
 
-        # A row of `kept` is an index along B, a class (always 0) and an index along N.
-        flat_index = kept[:, 0] * valid.shape[1] + kept[:, 2]
-        ones = (flat_index >= 0).float()
-        is_kept = torch.zeros_like(scores).flatten().scatter(0, flat_index, ones)
-        return is_kept.view_as(valid) > 0
+        is_kept = torch.zeros(spare + 1).scatter(0, places, torch.ones(spare))
+        return is_kept[:spare].view_as(valid) > 0
 
 
-def _roi_align(features: Tensor, boxes: Tensor, image: Tensor, scale: float, grid: Grid) -> Tensor:
-    """Features [B, C, H, W], boxes [R, 4] and their images [R] -> [R, C, height, width]."""
+def _mosaic(maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Stack maps [B, C, h, w], finest first, into one. Also returns each one's first row, float32 [levels].
+
+    RoIAlign repeats a map's border for a cell beyond it, so the map is framed by such cells. Only
+    an unaligned box of less than a cell reaches further. That is on the finest map, which lies in
+    the mosaic's own bottom right corner.
+    """
+    finest, *coarser = maps
+    width = finest.shape[3]
+    framed = [F.pad(finest, (0, 0, 1, 0), mode="replicate")]
+    framed += [F.pad(feature, (0, width - feature.shape[3], 1, 1), mode="replicate") for feature in coarser]
+
+    heights = [feature.shape[2] for feature in framed]
+    tops = [1 + sum(heights[level + 1 :]) for level in range(len(maps))]
+    return torch.cat(framed[::-1], 2), torch.tensor(tops).float()
+
+
+def _with_channels_last(features: Tensor) -> Tensor:
+    """The same values [B, C, H, W], through a convolution that changes nothing.
+
+    ONNX cannot ask for a memory layout. OpenVINO keeps a convolution's output with its channels last,
+    and its RoiAlign reads that several times as fast as planes.
+    """
+    channels = features.shape[1]
+    return F.conv2d(features, features.new_ones(channels, 1, 1, 1), groups=channels)
+
+
+def _roi_align(features: Tensor, boxes: Tensor, image: Tensor, grid: Grid) -> Tensor:
+    """Features [B, C, H, W], boxes [R, 4] in their cells, and the boxes' images [R] -> [R, C, height, width]."""
     attributes = {
         "output_height": grid.height,
         "output_width": grid.width,
         "sampling_ratio": grid.sampling_ratio,
-        "spatial_scale": scale,
         "coordinate_transformation_mode": "half_pixel" if grid.aligned else "output_half_pixel",
     }
     shape = (boxes.shape[0], features.shape[1], grid.height, grid.width)
     return _node("RoiAlign", [features, boxes, image], attributes, features.dtype, shape)
+
+
+def _unknown_length(flags: Tensor) -> int:
+    """A length that the tracer cannot know. Nothing reads it, so it leaves no node behind."""
+    return flags.nonzero().shape[0]
 
 
 def _node(name: str, inputs: list[Tensor], attributes: dict, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
@@ -87,8 +121,17 @@ def _remainder(values: Any, divisor: Any) -> Any:
     return NODES.Mod(values, divisor)
 
 
+def _floor_divide(values: Any, divisor: Any) -> Any:
+    """The exporter's own compares bools, which TensorRT does not document."""
+    divisor = NODES.CastLike(divisor, values)
+    if values.dtype.is_floating_point():
+        return NODES.Floor(NODES.Div(values, divisor))
+    return NODES.Div(NODES.Sub(values, NODES.Mod(values, divisor)), divisor)
+
+
 # For `torch.onnx.export(custom_translation_table=...)`.
 TRANSLATIONS: dict[Any, Any] = {
     torch.ops.aten.sort.stable: _stable_sort,
+    torch.ops.aten.floor_divide.default: _floor_divide,
     torch.ops.aten.remainder.Scalar: _remainder,
 }

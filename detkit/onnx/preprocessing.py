@@ -1,97 +1,144 @@
-"""Resizing and padding as an ONNX graph.
+"""Resizing and padding, as the any-size file does them.
 
-It is written by hand because its output's size depends on values, which torch.export cannot trace.
+ONNX has an antialiased Resize, but OpenVINO ignores that attribute. It also narrows float64 to
+float32. So the filter is spelt out here, and all positions are integers.
 """
 
-import onnx
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from detkit.config.input import InputConfig
 from detkit.data.loading.padding import PAD_TO
-from detkit.onnx.ops import OPSET
 
-# In ONNX's text syntax. Its three paragraphs find the new size, resize (the width and then the
-# height), and pad. Cast's types are 1: float, 2: uint8, 7: int64 and 11: double.
-GRAPH = """
-<ir_version: 10, opset_import: ["": {opset}]>
-preprocessing (uint8[height, width, {bands}] image)
-    => (uint8[1, rows, columns, {bands}] padded,
-        int64[1, 2] resized,
-        int64[2] size,
-        float threshold)
-<double[2] limits = {{{short_side}, {max_side}}},
- double rounding = {{{rounding}}},
- float half = {{0.5}},
- int64 step = {{{step}}},
- int64[1] zero = {{0}},
- int64[1] one = {{1}},
- int64[2] leading = {{1, {bands}}},
- int64[5] before = {{0, 0, 0, 0, 0}}>
-{{
-    threshold = Constant<value = float {{{threshold:.9f}}}>()
-    size = Shape<end = 2>(image)
-    sides = Cast<to = 11>(size)
-    short = ReduceMin(sides)
-    long = ReduceMax(sides)
-    both = Concat<axis = 0>(short, long)
-    scales = Div(limits, both)
-    scale = {scale}
-    exact = Mul(sides, scale)
-    nudged = Add(exact, rounding)
-    whole = Cast<to = 7>(nudged)
-    target = Max(whole, one)
-    resized = Unsqueeze(target, zero)
-
-    planes = Transpose<perm = [2, 0, 1]>(image)
-    floats = Cast<to = 1>(planes)
-    maps = Unsqueeze(floats, zero)
-    old_height = Gather(size, zero)
-    new_width = Gather(target, one)
-    wide_shape = Concat<axis = 0>(leading, old_height, new_width)
-    wide = Resize<{filter}>(maps, , , wide_shape)
-    {between}
-    tall_shape = Concat<axis = 0>(leading, target)
-    tall = Resize<{filter}>(between, , , tall_shape)
-    tall_nudged = Add(tall, half)
-    bytes = Cast<to = 2>(tall_nudged)
-    pixels = Transpose<perm = [0, 2, 3, 1]>(bytes)
-
-    negative = Neg(target)
-    missing = Mod(negative, step)
-    pads = Concat<axis = 0>(before, missing, zero)
-    padded = Pad(pixels, pads)
-}}
-"""
+LONGEST_LISTED_SIDE = 16384  # a longer one's size may be a pixel off, where `_ResizedSize` needs its table
+DIGIT = 2**11
 
 
-def preprocessing(config: InputConfig, threshold: float) -> onnx.ModelProto:
-    """The graph from `image`, uint8 [H, W, bands], to the inputs of the traced network.
+class Preprocessing(nn.Module):
+    """Does what `resize` and `collate` do to one image."""
 
-    Those are `padded`, its `resized` size, its original `size`, and `threshold` as a constant.
+    def __init__(self, config: InputConfig) -> None:
+        super().__init__()
+        self.like_pillow = config.resize == "pillow"
+        self.resized_size = _ResizedSize(config)
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """uint8 [H, W, bands] -> float32 [1, rows, columns, bands], its size without padding, and H and W."""
+        old_height, old_width, bands = image.shape
+        size = torch.tensor([old_height, old_width])
+        resized = self.resized_size(size)
+        height, width = resized.tolist()
+        torch._check(height >= 1)
+        torch._check(width >= 1)
+
+        # Each pass mixes whole rows, which is quick. Pillow resizes the width first, too.
+        columns = image.flatten(1).T.reshape(old_width, -1)  # [W, bands * H]
+        columns = _resampled(columns, width, self.like_pillow)
+        rows = columns.view(width * bands, old_height).T  # [H, width * bands]
+        rows = _resampled(rows, height, self.like_pillow)
+        pixels = (rows + 0.5).floor().view(1, height, width, bands)
+
+        padded = F.pad(pixels, (0, 0, 0, _padding(width), 0, _padding(height)))
+        return padded, resized, size
+
+
+class _ResizedSize(nn.Module):
+    """`resized_size` in integers: the scale is the fraction `limit / span`.
+
+    Where a side comes out exactly on a step of the rounding, float64 can fall just short of it, as
+    `int(n * (800 / n))` is 799 for some n. That is torchvision's result and detkit's, so it is kept.
     """
-    scale = "ReduceMin(scales)"  # the largest that keeps both sides within their limits
-    if config.tiles:
-        scale = f"Constant<value = double {{{config.tiles.scale!r}}}>()"
 
-    if config.resize == "pillow":
-        size_rounding = 0.5
-        resize_filter = 'mode = "linear", antialias = 1, exclude_outside = 1'
-        # Pillow rounds to bytes between its two passes, and so does this.
-        between_passes = "wide_nudged = Add(wide, half) between = Floor(wide_nudged)"
-    else:
-        size_rounding = 0.0
-        resize_filter = 'mode = "linear"'
-        between_passes = "between = Identity(wide)"
+    limits: Tensor  # int64 [2]: for the short side and the long one
+    shortfalls: Tensor  # float32 [2, spans]: as `_shortfall` gives them, for each limit and span
 
-    text = GRAPH.format(
-        opset=OPSET,
-        bands=config.bands,
-        threshold=threshold,
-        short_side=config.short_side,
-        max_side=config.max_side,
-        scale=scale,
-        rounding=size_rounding,
-        filter=resize_filter,
-        between=between_passes,
-        step=PAD_TO,
-    )
-    return onnx.parser.parse_model(text)
+    def __init__(self, config: InputConfig) -> None:
+        super().__init__()
+        self.rounds_down = config.resize == "torchvision"
+        self.fixed_span = None
+        if config.tiles:
+            scale = Fraction(config.tiles.scale).limit_denominator(10_000)
+            self.fixed_span = scale.denominator
+            limits = [scale.numerator] * 2
+            shortfalls = [[_shortfall(config.tiles.scale, scale)]] * 2
+        else:
+            limits = [config.short_side, config.max_side]
+            spans = range(1, LONGEST_LISTED_SIDE + 1)
+            shortfalls = [[_shortfall(limit / span, Fraction(limit, span)) for span in spans] for limit in limits]
+        self.register_buffer("limits", torch.tensor(limits))
+        self.register_buffer("shortfalls", torch.tensor(shortfalls))
+
+    def forward(self, size: Tensor) -> Tensor:
+        """Height and width, int64 [2] -> those after resizing."""
+        spans = torch.stack([size.min(), size.max()]).clamp(min=1)
+        if self.fixed_span:
+            spans = torch.full((2,), self.fixed_span)
+        listed = spans.clamp(max=self.shortfalls.shape[1]) - 1
+        shortfalls = self.shortfalls.gather(1, listed[:, None])[:, 0]
+
+        # The smaller of the two scales wins. If they are equal, so are their floats.
+        short_wins = self.limits[0] * spans[1] <= self.limits[1] * spans[0]
+        limit = torch.where(short_wins, self.limits[0], self.limits[1])
+        span = torch.where(short_wins, spans[0], spans[1])
+        shortfall = torch.where(short_wins, shortfalls[0], shortfalls[1])
+
+        halves = 2 * size * limit // span  # the new sides, in whole half pixels
+        rounded_halves = halves if self.rounds_down else halves + 1
+        is_on_step = (halves * span == 2 * size * limit) & (rounded_halves % 2 == 0)
+
+        # A product is rounded to the float below it if it lacks more than half of the gap to that.
+        powers = 2 ** torch.arange(24)
+        power_below = torch.where(powers < halves[:, None], powers, 0).amax(1)
+        falls_short = is_on_step & (halves * shortfall > power_below * 1.000001)
+        return (rounded_halves // 2 - falls_short.long()).clamp(min=1)
+
+
+def _shortfall(rounded: float, exact: Fraction) -> float:
+    """By what share a float64 is less than the fraction that it stands for, in units of 2 ** -53."""
+    return float((1 - Fraction(rounded) / exact) * 2**53)
+
+
+def _resampled(rows: Tensor, count: int, like_pillow: bool) -> Tensor:
+    """Interpolate linearly along the first axis: [N, M] -> float32 [count, M].
+
+    Pillow antialiases: the triangle that weighs the rows widens by the factor that they shrink by.
+    """
+    old_count = rows.shape[0]
+    # In these units, an old row is 2 * count long and a new one is 2 * old_count.
+    pitch = 2 * count
+    radius: Any = 2 * torch.sym_max(old_count, count) if like_pillow else pitch
+    centres = (2 * torch.arange(count)[:, None] + 1) * old_count
+
+    taps = (2 * radius + pitch - 1) // pitch
+    first = (centres - radius + count).clamp(min=0) // pitch
+    index = first + torch.arange(taps)  # [count, taps]
+    distances = (index * pitch + count - centres).abs()
+    weights = (radius - distances).clamp(min=0) * (index < old_count)
+
+    tapped = F.embedding(index.clamp(max=old_count - 1), rows).float()  # [count, taps, M]
+    if like_pillow:
+        return _mean_as_pillow(tapped, weights)
+    shares = weights / weights.sum(1, keepdim=True)
+    return torch.bmm(shares[:, None], tapped).flatten(1)
+
+
+def _mean_as_pillow(tapped: Tensor, weights: Tensor) -> Tensor:
+    """The mean of bytes [count, taps, M] by whole `weights` [count, taps], as the very bytes of Pillow's.
+
+    Pillow gives each tap's share 22 bits. A product with a byte would not fit into float32's 24, so the
+    share is taken as two digits of 11.
+    """
+    total = weights.sum(1, keepdim=True)
+    high = (weights / total * DIGIT).long()
+    low = ((weights * DIGIT - high * total) / total * DIGIT + 0.5).floor()
+    sums = torch.bmm(torch.stack([high.float(), low], 1), tapped)
+    carried = sums[:, 0] + (sums[:, 1] / DIGIT).floor()
+    return (carried / DIGIT + 0.5).floor()
+
+
+def _padding(side: int) -> int:
+    return (side + PAD_TO - 1) // PAD_TO * PAD_TO - side

@@ -11,7 +11,7 @@ from detkit.data.images.decoding import read_content
 from detkit.drawing.picture import as_jpeg, is_drawn_jpeg
 from detkit.inference.inputs import OVERLAYS, PREDICTIONS
 from detkit.inference.video import VideoWriter, is_video
-from detkit.models.detector import Detector
+from detkit.models.detector import DetectorLike
 from detkit.outputs import Output
 from detkit.results.coco_results import are_results_for, write_results
 from detkit.results.prelabels import copy_name, write_dataset, write_ranking
@@ -61,7 +61,7 @@ class ResultsFolder:
         elif place.file_name in self._copies:
             self._output.write_bytes(self._copies[place.file_name], read_content(self.files[place.file_name]))
 
-    def write_lists(self, records: Records, model: Detector) -> None:
+    def write_lists(self, records: Records, model: DetectorLike) -> None:
         """Write the files that cover all images."""
         write = self._output.atomic_write
         with write(self.path / PREDICTIONS) as temporary:

@@ -20,7 +20,7 @@ from detkit.weights.file import Checkpoint, is_checkpoint, read_checkpoint
 from detkit.weights.fit import misfits
 from detkit.weights.foreign.adapt import read_foreign_checkpoint
 from detkit.weights.skip_init import SkipRandomInit
-from detkit.weights.sources import locate
+from detkit.weights.sources import is_onnx, locate
 from detkit.weights.transfer import transfer
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,9 @@ def open_weights(source: str, class_names: object = None) -> Checkpoint:
     `source` is anything that `locate` finds. `class_names` replaces the file's class names, and is
     anything that `rename_classes` takes.
     """
+    if is_onnx(source):
+        what = "an ONNX file serves only for `predict`, `eval` and `detkit.load`"
+        raise WeightsError(what, source, "give the .safetensors file that it was exported from")
     path = locate(source)
     checkpoint = read_checkpoint(path) if is_checkpoint(path) else read_foreign_checkpoint(path, source)
 

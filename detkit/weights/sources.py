@@ -28,9 +28,14 @@ PUBLISHED = {
     "torchvision/maskrcnn_resnet50_fpn_v2": "maskrcnn_resnet50_fpn_v2_coco-73cbd019.pth",
     "torchvision/keypointrcnn_resnet50_fpn": "keypointrcnn_resnet50_fpn_coco-fc266e95.pth",
 }
-SUFFIXES = (".safetensors", ".pth", ".pt", ".pkl", ".ckpt", ".bin")
+SUFFIXES = (".safetensors", ".pth", ".pt", ".pkl", ".ckpt", ".bin", ".onnx")
 DEFAULT_HUB_FILE = "model.safetensors"
 LOG_IN = "log in with hf auth login, or set HF_TOKEN"
+
+
+def is_onnx(source: str | Path) -> bool:
+    """Tell by its name whether a source is an ONNX file."""
+    return str(source).lower().endswith(".onnx")
 
 
 def locate(source: str) -> Path:

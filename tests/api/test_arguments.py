@@ -23,10 +23,14 @@ SOMETIMES_WRONG = [
     (
         None,
         "started_at config data out images val classes checkpoint detections report threshold "
-        "labels_only resume aligned device split",
+        "labels_only resume aligned device split input_size half int8",
     ),
     ("a=1", "config data out path source checkpoint detections report images classes device split to"),
-    (3, "started_at threshold num_classes seed output_size spatial_scale sampling_ratio labels_only resume aligned"),
+    (
+        3,
+        "started_at threshold num_classes seed output_size spatial_scale sampling_ratio labels_only resume aligned "
+        "batch half int8",
+    ),
     (0.5, "started_at threshold spatial_scale"),
     ([0.5, 0.5], ""),
     (np.zeros((2, 2)), "images"),

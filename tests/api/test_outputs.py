@@ -17,7 +17,7 @@ from detkit.data.shapes import draw_shapes
 from detkit.engine.checkpoint.failed_step import write_record
 from detkit.engine.checkpoint.run_output import LAUNCHES, LOCK
 from detkit.engine.train_step import TrainStep
-from detkit.onnx import writing
+from detkit.onnx import exporting, file
 from detkit.outputs import LIST, Output
 from detkit.report.page import SEAL
 from tests.engine.recipes import TINY
@@ -57,11 +57,9 @@ def trained(data, tmp_path_factory):
 def run_verb(data, trained, monkeypatch):
     """Runs a verb into a folder, and returns its exit status."""
 
-    def export_untraced(predictor, path, images, write):  # tracing takes a minute
-        with write(path) as temporary:
-            temporary.write_bytes(b"a graph")
-
-    monkeypatch.setattr(writing, "write_onnx", export_untraced)
+    # Tracing takes a minute.
+    monkeypatch.setattr(exporting, "exported_model", lambda *_: None)
+    monkeypatch.setattr(file, "serialised", lambda _: b"a graph")
 
     def run(verb, out, *more):
         source = ["--config", "quickstart", "--data", data]

@@ -1,38 +1,28 @@
+import itertools
 import json
 import logging
 import re
+import shutil
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+import torch
+from onnx import TensorProto
 from PIL import Image
 
 import detkit
-from detkit.config.input import InputConfig
-from detkit.config.load import load_config
-from detkit.data.loading.collate import collate
-from detkit.data.transforms.resize import resize
-from detkit.onnx.preprocessing import preprocessing
+from detkit.cli.main import main
+from detkit.onnx.exporting import is_export_of
+from detkit.onnx.file import read_onnx
+from detkit.onnx.tensorrt_limits import tensorrt_faults
 from detkit.onnx.verification import verify
-from detkit.onnx.writing import is_export_of
-from detkit.structures.instances import Instances, Sample
-from detkit.weights.file import Checkpoint, write_checkpoint
 from tests.engine.recipes import VIT
 from tests.helpers import ROOT, liven, match_as_sets, tiny_model
-
-
-@pytest.mark.parametrize("settings", [{}, {"resize": "torchvision"}, {"tiles": {"scale": 0.7}}])
-def test_the_files_preprocessing_is_detkits(settings):
-    config, random = InputConfig(short_side=96, max_side=160, **settings), np.random.default_rng(0)
-    session = onnxruntime.InferenceSession(preprocessing(config, 0.5).SerializeToString())
-    for size in [(1, 1), (96, 128), (3, 700), *random.integers(20, 400, (20, 2)).tolist()]:
-        image = random.integers(0, 256, (*size, 3), np.uint8)
-        expected = collate([resize(Sample("", image, Instances.of()), config)], classes=0)
-        padded, resized = session.run(["padded", "resized"], {"image": image})
-        assert resized.tolist() == expected.sizes.tolist()
-        difference = np.abs(padded.astype(int) - expected.images.numpy())
-        assert difference.max() <= 2 and difference.mean() < 0.2
+from tests.onnx.manual import manual_code
 
 
 def test_a_file_is_not_overwritten(run, tmp_path):
@@ -42,41 +32,213 @@ def test_a_file_is_not_overwritten(run, tmp_path):
             detkit.export(run.checkpoint, tmp_path / name)
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
-def test_a_cascade_with_keypoints_and_four_bands_passes_its_check(tmp_path, caplog):
-    heads = ["model.mask_head=null", "model.keypoint_head={convs: 1, channels: 8, names: [a, b]}"]
-    overrides = [*heads, "model.box_head={cascade_ious: [0.6], agnostic_nms: true}", "model.input.channels=4"]
-    model = liven(tiny_model(*overrides))
-    model.keypoint_head.predictor.weight.data *= 300
-    write_checkpoint(
-        Checkpoint(model.state_dict(), load_config("quickstart", overrides), model.classes), tmp_path / "w.safetensors"
-    )
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"half": True}, "--half is for a file with fixed shapes"),
+        ({"batch": 2}, "--batch is for a file with fixed shapes"),
+        ({"input_size": (128, 160), "half": True, "int8": True}, "not both"),
+        ({"data": "somewhere"}, "only --int8 needs a dataset"),
+        ({"input_size": (128,)}, "not a height and a width"),
+        ({"input_size": {128, 160}}, "not a height and a width"),
+        ({"input_size": (128, -160)}, "at least 32"),
+        ({"input_size": (128, 160), "batch": 0}, "holds no image"),
+        ({"input_size": (4000, 4000), "batch": 5}, "limit of 64,000,000"),
+        ({"input_size": (128, 160), "overrides": ["model.input.tiles.size=160"]}, "--input-size 160 160"),
+        ({"input_size": (128, 160), "overrides": ["model.rpn.test_proposals.per_level=3840"]}, "per_level=3839"),
+        ({"threshold": 2}, "score from 0 to 1"),
+        ({"int8": True, "data": "nowhere"}, "nowhere"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_before_tracing(options, message, run, tmp_path, caplog):
     caplog.set_level(logging.INFO, "detkit")
-    session = onnxruntime.InferenceSession(detkit.export(tmp_path / "w.safetensors", tmp_path / "w.onnx"))
-    assert session.get_outputs()[-1].shape == ["objects", 2, 3]
-    assert int(re.search(r"agrees with PyTorch on (\d+)", caplog.text)[1]) > 50
+    with pytest.raises(detkit.DetkitError, match=message):
+        detkit.export(run.checkpoint, tmp_path / "a.onnx", **options)
+    assert "tracing" not in caplog.text and not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["test_vit2", "vit_small_patch14_dinov2"])
-def test_a_vit_passes_its_check(name, tmp_path, caplog):
-    overrides = [text.replace("test_vit", name) for text in VIT]
+def test_int8_asks_for_a_dataset_if_the_weights_name_none(tmp_path):
+    with pytest.raises(detkit.DetkitError, match="give --data"):
+        detkit.export(detkit.save(tiny_model(), tmp_path / "w.safetensors"), tmp_path / "a.onnx", int8=True)
+
+
+CASCADE = [
+    "model.keypoint_head={convs: 1, channels: 8, names: [a, b]}",
+    "model.box_head={cascade_ious: [0.6], agnostic_nms: true}",
+    "model.input.channels=4",
+    "model.mask_head.rescore=true",
+]
+LIKE_TORCHVISION = [
+    "model.input.resize=torchvision",
+    "model.roi_align={aligned: false, sampling_ratio: 0}",
+    "model.rpn.anchors.placement=torchvision",
+    "model.mask_head.paste=torchvision",
+]
+TIMM = "model.backbone={{type: timm, name: {}, weights: null, norm: bn, frozen_stages: 0}}"
+MODELS = {
+    "cascade": CASCADE,
+    "vit-cascade": [*VIT, *CASCADE],
+    "faster": ["model.mask_head=null", "model.input.channels=gray"],
+    "torchvision": LIKE_TORCHVISION,
+    "vit": [text.replace("test_vit", "test_vit2") for text in VIT],
+    "dinov2": [text.replace("test_vit", "vit_small_patch14_dinov2") for text in VIT],
+    "timm-vit": [TIMM.format("test_vit")],
+    "convnext": [TIMM.format("convnext_atto")],
+}
+KINDS = {
+    "any": {},
+    "fixed": {"input_size": (120, 160), "batch": 2},
+    "half": {"input_size": (128, 160), "half": True},
+}
+IN_CI = [("vit-cascade", "half")]
+
+
+def lively_weights(overrides, path):
+    torch.manual_seed(0)
     model = liven(tiny_model(*overrides))
-    checkpoint = Checkpoint(model.state_dict(), load_config("quickstart", overrides), model.classes)
-    write_checkpoint(checkpoint, tmp_path / "w.safetensors")
-    caplog.set_level(logging.INFO, "detkit")
-    detkit.export(tmp_path / "w.safetensors", tmp_path / "w.onnx")
-    assert int(re.search(r"agrees with PyTorch on (\d+)", caplog.text)[1]) > 50
+    if model.keypoint_head:
+        model.keypoint_head.predictor.weight.data *= 300
+    return detkit.save(model, path, threshold=0.3)
+
+
+def agreeing_counts(log):
+    return {name: int(count) for name, count in re.findall(r"(\w+) agrees with PyTorch on (\d+)", log)}
+
+
+def assert_geometry_is_float32(graph):
+    types = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
+    assert any(types[node.input[0]] == TensorProto.FLOAT16 for node in graph.node if node.op_type == "Conv")
+    geometry = [node for node in graph.node if node.op_type in ("Exp", "NonMaxSuppression", "RoiAlign", "TopK")]
+    read = [name for node in geometry for name in node.input] + [output.name for output in graph.output]
+    assert geometry and TensorProto.FLOAT16 not in {types.get(name) for name in read}
 
 
 @pytest.mark.slow
-def test_the_export_matches_at_any_size_and_its_check_is_no_formality(run, shapes, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        pytest.param(*case, marks=() if case in IN_CI else pytest.mark.exhaustive)
+        for case in itertools.product(MODELS, KINDS)
+    ],
+)
+def test_each_model_agrees_in_both_runtimes_and_keeps_to_tensorrts_limits(model, kind, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "detkit")
+    weights = lively_weights(MODELS[model], tmp_path / "w.safetensors")
+    exported = onnx.load(detkit.export(weights, tmp_path / "w.onnx", **KINDS[kind]))
+    onnx.checker.check_model(exported, full_check=True)
+
+    counts = agreeing_counts(caplog.text)
+    assert counts["onnxruntime"] > 50 and counts["OpenVINO"] > 50
+    if "cascade" in model:
+        assert [side.dim_value for side in exported.graph.output[-1].type.tensor_type.shape.dim][-2:] == [2, 3]
+    if kind != "any":
+        assert tensorrt_faults(exported) == []
+    if kind == "half":
+        assert_geometry_is_float32(exported.graph)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["fixed", "half"])
+def test_tensorrt_agrees(kind, tmp_path, caplog):
+    pytest.importorskip("tensorrt")
+    caplog.set_level(logging.INFO, "detkit")
+    detkit.export(lively_weights(CASCADE, tmp_path / "w.safetensors"), tmp_path / "w.onnx", **KINDS[kind])
+    assert agreeing_counts(caplog.text).get("TensorRT", 0) > 50, caplog.text
+
+
+def assert_same_ap(metrics, expected, tolerance=0.3):
+    assert expected["segm"]["AP"] > 5
+    for kind in ("bbox", "segm"):
+        assert metrics[kind]["AP"] == pytest.approx(expected[kind]["AP"], abs=tolerance)
+
+
+def assert_the_manual_finds_the_same(path, image, monkeypatch):
+    """Its code as it stands, on an image that has to be resized."""
+    folder = path.parent / "manual"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    Image.fromarray(image).resize((301, 207)).save("photo.jpg")
+    for name in ("fixed.onnx", "mine.onnx"):
+        shutil.copy(path, name)
+    names = {}
+    exec(manual_code()[0], names)
+
+    predictor = detkit.load(path)
+    pixels = predictor.pixels("photo.jpg")
+    expected = predictor(pixels)
+    class_names, scores, boxes, masks = zip(*names["detect"](names["session"], pixels), strict=True)
+    assert list(class_names) == expected.names
+    np.testing.assert_allclose(scores, expected.scores, atol=1e-5)
+    np.testing.assert_allclose(boxes, expected.boxes, atol=1e-2)
+    for mask, due in zip(masks, np.asarray(expected.masks), strict=True):
+        assert (mask & due).sum() >= 0.995 * (mask | due).sum()
+
+
+@pytest.mark.slow
+def test_a_fixed_file_gives_each_image_its_own_results(run, shapes, tmp_path, monkeypatch):
+    path = tmp_path / "fixed.onnx"
+    arguments = ["--checkpoint", run.checkpoint, "--out", path, "--input-size", 128, 160, "--batch", 3]
+    assert main(["export", *map(str, arguments), "--threshold", "0.2", "model.box_head.max_detections=30"]) == 0
+    assert tensorrt_faults(onnx.load(path)) == []
+    session = onnxruntime.InferenceSession(path)
+    assert [(port.name, port.shape) for port in [*session.get_inputs(), *session.get_outputs()]] == [
+        ("images", [3, 128, 160, 3]),
+        ("sizes", [3, 2]),
+        ("counts", [3]),
+        ("boxes", [3, 30, 4]),
+        ("scores", [3, 30]),
+        ("labels", [3, 30]),
+        ("masks", [3, 30, 28, 28]),
+    ]
+
+    overrides = ["model.box_head.max_detections=30"]
+    predictor = detkit.load(run.checkpoint, overrides)
+    first, last = (predictor.pixels(shapes / f"images/train_000{number}.png") for number in (1, 2))
+    images = np.stack([first, np.zeros_like(first), last])
+    sizes = np.array([[128, 160], [128, 160], [128, 131]], np.int32)  # the last has pixels beyond its size
+    counts, *outputs = session.run(None, {"images": images, "sizes": sizes})
+    assert counts[1] == 0 and counts[0] and counts[2]
+    for index, pixels in ((0, first), (2, last[:, :131])):
+        expected = predictor(pixels, 0.2)
+        found = [output[index, : counts[index]] for output in outputs[:3]]
+        match_as_sets(found, (expected.boxes, expected.scores, expected.labels))
+    assert not any(output[index, count:].any() for output in outputs for index, count in enumerate(counts))
+
+    expected = detkit.evaluate(run.checkpoint, shapes, overrides=overrides)
+    for runtime in ("onnxruntime", "openvino"):  # the four images leave the last batch part empty
+        assert_same_ap(detkit.evaluate(path, shapes, overrides=[f"inference.runtime={runtime}"]), expected)
+
+    tiles = ["model.input.tiles.size=128"]
+    large = np.tile(first, (2, 2, 1))
+    tiled = [detkit.load(path, tiles)(large), detkit.load(run.checkpoint, [*overrides, *tiles])(large, 0.2)]
+    assert len(tiled[0]) > counts[0] and tiled[0].scores[0] == pytest.approx(tiled[1].scores[0], abs=0.05)
+    assert_the_manual_finds_the_same(path, first, monkeypatch)
+
+
+@pytest.mark.slow
+def test_int8_keeps_the_ap_and_says_so(run, shapes, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "detkit")
+    path = detkit.export(run.checkpoint, tmp_path / "int8.onnx", input_size=(128, 160), int8=True)
+    metrics = detkit.evaluate(path, shapes)
+    expected = detkit.evaluate(run.checkpoint, shapes)
+    assert f"mask AP from {expected['segm']['AP']:.1f} to {metrics['segm']['AP']:.1f}" in caplog.text
+    assert_same_ap(metrics, expected, tolerance=10)  # on four images, by a model of 60 steps
+
+    nodes = onnx.load(path).graph.node
+    producers = {name: node.op_type for node in nodes for name in node.output}
+    readers = Counter(node.op_type for node in nodes if "DequantizeLinear" in map(producers.get, node.input))
+    assert readers["Conv"] > 20 and not readers.keys() & {"RoiAlign", "TopK", "Exp", "Mul", "Sub", "Softmax"}
+    with pytest.raises(detkit.DetkitError, match="does not take an int8 file"):
+        detkit.load(path, ["inference.runtime=tensorrt"])
+
+
+@pytest.mark.slow
+def test_the_export_matches_at_any_size_and_its_check_is_no_formality(run, shapes, tmp_path, monkeypatch):
     path = detkit.export(run.checkpoint, tmp_path / "shapes.onnx", threshold=0.2)
     session, predictor = onnxruntime.InferenceSession(path), detkit.load(run.checkpoint)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == predictor.classes
-    assert str(ROOT).encode() not in path.read_bytes()
+    assert not any(str(folder).encode() in path.read_bytes() for folder in (ROOT, shapes))
     assert is_export_of(replace(predictor, threshold=0.2), path) and not is_export_of(predictor, path)
     assert not is_export_of(
         replace(predictor, threshold=0.2, model=detkit.build_model("quickstart", predictor.classes)), path
@@ -91,10 +253,16 @@ def test_the_export_matches_at_any_size_and_its_check_is_no_formality(run, shape
     assert len(predictor(blank, 0.2).boxes) == 0
     assert [len(output) for output in session.run(None, {"image": blank})] == [0] * 4
 
+    metrics = detkit.evaluate(run.checkpoint, shapes)
+    for runtime in ("onnxruntime", "openvino"):
+        assert_same_ap(detkit.evaluate(path, shapes, overrides=[f"inference.runtime={runtime}"]), metrics)
+    assert_the_manual_finds_the_same(path, image, monkeypatch)
+    exec(manual_code()[1], {})
+
     for layer in (predictor.model.mask_head.predictor, predictor.model.box_head.classifier):
         layer.weight.data.neg_()
         with pytest.raises(detkit.DetkitError, match="differs"):
-            verify(path.read_bytes(), predictor, 0.2, {"large": np.tile(image, (2, 2, 1)), "one": image})
+            verify(read_onnx(path), predictor, {"large": np.tile(image, (2, 2, 1)), "one": image})
 
 
 @pytest.mark.slow

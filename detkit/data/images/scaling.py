@@ -63,7 +63,11 @@ def _scale_with_pillow(image: np.ndarray, size: Size, window: Window) -> np.ndar
 
     def resize(pixels: np.ndarray) -> np.ndarray:
         picture = Image.fromarray(pixels)
-        return np.asarray(picture.resize(window.size[::-1], Image.Resampling.BILINEAR, source_box))
+        if window.size != size:
+            return np.asarray(picture.resize(window.size[::-1], Image.Resampling.BILINEAR, source_box))
+        # The width first. Left to itself, Pillow 13 begins with a tall image's height, and rounds differently.
+        picture = picture.resize((new_width, height), Image.Resampling.BILINEAR)
+        return np.asarray(picture.resize((new_width, new_height), Image.Resampling.BILINEAR))
 
     if image.shape[2] == 3:
         return resize(image)

@@ -50,6 +50,13 @@ def compact(wanted: Tensor, capacity: int | None = None) -> tuple[Tensor, Tensor
     return chosen // slots, chosen % slots
 
 
+def every_slot(table: Tensor) -> tuple[Tensor, Tensor]:
+    """List the image [B * S] and slot [B * S] of each entry of a table [B, S]."""
+    positions = torch.arange(table.numel(), device=table.device)
+    slots = table.shape[1]
+    return positions // slots, positions % slots
+
+
 def _rounded_count(wanted: Tensor) -> int:
     count: Any = torch.sym_max(wanted.sum().item(), 1)  # a `max` that ONNX export can trace
     if not wanted.is_cuda:

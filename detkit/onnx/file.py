@@ -1,0 +1,157 @@
+"""Writes and reads detkit's ONNX file: a graph with its score threshold, and metadata in JSON.
+
+In memory the threshold is an input of the graph, so that any can be used. In the file it is a constant.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
+
+from detkit.config.model import ModelConfig
+from detkit.config.resolver import validate_stored
+from detkit.config.schema import DataConfig
+from detkit.errors import WeightsError, encodable, require_known_format
+from detkit.onnx.shape import FixedShape
+from detkit.structures.category import Category
+
+ANY_SIZE_FORMAT = 1
+FIXED_FORMAT = 2
+THRESHOLD = "threshold"
+RELEASED_THRESHOLD = "preprocessing/threshold"  # a Constant node, in a file without `config`
+WITHHELD = "withheld"  # stands for a path. The file is for handing on, so it holds none
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    """The content of an ONNX file."""
+
+    graph: onnx.ModelProto  # with the input THRESHOLD
+    config: ModelConfig
+    classes: tuple[Category, ...]
+    threshold: float
+    data: DataConfig  # how its dataset was read and split, `without_paths`
+
+    @property
+    def shape(self) -> FixedShape | None:
+        """The shape of a fixed file's input, or None if it takes one image of any size."""
+        first_input = self.graph.graph.input[0]
+        if first_input.name != "images":
+            return None
+        batch, height, width, _ = (side.dim_value for side in first_input.type.tensor_type.shape.dim)
+        return FixedShape(batch, height, width)
+
+    @cached_property
+    def is_half(self) -> bool:
+        return any(tensor.data_type == TensorProto.FLOAT16 for tensor in self.graph.graph.initializer)
+
+    @cached_property
+    def is_int8(self) -> bool:
+        return any(node.op_type == "QuantizeLinear" for node in self.graph.graph.node)
+
+    @property
+    def device(self) -> torch.device:
+        """Where its images and its results are, whichever runtime runs it."""
+        return torch.device("cpu")
+
+
+def without_paths(data: DataConfig) -> DataConfig:
+    """The settings with a checksum for each path, by which the same dataset can still be known."""
+
+    def checksums(paths: Sequence[str]) -> tuple[str, ...]:
+        resolved = (Path(path).expanduser().resolve() for path in paths)
+        return tuple(hashlib.sha256(bytes(path)).hexdigest() for path in resolved)
+
+    hidden = {"train": checksums(data.train), "val": checksums(data.val), "images": None, "names": None}
+    return data.model_copy(update=hidden)
+
+
+def serialised(model: ExportedModel) -> bytes:
+    """The file's bytes."""
+    stored = onnx.ModelProto()
+    stored.CopyFrom(model.graph)
+    (threshold_input,) = (value for value in stored.graph.input if value.name == THRESHOLD)
+    stored.graph.input.remove(threshold_input)
+    stored.graph.initializer.append(numpy_helper.from_array(np.array(model.threshold, np.float32), THRESHOLD))
+
+    stored.producer_name = "detkit"
+    texts = {name: encodable(json.dumps(value, ensure_ascii=False)) for name, value in _metadata(model).items()}
+    helper.set_model_props(stored, texts)
+    return stored.SerializeToString()
+
+
+def read_onnx(path: Path) -> ExportedModel:
+    """Read a file that detkit has exported, or raise a WeightsError."""
+    try:
+        graph = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        raise WeightsError("this is not a whole ONNX file", path, "copy it again: it is cut short or damaged") from None
+
+    texts = {entry.key: entry.value for entry in graph.metadata_props}
+    if not {"format_version", "category_ids"} <= texts.keys():
+        what = "this file lacks detkit's metadata: it is another program's, or was converted or cut short"
+        raise WeightsError(what, path, "give a file as `detkit export` wrote it")
+
+    try:
+        require_known_format(json.loads(texts["format_version"]), FIXED_FORMAT, path)
+        config = validate_stored(json.loads(texts["config"]) if "config" in texts else _released_config(graph, texts))
+        ids_and_names = zip(json.loads(texts["category_ids"]), json.loads(texts["classes"]), strict=True)
+        classes = tuple(Category(id, name) for id, name in ids_and_names)
+        threshold = float(texts["threshold"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise WeightsError(f"the file's metadata is damaged: {error!r}", path, "export it again") from None
+
+    _make_threshold_an_input(graph.graph, path)
+    return ExportedModel(graph, config.model, classes, threshold, config.data)
+
+
+def _metadata(model: ExportedModel) -> dict[str, Any]:
+    settings = model.config.model_dump(mode="json", exclude={"weights_classes"})
+    for section in (settings, settings["backbone"]):
+        section["weights"] = section["weights"] and WITHHELD
+    return {
+        "format_version": FIXED_FORMAT if model.shape else ANY_SIZE_FORMAT,
+        "classes": [category.name for category in model.classes],
+        "category_ids": [category.id for category in model.classes],
+        "keypoints": model.config.keypoint_names,
+        "threshold": model.threshold,
+        "input": model.config.input.model_dump(mode="json"),
+        "config": {"model": settings, "data": model.data.model_dump(mode="json", exclude={"workers"})},
+    }
+
+
+def _released_config(graph: onnx.ModelProto, texts: dict[str, str]) -> dict[str, Any]:
+    """The settings that a file without `config` shows. A model from torchvision resizes and pastes its way."""
+    input = json.loads(texts["input"])
+    outputs = {output.name for output in graph.graph.output}
+    mask_head = {"paste": "torchvision" if input["resize"] == "torchvision" else "exact"}
+    keypoint_head = {"names": json.loads(texts["keypoints"])}
+    model = {
+        "weights": WITHHELD,
+        "input": input,
+        "mask_head": mask_head if "masks" in outputs else None,
+        "keypoint_head": keypoint_head if "keypoints" in outputs else None,
+    }
+    return {"model": model}
+
+
+def _make_threshold_an_input(graph: onnx.GraphProto, path: Path) -> None:
+    tensors = [tensor for tensor in graph.initializer if tensor.name == THRESHOLD]
+    nodes = [node for node in graph.node if list(node.output) == [RELEASED_THRESHOLD]]
+    if tensors:
+        graph.initializer.remove(tensors[0])
+    elif nodes:
+        nodes[0].CopyFrom(helper.make_node("Identity", [THRESHOLD], [RELEASED_THRESHOLD]))
+    else:
+        what = "another program has rewritten this file's graph, and its score threshold cannot be found"
+        raise WeightsError(what, path, "give the file as `detkit export` wrote it")
+    graph.input.append(helper.make_tensor_value_info(THRESHOLD, TensorProto.FLOAT, []))

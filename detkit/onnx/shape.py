@@ -1,0 +1,69 @@
+"""The shape of a fixed file's input, and how images are fitted into it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from detkit.config.input import InputConfig
+from detkit.data.images.input_size import scaled_size
+from detkit.data.images.scaling import scale_exactly
+from detkit.data.loading.collate import collate
+from detkit.data.loading.padding import PAD_TO, padded
+from detkit.errors import ConfigError, DetkitError
+from detkit.structures.batch import Batch
+from detkit.structures.instances import Instances, Sample
+from detkit.structures.masks import Window
+
+# With more, the features that RoiAlign reads would have 2 ** 31 values, where int32 indices end.
+MOST_PIXELS = 64_000_000
+
+
+class FixedShape(NamedTuple):
+    """The first three dimensions of the input `images`."""
+
+    batch: int
+    height: int
+    width: int
+
+    @classmethod
+    def checked(cls, input_size: Sequence[int], batch: int) -> Self:
+        """The shape that a user asks for, or a DetkitError."""
+        if not isinstance(input_size, Sequence) or len(input_size) != 2 or min(input_size) < PAD_TO:
+            what = f"the input size is {input_size}, not a height and a width of at least {PAD_TO}"
+            raise DetkitError(what, "--input-size", "give both in pixels, like 480 640")
+        if batch < 1:
+            raise DetkitError(f"a batch of {batch} holds no image", "--batch", "give 1 or more")
+
+        height, width = map(int, input_size)
+        if int(batch) * height * width > MOST_PIXELS:
+            what = f"{batch} x {height} x {width} pixels are more than a fixed file's limit of {MOST_PIXELS:,}"
+            raise DetkitError(what, "--input-size", "lower it or --batch; for large images, use tiles")
+        return cls(int(batch), height, width)
+
+    def require_room_for_tiles(self, config: InputConfig) -> None:
+        """A tile that had to shrink would show the model its objects at the wrong scale."""
+        room = min(self.height, self.width) // PAD_TO * PAD_TO
+        if config.tiles and config.tiles.size > room:
+            what = f"a tile of {config.tiles.size} pixels does not fit into an input of {self.height} x {self.width}"
+            fix = f"export with --input-size {config.tiles.size} {config.tiles.size}, or make the tiles smaller"
+            raise ConfigError(what, "model.input.tiles.size", fix)
+
+    def batch_of(self, images: Sequence[np.ndarray], config: InputConfig) -> Batch:
+        """Scale at most `batch` images to fit, each into the top left of its canvas. Spare canvases are black."""
+        spare = Sample("", np.zeros((1, 1, config.bands), np.uint8), Instances.of())
+        samples = [self._fitted(image, config) for image in images] + [spare] * (self.batch - len(images))
+        return collate(samples, classes=0, pad=lambda _: (self.height, self.width))
+
+    def padded_batch_of(self, image: np.ndarray, config: InputConfig) -> Batch:
+        """One image as the detector inside the file sees it, on a canvas that is padded as it needs."""
+        return collate([self._fitted(image, config)], classes=0, pad=lambda _: padded((self.height, self.width)))
+
+    def _fitted(self, image: np.ndarray, config: InputConfig) -> Sample:
+        size = (image.shape[0], image.shape[1])
+        scale = min(self.height / size[0], self.width / size[1])
+        if config.tiles:  # the tile of a small image is not enlarged, since objects must keep their scale
+            scale = min(scale, config.tiles.scale)
+        height, width = scaled_size(size, scale, config)
+        pixels = scale_exactly(image, (height, width), Window(0, 0, width, height), config)
+        return Sample("", pixels, Instances.of())
