@@ -12,6 +12,7 @@ from detkit.fast.graph import NoRecorder, recorder_for
 from detkit.ops import nms
 
 aten = torch.ops.aten
+PRODUCTS = torch.backends.mkldnn.matmul
 
 
 def would_wait(op, arguments):
@@ -40,13 +41,18 @@ class Tape(TorchDispatchMode):
         inputs = tree_map_only(torch.Tensor, torch.Tensor.detach, (arguments, options or {}))
         result = op(*arguments, **options or {})
         if not op.is_view and torch.Tag.inplace_view not in op.tags:
-            self.entries.append((op, *inputs, tree_map_only(torch.Tensor, torch.Tensor.detach, result)))
+            memory = tree_map_only(torch.Tensor, torch.Tensor.detach, result)
+            self.entries.append((op, *inputs, memory, PRODUCTS.fp32_precision))
         return result
 
     @torch.no_grad()
     def replay(self):
-        for op, arguments, options, memory in self.entries:
-            for old, new in zip(tree_leaves(memory), tree_leaves(op(*arguments, **options)), strict=True):
+        for op, arguments, options, memory, precision in self.entries:
+            # A graph keeps the kernels that were chosen as it was recorded, and `fast_products` chooses others.
+            earlier, PRODUCTS.fp32_precision = PRODUCTS.fp32_precision, precision
+            result = op(*arguments, **options)
+            PRODUCTS.fp32_precision = earlier
+            for old, new in zip(tree_leaves(memory), tree_leaves(result), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 
 import detkit
 from detkit.cli.main import main
-from detkit.results.prelabels import expected_mistakes
+from detkit.results.prelabels import DOUBTFUL_SCORE, expected_mistakes
 from tests.helpers import liven
 
 
@@ -50,7 +50,11 @@ def test_the_dataset_is_whole_and_its_polygons_are_the_masks(run, photos):
 
     ranking = read("ranking.json")
     mistakes = [row["expected_mistakes"] for row in ranking]
-    assert len(ranking) == 5 and mistakes == sorted(mistakes, reverse=True) and ranking[-1]["file_name"] == "blank.png"
+    assert len(ranking) == 5 and mistakes == sorted(mistakes, reverse=True)
+    detector = detkit.load(run.checkpoint)
+    for row in ranking:
+        scores = detector(photos / row["file_name"], min(DOUBTFUL_SCORE, detector.threshold)).scores
+        assert row["expected_mistakes"] == pytest.approx(expected_mistakes(scores, detector.threshold), abs=1e-3)
 
     assert predict(run.checkpoint, photos) == 0
     assert [row["bbox"] for row in read("predictions.json")] == [row["bbox"] for row in results]
