@@ -59,7 +59,8 @@ def export(
     """
     out = model_file(out, ".onnx")
     _require_fitting_options(input_size is not None, batch, half, int8, data)
-    require_packages([*ONNX_PACKAGES, "onnxscript", *(INT8_PACKAGES if int8 else ())], "exporting")
+    require_packages([*ONNX_PACKAGES, "onnxscript"], "exporting")
+    require_packages(INT8_PACKAGES if int8 else (), "--int8")
     from detkit.onnx.exporting import exported_model, is_export_of
     from detkit.onnx.file import serialised
     from detkit.onnx.shape import FixedShape
@@ -75,7 +76,7 @@ def export(
     output.claim([out])
     splits = _splits_for_int8(checkpoint, data, restored) if int8 else None
 
-    model = exported_model(predictor, trained_on, images, shape, half)
+    model = exported_model(predictor, trained_on, images, shape, half, for_tensorrt=bool(shape) and not int8)
     if splits:
         model = _in_int8(model, *splits)
     output.write_bytes(out, serialised(model))

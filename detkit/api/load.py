@@ -14,7 +14,7 @@ from detkit.config.schema import Config
 from detkit.config.yaml_reader import read_overrides
 from detkit.distributed.world import World
 from detkit.engine.device import choose_device, warn_of_unseen_gpu
-from detkit.errors import ConfigError, DetkitError, abridge
+from detkit.errors import ConfigError, DetkitError, RunError, abridge
 from detkit.inference.predictor import Predictor, inference_batch_size
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.views import TTASettings
@@ -74,6 +74,9 @@ def onnx_predictor_of(model: "ExportedModel", config: Config, world: World | Non
             raise ConfigError(what, "inference.runtime", "export the weights with --input-size, and without --int8")
         if config.device == "cpu":
             raise ConfigError("TensorRT does not run on a CPU", "device", "leave it out")
+        if not torch.cuda.is_available():
+            what = "TensorRT needs an NVIDIA GPU, and PyTorch sees none"
+            raise RunError(what, "inference.runtime", "run `detkit doctor`, or choose onnxruntime or openvino")
         device = choose_device("cuda" if config.device == "auto" else config.device, world)
     elif config.device not in ("auto", "cpu"):
         fix = "leave it out, or set inference.runtime=tensorrt"

@@ -361,7 +361,8 @@ class Config(Section):
             raise Contradiction(
                 "the backbone has no pretrained weights, so its frozen layers would stay random",
                 ("model.backbone.weights", "model.backbone.norm", "model.backbone.frozen_stages"),
-                "give model.weights or model.backbone.weights; or, to train from scratch, "
+                "begin the config with a `base:`, such as finetune_mask_rcnn, or give model.weights or "
+                "model.backbone.weights; or, to train from scratch, "
                 f"set {norm_fix}model.backbone.frozen_stages=0",
             )
         return self

@@ -34,6 +34,7 @@ class ImageResults:
 
     index: int  # its position in the split
     results: list[CocoResult]
+    has_detections: bool  # also if all are of other classes than the ground truth's
     best_score: float
     losses: Losses
 
@@ -85,7 +86,7 @@ class SplitScorer:
                     keypoints=row.get("keypoints"),
                 )
                 results.append(result)
-        return ImageResults(image.index, results, prediction.best_score, image.losses)
+        return ImageResults(image.index, results, len(prediction) > 0, prediction.best_score, image.losses)
 
     def _score(self, images: list[ImageResults]) -> Evaluation:
         images = sorted(images, key=lambda image: image.index)
@@ -94,14 +95,21 @@ class SplitScorer:
 
         results = [result for image in images for result in image.results]
         if not results:
-            best_score = max(image.best_score for image in images)
-            # An ONNX file does not tell the scores under its threshold.
-            detail = f"; the highest score was {best_score:.3f}" if best_score else ""
-            log.warning("there are no detections to score, so AP is 0%s", detail)
+            _warn_of_no_detections(images)
 
         evaluation = Evaluation.of(self.truth, results, self.kinds, self._model.config)
         class_names = tuple(category.name for category in self._model.classes)
         return replace(evaluation, losses=mean_losses([image.losses for image in images]), class_names=class_names)
+
+
+def _warn_of_no_detections(images: Sequence[ImageResults]) -> None:
+    best_score = max(image.best_score for image in images)
+    if any(image.has_detections for image in images):
+        log.warning("there are no detections to score, so AP is 0: all are of classes that the labels lack")
+    elif best_score:
+        log.warning("there are no detections to score, so AP is 0; the highest score was %.3f", best_score)
+    else:  # an ONNX file does not tell the scores under its threshold
+        log.warning("there are no detections to score, so AP is 0")
 
 
 def _kinds_to_score(model: DetectorLike, truth: Annotations) -> list[Kind]:

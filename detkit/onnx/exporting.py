@@ -25,7 +25,12 @@ log = logging.getLogger(__name__)
 
 
 def exported_model(
-    predictor: Predictor, data: DataConfig, images: Sequence[ImageLike], shape: FixedShape | None, half: bool
+    predictor: Predictor,
+    data: DataConfig,
+    images: Sequence[ImageLike],
+    shape: FixedShape | None,
+    half: bool,
+    for_tensorrt: bool,
 ) -> ExportedModel:
     """Export a predictor on the CPU, whose weights were trained on `data`.
 
@@ -43,10 +48,12 @@ def exported_model(
 
     graph = _trace(model, shape, half)
     exported = ExportedModel(graph, model.config, model.classes, predictor.threshold, without_paths(data))
-    verify(exported, predictor, test_images)
+    verify(exported, predictor, test_images, for_tensorrt)
 
-    if shape and (faults := tensorrt_faults(graph)):
+    if for_tensorrt and (faults := tensorrt_faults(graph)):
         log.warning("TensorRT may refuse this file, which goes beyond what it documents: %s", abridge(faults))
+    if shape:
+        shape.warn_of_another_scale(model.config.input)
     if model.config.input.tiles:
         log.warning("the file takes one tile at a time: `detkit predict` cuts them, and your own code has to")
     return exported

@@ -6,7 +6,7 @@ In memory the threshold is an input of the graph, so that any can be used. In th
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,11 @@ RELEASED_THRESHOLD = "preprocessing/threshold"  # a Constant node, in a file wit
 WITHHELD = "withheld"  # stands for a path. The file is for handing on, so it holds none
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ExportedModel:
     """The content of an ONNX file."""
 
-    graph: onnx.ModelProto  # with the input THRESHOLD
+    graph: onnx.ModelProto = field(repr=False)  # with the input THRESHOLD
     config: ModelConfig
     classes: tuple[Category, ...]
     threshold: float

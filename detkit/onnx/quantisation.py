@@ -4,7 +4,6 @@ The heads' output layers, the norms and all geometry stay float32.
 """
 
 import io
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -18,6 +17,7 @@ from detkit.data.transforms.tiles import tile_windows
 from detkit.errors import RunError
 from detkit.onnx.file import ExportedModel
 from detkit.onnx.predictor import graph_inputs
+from detkit.onnx.quiet import quiet
 
 CALIBRATION_IMAGES = 64
 
@@ -36,9 +36,9 @@ def quantised(model: ExportedModel, source: Source) -> ExportedModel:
     nodes = model.graph.graph.node
     layers = {node.name for node in _layers(model.graph.graph)}
     ignored = nncf.IgnoredScope(names=[node.name for node in nodes if node.name not in layers], validate=False)
-    nncf.set_log_level(logging.ERROR)  # it lists each node that it leaves alone
     try:
-        with redirect_stdout(io.StringIO()):  # where it draws its progress bars
+        # It lists each node that it leaves alone, looks for a CUDA compiler, and draws progress bars.
+        with quiet("nncf", "torch.utils.cpp_extension"), redirect_stdout(io.StringIO()):
             graph = nncf.quantize(
                 model.graph,
                 nncf.Dataset(runs),

@@ -1,22 +1,26 @@
 """The shape of a fixed file's input, and how images are fitted into it."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from detkit.config.input import InputConfig
-from detkit.data.images.input_size import scaled_size
+from detkit.data.images.input_size import input_scale, resized_size, scaled_size
 from detkit.data.images.scaling import scale_exactly
 from detkit.data.loading.collate import collate
 from detkit.data.loading.padding import PAD_TO, padded
 from detkit.errors import ConfigError, DetkitError
 from detkit.structures.batch import Batch
 from detkit.structures.instances import Instances, Sample
-from detkit.structures.masks import Window
+from detkit.structures.masks import Size, Window
+
+log = logging.getLogger(__name__)
 
 # With more, the features that RoiAlign reads would have 2 ** 31 values, where int32 indices end.
 MOST_PIXELS = 64_000_000
+USUAL_SCALING = 1.35  # a model is taken to bear images that are this many times larger or smaller
 
 
 class FixedShape(NamedTuple):
@@ -49,6 +53,21 @@ class FixedShape(NamedTuple):
             fix = f"export with --input-size {config.tiles.size} {config.tiles.size}, or make the tiles smaller"
             raise ConfigError(what, "model.input.tiles.size", fix)
 
+    def warn_of_another_scale(self, config: InputConfig) -> None:
+        """A model finds little in images that are much larger or smaller than it has learnt them."""
+        if config.tiles:
+            return
+        # A square input is usually meant for photos that lie either way.
+        shapes = [(self.height, self.width), *([(3, 4)] if self.height == self.width else [])]
+        factors = [self._scale_to_fit(size) / input_scale(size, config) for size in shapes]
+        if all(not 1 / USUAL_SCALING <= factor <= USUAL_SCALING for factor in factors):
+            log.warning(
+                "images will be scaled to %.2g times the size that the model is used to, which can cost most of its "
+                "AP: score the file with `detkit eval`, or export with --input-size %d %d",
+                factors[0],
+                *resized_size((self.height, self.width), config),
+            )
+
     def batch_of(self, images: Sequence[np.ndarray], config: InputConfig) -> Batch:
         """Scale at most `batch` images to fit, each into the top left of its canvas. Spare canvases are black."""
         spare = Sample("", np.zeros((1, 1, config.bands), np.uint8), Instances.of())
@@ -59,9 +78,12 @@ class FixedShape(NamedTuple):
         """One image as the detector inside the file sees it, on a canvas that is padded as it needs."""
         return collate([self._fitted(image, config)], classes=0, pad=lambda _: padded((self.height, self.width)))
 
+    def _scale_to_fit(self, size: Size) -> float:
+        return min(self.height / size[0], self.width / size[1])
+
     def _fitted(self, image: np.ndarray, config: InputConfig) -> Sample:
         size = (image.shape[0], image.shape[1])
-        scale = min(self.height / size[0], self.width / size[1])
+        scale = self._scale_to_fit(size)
         if config.tiles:  # the tile of a small image is not enlarged, since objects must keep their scale
             scale = min(scale, config.tiles.scale)
         height, width = scaled_size(size, scale, config)

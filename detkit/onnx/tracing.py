@@ -1,9 +1,6 @@
 """Traces the detector's own code into an ONNX graph. The score threshold is one of its inputs."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -17,6 +14,7 @@ from detkit.onnx.constants import fold_constants
 from detkit.onnx.network import AnySizeNetwork, FixedNetwork
 from detkit.onnx.ops import OPSET, TRANSLATIONS, OnnxOps
 from detkit.onnx.preprocessing import Preprocessing
+from detkit.onnx.quiet import quiet
 from detkit.onnx.shape import FixedShape
 
 PREPARED = ["padded", "resized", "size"]  # what the preprocessing hands to the network
@@ -86,7 +84,8 @@ def trace(
     module: nn.Module, example: dict[str, Tensor], outputs: Sequence[str], dynamic_shapes: Any = None
 ) -> onnx.ModelProto:
     """The graph of a module, whose inputs are named as in the `example` of them."""
-    with _quiet_exporter(), torch.no_grad():
+    # The exporter's notes are for its own developers. What counts is the check on its result.
+    with quiet("torch.onnx", "onnxscript", "onnx_ir"), torch.no_grad():
         program = torch.onnx.export(
             module.eval(),
             tuple(example.values()),
@@ -107,18 +106,3 @@ def trace(
             if attribute.name == "reduction" and attribute.s == b"none":
                 node.attribute.remove(attribute)
     return traced
-
-
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """The exporter's notes are for its own developers. What counts is the check on its result."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -59,7 +59,9 @@ def drawn_images(config: InputConfig) -> dict[str, np.ndarray]:
     return {name: np.take(image, colour_of_band, axis=2) for name, image in images.items()}
 
 
-def verify(model: ExportedModel, predictor: Predictor, images: Mapping[str, np.ndarray]) -> None:
+def verify(
+    model: ExportedModel, predictor: Predictor, images: Mapping[str, np.ndarray], for_tensorrt: bool = False
+) -> None:
     """Say which runtimes agree with `predictor` on the images. Raises a RunError if onnxruntime does not.
 
     Another runtime's failure is a warning, since the file may not be meant for it.
@@ -68,7 +70,7 @@ def verify(model: ExportedModel, predictor: Predictor, images: Mapping[str, np.n
     agreeing = _count_agreeing(model, OnnxRuntime(model.graph), cases)
     log.info("onnxruntime agrees with PyTorch on %d detections in %d images", agreeing, len(images))
 
-    for runtime, device in _other_runtimes(model):
+    for runtime, device in _other_runtimes(for_tensorrt):
         try:
             agreeing = _count_agreeing(model, runtime(model.graph, device), cases)
         except RunError as error:
@@ -94,7 +96,7 @@ def predict_in_pytorch(
     return predictions
 
 
-def _other_runtimes(model: ExportedModel) -> list[tuple[type[Runtime], torch.device]]:
+def _other_runtimes(for_tensorrt: bool) -> list[tuple[type[Runtime], torch.device]]:
     """Those that can be checked here, each with its device. It says why the others are not."""
     runtimes: list[tuple[type[Runtime], torch.device]] = []
     if OpenVino.is_installed():
@@ -102,9 +104,9 @@ def _other_runtimes(model: ExportedModel) -> list[tuple[type[Runtime], torch.dev
     else:
         log.info("OpenVINO is not installed, so it is not checked")
 
-    if model.shape is None:
-        log.info("TensorRT does not take this file; for it, give --input-size")
-    elif not TensorRt.is_installed():
+    if not for_tensorrt:
+        return runtimes
+    if not TensorRt.is_installed():
         log.info("TensorRT is not installed, so it is not checked")
     elif not torch.cuda.is_available():
         log.info("TensorRT has no GPU, so it is not checked")

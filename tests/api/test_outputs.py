@@ -58,7 +58,7 @@ def run_verb(data, trained, monkeypatch):
     """Runs a verb into a folder, and returns its exit status."""
 
     # Tracing takes a minute.
-    monkeypatch.setattr(exporting, "exported_model", lambda *_: None)
+    monkeypatch.setattr(exporting, "exported_model", lambda *_, **__: None)
     monkeypatch.setattr(file, "serialised", lambda _: b"a graph")
 
     def run(verb, out, *more):

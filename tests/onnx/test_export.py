@@ -16,8 +16,10 @@ from PIL import Image
 
 import detkit
 from detkit.cli.main import main
+from detkit.config.input import InputConfig
 from detkit.onnx.exporting import is_export_of
 from detkit.onnx.file import read_onnx
+from detkit.onnx.shape import FixedShape
 from detkit.onnx.tensorrt_limits import tensorrt_faults
 from detkit.onnx.verification import verify
 from tests.engine.recipes import VIT
@@ -60,6 +62,15 @@ def test_what_cannot_be_exported_is_refused_before_tracing(options, message, run
 def test_int8_asks_for_a_dataset_if_the_weights_name_none(tmp_path):
     with pytest.raises(detkit.DetkitError, match="give --data"):
         detkit.export(detkit.save(tiny_model(), tmp_path / "w.safetensors"), tmp_path / "a.onnx", int8=True)
+
+
+@pytest.mark.parametrize(
+    ("size", "advice"),
+    [((480, 640), None), ((704, 704), None), ((400, 640), None), ((1080, 1920), "396 704"), ((256, 256), "480 480")],
+)
+def test_an_input_size_far_from_the_models_own_is_warned_of(size, advice, caplog):
+    FixedShape(1, *size).warn_of_another_scale(InputConfig(short_side=480, max_side=704))
+    assert re.findall(r"--input-size (.*)", caplog.text) == ([advice] if advice else [])
 
 
 CASCADE = [

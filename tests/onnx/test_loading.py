@@ -80,6 +80,7 @@ def test_a_file_predicts_at_its_own_threshold_and_at_any_other(file, runtime):
     low, tall = predictor([IMAGE, IMAGE.transpose(1, 0, 2)], 0.1)
     assert low.boxes[1].tolist() == [0, 0, 30, 20] and tall.boxes[1].tolist() == [0, 0, 20, 30]
     assert len(predictor(IMAGE, 0.95)) == 0 and np.asarray(predictor(IMAGE, 0.95).masks).shape == (0, 40, 60)
+    assert "all_masks" not in repr(predictor)  # a notebook would print every weight
     assert len(pickle.loads(pickle.dumps(predictor))(IMAGE)) == 1
     assert len(detkit.load(file, ["model.box_head.score_threshold=0.2"])(IMAGE)) == 2
 
@@ -132,6 +133,14 @@ def test_eval_scores_under_the_files_threshold_and_only_what_the_run_held_out(tm
 def test_a_setting_that_the_file_cannot_follow_is_refused(file, override, message):
     with pytest.raises(detkit.DetkitError, match=message):
         detkit.load(file, [override])
+
+
+def test_detections_of_other_classes_are_not_called_none(tmp_path, shapes, caplog):
+    path = write_released(tmp_path / "model.onnx", classes=["circle", "cat"])
+    for threshold, message in ((0.5, "classes that the labels lack"), (0.95, "so AP is 0\n")):
+        caplog.clear()
+        metrics = detkit.evaluate(path, shapes, overrides=[f"model.box_head.score_threshold={threshold}"])
+        assert metrics["bbox"]["AP"] == 0 and message in caplog.text
 
 
 def test_a_setting_outside_the_graph_is_followed(file):

@@ -141,7 +141,7 @@ def _log_assumptions(checkpoint: Checkpoint, framework: str) -> None:
     settings = ConfigSource(model.model_dump(mode="json"))
     overrides = [f"model.{key}={_as_override(settings.get(key))}" for key in UNSEEN_SETTINGS]
     log.info(
-        "its layers do not show these settings; if it was trained with others, give those as KEY=VALUE:\n    %s",
+        "its layers do not show these settings, so they are assumed unless you give others as KEY=VALUE:\n    %s",
         "\n    ".join(overrides),
     )
 
