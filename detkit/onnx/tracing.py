@@ -15,6 +15,7 @@ from detkit.onnx.network import AnySizeNetwork, FixedNetwork
 from detkit.onnx.ops import OPSET, TRANSLATIONS, OnnxOps
 from detkit.onnx.preprocessing import Preprocessing
 from detkit.onnx.quiet import quiet
+from detkit.onnx.rewrites import rewrite
 from detkit.onnx.shape import FixedShape
 
 PREPARED = ["padded", "resized", "size"]  # what the preprocessing hands to the network
@@ -99,10 +100,5 @@ def trace(
         )
     assert program is not None
     traced = program.model_proto
-    for node in traced.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of the exporting machine
-        # TensorRT 10.0 refuses this attribute even where it has its default value.
-        for attribute in list(node.attribute):
-            if attribute.name == "reduction" and attribute.s == b"none":
-                node.attribute.remove(attribute)
+    rewrite(traced.graph)
     return traced

@@ -71,6 +71,26 @@ def test_bicubic_products_are_bicubic_resizing(antialias):
         torch.testing.assert_close(resized, expected, atol=2e-5, rtol=0)
 
 
+class FlatteningHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.whole, self.each_cell = nn.Linear(3 * 2 * 5, 4), nn.Linear(5, 4)
+
+    def forward(self, maps):
+        flat, cells = maps.permute(0, 2, 3, 1).flatten(1), (maps + 1).permute(0, 2, 3, 1).flatten(0, 2)
+        return self.whole(flat), self.each_cell(cells)
+
+
+@pytest.mark.slow
+def test_a_flattening_needs_no_transpose_and_gives_the_same():
+    torch.manual_seed(0)
+    head, maps = FlatteningHead(), torch.randn(6, 5, 3, 2)
+    graph = trace(head, {"maps": maps}, ["whole", "each_cell"])
+    assert [node.op_type for node in graph.graph.node].count("Transpose") == 1
+    for output, due in zip(OnnxRuntime(graph)({"maps": maps.numpy()}).values(), head(maps), strict=True):
+        torch.testing.assert_close(torch.from_numpy(output), due.detach())
+
+
 class PoolingAndNms(nn.Module):
     def __init__(self, ops):
         super().__init__()
