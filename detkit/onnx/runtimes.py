@@ -98,7 +98,7 @@ class OpenVino(Runtime):
             what = "OpenVINO would find other objects: it ignores the antialiasing of this file's Resize"
             raise RunError(what, "inference.runtime", "export the weights again, or use onnxruntime")
 
-        # On newer CPUs its default is bfloat16 for the whole graph, which cannot hold a box's pixels.
+        # On newer CPUs its default is bfloat16, which moves boxes and scores.
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
         core = openvino.Core()
         self._compiled = core.compile_model(core.read_model(self._model.SerializeToString()), "CPU", settings)
