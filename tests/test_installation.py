@@ -78,10 +78,15 @@ def test_the_tutorial():
     assert text.count("train.max_steps=60") == text.count("train.max_steps=20") == text.count("draw_shapes(") == 1
     text = text.replace("train.max_steps=20", "train.max_steps=2").replace("train.max_steps=60", " ".join(SHORTER))
     text = text.replace("train=40, val=12", "train=12, val=4")
-    for language, code in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
-        printed = call("bash" if language == "sh" else sys.executable, "-c", code)
+    *blocks, (_, last_code) = re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL)
+    for language, code in blocks:
+        call("bash" if language == "sh" else sys.executable, "-c", code)
     assert Path("audit/audit.html").is_file() and detkit.check("batch")["images"] == 8
     assert "batch" in Path("runs/more/config.yaml").read_text()
+
+    # Which images so short a run finds anything in depends on the CPU's rounding.
     rows = json.loads(Path("found/predictions.json").read_text())
-    expected = [row["category"] for row in rows if row["file_name"].endswith("val_0001.png")]
+    name = Path(max(rows, key=lambda row: row["score"])["file_name"]).name
+    printed = call(sys.executable, "-c", last_code.replace("val_0001.png", name))
+    expected = [row["category"] for row in rows if row["file_name"].endswith(name)]
     assert expected and [line.split()[0] for line in printed.splitlines()] == expected
