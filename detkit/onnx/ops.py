@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import TensorProto
 from onnxscript import opset18
@@ -129,9 +130,24 @@ def _floor_divide(values: Any, divisor: Any) -> Any:
     return NODES.Div(NODES.Sub(values, NODES.Mod(values, divisor)), divisor)
 
 
+def _nan_to_num(values: Any, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Any:
+    """Without IsNaN. On a CPU with only AVX2, OpenVINO 2026.5 fuses that wrongly, and every score becomes 0."""
+    largest = float(np.finfo(values.dtype.numpy()).max)
+
+    def constant(number: float) -> Any:
+        return NODES.CastLike(NODES.Constant(value_float=float(number)), values)
+
+    for infinity, stand_in in ((-np.inf, neginf), (np.inf, posinf)):
+        if stand_in is not None:
+            values = NODES.Where(NODES.Equal(values, constant(infinity)), constant(stand_in), values)
+    finite = NODES.Clip(values, constant(-largest), constant(largest))
+    return NODES.Where(NODES.Equal(values, values), finite, constant(nan or 0))
+
+
 # For `torch.onnx.export(custom_translation_table=...)`.
 TRANSLATIONS: dict[Any, Any] = {
     torch.ops.aten.sort.stable: _stable_sort,
     torch.ops.aten.floor_divide.default: _floor_divide,
+    torch.ops.aten.nan_to_num.default: _nan_to_num,
     torch.ops.aten.remainder.Scalar: _remainder,
 }

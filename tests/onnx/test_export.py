@@ -137,6 +137,7 @@ def test_each_model_agrees_in_both_runtimes_and_keeps_to_tensorrts_limits(model,
     weights = lively_weights(MODELS[model], tmp_path / "w.safetensors")
     exported = onnx.load(detkit.export(weights, tmp_path / "w.onnx", **KINDS[kind]))
     onnx.checker.check_model(exported, full_check=True)
+    assert "IsNaN" not in {node.op_type for node in exported.graph.node}  # wrong in OpenVINO, on AVX2 alone
 
     counts = agreeing_counts(caplog.text)
     assert counts["onnxruntime"] > 50 and counts["OpenVINO"] > 50
