@@ -28,7 +28,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
 from detkit.api.evaluate import evaluate
@@ -39,7 +38,7 @@ from detkit.data.loading.collate import collate
 from detkit.data.shapes import draw_image
 from detkit.data.transforms.resize import resize
 from detkit.engine.metrics.writers import read_rows
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.inference.predictor import Predictor
 from detkit.structures.category import Category
 from detkit.structures.instances import Instances, Sample
@@ -205,7 +204,7 @@ def _step_peak(config_name: str, overrides: list[str], objects: int) -> tuple[in
     input_config = config.model.input
     sample = _random_sample(input_config.short_side, input_config.max_side, objects)
     model = initial_model(config, [Category(1, "thing")], None)
-    train_step = TrainStep(model, config.train, torch.float32)
+    train_step = TrainStep(model, StepSettings(config.train))
 
     before = _mebibytes("VmRSS")
     for _ in range(2):

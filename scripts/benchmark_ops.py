@@ -18,7 +18,8 @@ from torchvision import ops
 from torchvision.models.detection._utils import Matcher  # torchvision has no public name for it
 from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
-from detkit.engine.device import choose_device, choose_dtype, describe_device
+from detkit.engine.device import choose_device, describe_device
+from detkit.fast.precision import DTYPES, device_precision
 from detkit.models.roi_heads.pooler import pyramid_level
 from detkit.ops.bilinear import Grid
 from detkit.ops.dispatch import Ops
@@ -80,7 +81,7 @@ def milliseconds(job: Job, device: torch.device) -> float:
 
 def roi_align(our_ops: Ops, scene: Scene, device: torch.device) -> Iterator[Race]:
     """The box head's pooling, with the choice of each RoI's level, and its backward pass."""
-    dtype = choose_dtype("auto", device)
+    dtype = DTYPES[device_precision(device)]
     grid = Grid(7, 7, 2, aligned=False)
     pyramid, boxes, image, *_ = moved(examples.pool_rois(scene, dtype), device)
 

@@ -45,7 +45,7 @@ checks() {
     sanitize memcheck 60 tests/ops/cuda/test_bad_input.py tests/ops/cuda/test_parity.py
     sanitize racecheck 50 tests/ops/cuda/test_parity.py
     stage "ops against torchvision's" 45 "$python" -m scripts.benchmark_ops --images 12
-    # The main job as a user has it: the trial, the replayed steps, and the scores.
+    # The main job as a user has it: the graphs' check, the replayed steps, and the scores.
     train fast 180 train.batch_size=2 fast_paths=always
     stage "evaluation" 40 "$python" tools/eval.py --checkpoint "$work/fast/last.safetensors" --json
     stage "doctor" 50 "$python" -m detkit doctor
@@ -86,7 +86,7 @@ tensorrt() { # exporting builds an engine to compare it with PyTorch, and the be
 }
 
 if "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-    export DETKIT_CACHE=$work/cache  # so that no earlier verdict is taken on trust
+    export DETKIT_CACHE=$work/cache  # so that the kernels are compiled here
     recipe=(--config mask_rcnn_r50_fpn --data "$work/data" ops=cuda "model.backbone.weights=$work/resnet50.pth" "$@")
     stage "inputs" 20 "$python" -m scripts.offline_inputs "$work"
     for part in $parts; do

@@ -11,8 +11,6 @@ import detkit.onnx  # before a test imports a runtime: it turns their usage repo
 from detkit.data.shapes import draw_shapes
 from detkit.ops import dispatch
 from detkit.ops.cuda import kernel
-from detkit.ops.dispatch import Ops
-from tests.fast.recorders import nms_as_one_op
 from tests.helpers import add_keypoints
 from tests.ops.cuda.host import Host
 
@@ -114,16 +112,3 @@ def device(request):
         return torch.device("cuda", torch.cuda.device_count() - 1)
     request.getfixturevalue("host")
     return torch.device("cpu")
-
-
-@pytest.fixture
-def recording_cpu(monkeypatch):
-    """Quicker than the kernels on the host. Of the portable ops, only NMS reads its tensors."""
-    monkeypatch.setattr(Ops, "batched_nms", lambda _, *arguments: nms_as_one_op(*arguments))
-    return torch.device("cpu")
-
-
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def recording_device(request):
-    """Each place where a step can be recorded."""
-    return request.getfixturevalue("recording_cpu") if request.param == "cpu" else torch.device("cuda", 0)

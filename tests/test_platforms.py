@@ -16,7 +16,6 @@ import detkit
 from detkit import errors, files
 from detkit.data.discovery import archives
 from detkit.data.images.paths import ImageFinder
-from detkit.fast.isolation import crash_failure
 from detkit.weights.file import read_checkpoint
 from tests.engine.recipes import TINY
 from tests.helpers import ROOT, write_image
@@ -69,11 +68,6 @@ def test_an_archives_name_that_windows_forbids_is_refused_there(name, tmp_path, 
     monkeypatch.setattr(archives, "IS_WINDOWS", True)
     with pytest.raises(detkit.DetkitError, match="Windows does not allow"):
         archives.unpack(tmp_path / "data.zip")
-
-
-def test_ctrl_c_on_windows_does_not_rule_a_fast_path_out_but_an_access_violation_does():
-    assert not crash_failure(0xC000013A, b"KeyboardInterrupt").lasting
-    assert crash_failure(0xC0000005, b"").lasting
 
 
 def test_a_file_that_another_program_holds_open_is_named_with_the_fix(shapes, tmp_path, monkeypatch):

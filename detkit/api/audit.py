@@ -12,7 +12,7 @@ from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
 from detkit.data.preparation import read_truth
-from detkit.engine.device import choose_device, warn_of_unseen_gpu
+from detkit.engine.device import move_to_device, warn_of_unseen_gpu
 from detkit.errors import DataError, abridge
 from detkit.evaluation.outcomes import rows_by_value
 from detkit.evaluation.split_scorer import require_a_shared_class
@@ -67,7 +67,7 @@ def audit(
         log.warning("the model does not know these classes, so only their duplicates are found: %s", abridge(unknown))
 
     warn_of_unseen_gpu(config.device)
-    model.to(choose_device(config.device))
+    move_to_device(model, config.device)
     images = Dataset(truth, (), config.model.input)
     with sharing_the_cores(model.device):
         evidence = list(_evidence(model, config, truth, images, weights.threshold or FALLBACK_THRESHOLD))
@@ -83,7 +83,7 @@ def audit(
 def _evidence(
     model: Detector, config: Config, truth: Annotations, images: Dataset, threshold: float
 ) -> Iterator[Evidence]:
-    detect = DetectorWithTTA(model, audit_views(config, model.classes), RunnerSettings.of(config).plain_dtype)
+    detect = DetectorWithTTA(model, audit_views(config, model.classes), RunnerSettings.of(config))
     rows_by_image = rows_by_value(truth.objects.image, len(images))
     for index in progress_bar("auditing", range(len(images)), unit="image"):
         found = detect(images.sample(index), LOWEST_SCORE)

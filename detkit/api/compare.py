@@ -15,7 +15,7 @@ from detkit.data.loading.dataset import Dataset
 from detkit.distributed.world import World
 from detkit.engine.checkpoint.run_output import BEST, STATES
 from detkit.engine.checkpoint.state_file import read_fingerprints
-from detkit.engine.device import choose_device
+from detkit.engine.device import move_to_device
 from detkit.engine.metrics.writers import ROWS_FILE, read_rows
 from detkit.errors import DataError, DetkitError, RunError
 from detkit.evaluation.comparison import Comparison
@@ -98,7 +98,8 @@ def _require_same(by_run: dict[str, Fingerprint | None]) -> None:
 
 
 def _score(run: _Run) -> _Scored:
-    model = run.model.to(choose_device(run.config.device))
+    model = run.model
+    move_to_device(model, run.config.device)
     with sharing_the_cores(model.device):
         evaluator = Evaluator(model, run.truth, Dataset(run.truth, (), run.config.model.input), run.config, World())
         evaluator.rehearse()  # or the first run would pay for warming the process up

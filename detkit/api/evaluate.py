@@ -21,7 +21,7 @@ from detkit.data.loading.dataset import Dataset, Source
 from detkit.data.preparation import read_own_truth, read_truth
 from detkit.distributed.launch import join_world
 from detkit.distributed.world import World
-from detkit.engine.device import choose_device, warn_of_unseen_gpu
+from detkit.engine.device import describe_device, move_to_device, warn_of_unseen_gpu
 from detkit.engine.metrics.writers import read_rows
 from detkit.errors import DataError, DetkitError, abridge, suggest
 from detkit.evaluation.evaluation import Evaluation
@@ -107,10 +107,11 @@ def _score_model(
     world.begin("the evaluation")
     if world.is_main:
         warn_of_unseen_gpu(settings.device)
-    model.to(choose_device(settings.device, world))
+    move_to_device(model, settings.device, world)
     images = own_images or Dataset(truth, (), settings.model.input)
     with sharing_the_cores(model.device):
         evaluator = Evaluator(model, truth, images, settings, world)
+        log.info("detecting on %s in %s", describe_device(model.device), evaluator.settings.precision)
         return _Scored(evaluator(), truth, settings, own_images)
 
 

@@ -94,7 +94,7 @@ def _require_fitting_options(is_fixed: bool, batch: int, half: bool, int8: bool,
 
 
 def _plain_predictor(restored: Restored, overrides: Sequence[str], threshold: float | None) -> Predictor:
-    """What the file is checked against: one view, on the plain path, in float32."""
+    """What the file is checked against: one view, in eager mode, in float32."""
     predictor = predictor_of(restored, overrides)
     if predictor.tta:
         log.warning("the file leaves out test-time augmentation: inference.flip and inference.scales have no effect")

@@ -13,7 +13,7 @@ import torch
 from detkit.config.schema import Config
 from detkit.config.yaml_reader import read_overrides
 from detkit.distributed.world import World
-from detkit.engine.device import choose_device, warn_of_unseen_gpu
+from detkit.engine.device import choose_device, move_to_device, warn_of_unseen_gpu
 from detkit.errors import ConfigError, DetkitError, RunError, abridge
 from detkit.inference.predictor import Predictor, inference_batch_size
 from detkit.inference.runner import RunnerSettings
@@ -55,7 +55,7 @@ def predictor_of(restored: Restored, overrides: Sequence[str]) -> Predictor:
         _warn_of_other_scores(config, checkpoint.config, threshold)
 
     warn_of_unseen_gpu(config.device)
-    model.to(choose_device(config.device))
+    move_to_device(model, config.device)
     batch_size = inference_batch_size(config, model.device)
     tta = TTASettings.of(config, model.classes)
     return Predictor(model, threshold, batch_size, RunnerSettings.of(config), tta)

@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from detkit.doctor.fast_paths import describe_fast_paths
 from detkit.doctor.machine import REINSTALL_TORCH
 from detkit.doctor.ops import check_ops, check_sampler
 from detkit.doctor.step import check_step
@@ -16,6 +15,7 @@ from detkit.doctor.verdict import Verdict, attempt
 from detkit.engine.device import choose_device, describe_device, unseen_gpu_error
 from detkit.engine.torch_builds import install_advice, query_gpu
 from detkit.errors import DetkitError
+from detkit.fast.precision import device_precision
 from detkit.ops.cuda.kernel import is_nvidia
 from detkit.ops.selftest.examples import PRODUCTION, Scene
 
@@ -37,7 +37,8 @@ def check_compute(device_name: str, scene: Scene = PRODUCTION) -> Iterator[Verdi
     step_verdict = attempt("training step", partial(check_step, device, scene), fix)
     yield step_verdict
     if step_verdict.status == "ok":  # a broken device may not even tell its name
-        yield from describe_fast_paths(device)
+        graphs = "after their check, in long jobs" if is_nvidia(device) else "no, they need an NVIDIA GPU"
+        yield Verdict("fast paths", "ok", f"precision: {device_precision(device)}; CUDA graphs: {graphs}")
 
 
 def _check_device(name: str) -> str:

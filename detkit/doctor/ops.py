@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from detkit.doctor.verdict import Verdict, attempt
-from detkit.engine.device import choose_dtype
 from detkit.errors import DetkitError
+from detkit.fast.precision import DTYPES, device_precision
 from detkit.models.sampling import random_keys, sample
 from detkit.ops.cuda.compiler import nvrtc_version
 from detkit.ops.cuda.kernel import is_nvidia
@@ -101,7 +101,7 @@ def _dtypes(op: Op, device: torch.device) -> list[torch.dtype]:
     """The types that an op meets in training. Only RoIAlign reads features; boxes are float32."""
     if op is not POOL_ROIS:
         return [torch.float32]
-    training_dtype = choose_dtype("auto", device)
+    training_dtype = DTYPES[device_precision(device)]
     if training_dtype == torch.float32:
         return [torch.float32]
     return [torch.float32, training_dtype]

@@ -8,9 +8,9 @@ from torch import Tensor
 from detkit.config.load import load_config
 from detkit.data.interop.tensor_lists import as_sample
 from detkit.data.loading.collate import collate
-from detkit.engine.device import choose_dtype
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.errors import DetkitError
+from detkit.fast.precision import device_precision
 from detkit.ops.selftest.comparison import CPU
 from detkit.ops.selftest.examples import Scene, random_boxes
 from detkit.structures.batch import Batch
@@ -28,12 +28,12 @@ def check_step(device: torch.device, scene: Scene) -> str:
     CPU keeps up.
     """
     batch = _draw_batch(scene)
-    expected = _run_step(batch, scene, CPU, torch.float32, PLAINEST)
-    for dtype in {torch.float32, choose_dtype("auto", device)}:
-        found = _run_step(batch, scene, device, dtype, overrides=[])
+    expected = _run_step(batch, scene, CPU, "fp32", PLAINEST)
+    for precision in {"fp32", device_precision(device)}:
+        found = _run_step(batch, scene, device, precision, overrides=[])
         for name, value in expected.items():
             if not _is_close(name, found[name], value):
-                what = f"in {dtype}, {name} is {found[name]:.4g}, but {value:.4g} on the CPU"
+                what = f"in {precision}, {name} is {found[name]:.4g}, but {value:.4g} on the CPU"
                 raise DetkitError(what)
 
     size = f"{scene.anchors:,} anchors and {scene.proposals} proposals"
@@ -49,7 +49,7 @@ def _is_close(name: str, found: float, expected: float) -> bool:
 
 
 def _run_step(
-    batch: Batch, scene: Scene, device: torch.device, dtype: torch.dtype, overrides: list[str]
+    batch: Batch, scene: Scene, device: torch.device, precision: str, overrides: list[str]
 ) -> dict[str, float]:
     """Train a new model for one step. Returns its losses and its gradient's norm, by name."""
     sizes = [
@@ -58,7 +58,7 @@ def _run_step(
     ]
     config = load_config("quickstart", [*sizes, *overrides])
     model = initial_model(config, [Category(1, "box")], None).to(device)
-    train_step = TrainStep(model, config.train, dtype)
+    train_step = TrainStep(model, StepSettings(config.train, precision))
     train_step.loss_scaler.value.fill_(1)  # float16 may overflow at a first step, which is no fault
 
     outputs = train_step([batch.to(device)], LEARNING_RATE)
@@ -66,7 +66,7 @@ def _run_step(
     del metrics["overflow"]
     was_skipped = metrics.pop("skipped")
     if was_skipped or not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise DetkitError(f"in {dtype} on {device}, the step is not finite: {metrics}")
+        raise DetkitError(f"in {precision} on {device}, the step is not finite: {metrics}")
     return metrics
 
 

@@ -1,15 +1,16 @@
-"""Chooses the device and the precision."""
+"""Chooses the device."""
 
 import logging
 import os
 import shutil
 
 import torch
+from torch import nn
 
 from detkit.distributed.world import World
 from detkit.engine.torch_builds import Gpu, has_kernels, install_advice, query_gpu
 from detkit.errors import RunError
-from detkit.fast.precision import DTYPES, half_dtype
+from detkit.memory import unless_out_of_memory, using_device
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +66,17 @@ def warn_of_unseen_gpu(name: str) -> None:
         log.warning("%s, so the CPU is used\n  fix: %s", unseen.what, unseen.fix)
 
 
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The dtype that the plain training step computes in, for the config's `train.precision`."""
-    if precision != "auto":
-        return DTYPES[precision]
-    if device.type == "cpu":
-        return torch.float32  # half precision must first win a trial
-    return half_dtype(device)
+def move_to_device(model: nn.Module, name: str, world: World | None = None) -> None:
+    """Move a trained model to the device that the config's `device` means."""
+    device = choose_device(name, world)
+
+    def move() -> nn.Module:
+        with using_device(device):  # which opens the context, and so can run out of memory too
+            return model.to(device)
+
+    if unless_out_of_memory(move) is None:
+        fix = "close other programs that use the GPU, or set device=cpu"
+        raise RunError(f"the model does not fit in the free memory of {device}", "device", fix)
 
 
 def describe_device(device: torch.device) -> str:

@@ -12,22 +12,25 @@ from detkit.data.loading.batches import TrainingBatches
 from detkit.distributed.world import World
 from detkit.engine.checkpoint.failed_step import write_record
 from detkit.engine.checkpoint.run_output import run_output
+from detkit.engine.micro_batching import micro_batchings
 from detkit.engine.setup import Start
+from detkit.engine.step_loader import StepLoader
+from detkit.engine.train_step import StepDoesNotFit
 from detkit.errors import DetkitError, RunError, abridge, shell_quoted
+from detkit.memory import is_out_of_memory
 from detkit.structures.batch import Batch
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Many of these failures are plain RuntimeErrors, which only their text tells apart.
-OUT_OF_MEMORY = r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|bad_alloc"
 DEVICE_ERROR = r"CUDA (driver )?error|HIP error|cuDNN error|CUBLAS_STATUS|CUDNN_STATUS|device-side assert"
 
-EVALUATION_FIX = "lower inference.batch_size or model.box_head.max_detections, and --resume"
+MEMORY_FIX = "close other programs that use the memory, and --resume"
 DEVICE_FIX = "run detkit doctor, and --resume with fast_paths=off, ops=portable and CUDA_LAUNCH_BLOCKING=1"
 COMPILE_FIX = "it needs a C++ compiler, and Triton for a GPU; or turn it off"
 
 
 @contextmanager
-def explained(start: Start, batches: TrainingBatches, world: World) -> Iterator[None]:
+def explained(start: Start, steps: StepLoader, world: World) -> Iterator[None]:
     """Raise a RunError in place of each known failure in the block, and let the others pass.
 
     If the memory or the device fails in a training step, its batches are saved for `detkit replay`.
@@ -40,7 +43,7 @@ def explained(start: Start, batches: TrainingBatches, world: World) -> Iterator[
         what = f"the run cannot be saved: {error.strerror}. What was saved before is intact"
         raise RunError(what, start.folder.path, "free some disk space, and --resume") from None
     except (RuntimeError, MemoryError) as error:
-        explanation = _explain(error, start, batches, world)
+        explanation = _explain(error, start, steps.batches, world)
         if explanation is None:
             raise
         raise explanation from error
@@ -51,11 +54,12 @@ def _explain(error: Exception, start: Start, batches: TrainingBatches, world: Wo
     text = " ".join(first_lines)[:300]
     step = world.step
 
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or re.search(OUT_OF_MEMORY, text):
-        what = f"out of memory: {text}"
+    if is_out_of_memory(error):
+        is_last_resort = isinstance(error, StepDoesNotFit)
+        what = f"out of memory: {'the step cannot be split any further' if is_last_resort else text}"
         if step is None:
-            return RunError(what, world.phase, EVALUATION_FIX)
-        return _with_record(what, _memory_fix(start, batches), step, start, batches, world)
+            return RunError(what, world.phase, MEMORY_FIX)
+        return _with_record(what, _memory_fix(start, batches, world, is_last_resort), step, start, batches, world)
 
     if isinstance(error, torch.AcceleratorError) or re.search(DEVICE_ERROR, text):
         what = f"the device failed: {text}"
@@ -115,17 +119,16 @@ def _describe(batches: list[Batch]) -> str:
     return f"{images} ({objects} objects, {width} x {height} px)"
 
 
-def _memory_fix(start: Start, batches: TrainingBatches) -> str:
-    train = start.config.train
-    images = train.batch_size // batches.parts  # in a micro-batch
-    factors = [number for number in range(2, images + 1) if images % number == 0]
+def _memory_fix(start: Start, batches: TrainingBatches, world: World, is_last_resort: bool) -> str:
+    """Under SyncBN, or within the update, a run cannot split the step by itself."""
+    config = start.config
+    size_keys = "model.input.tiles.size" if config.model.input.tiles else "model.input.short_side and max_side"
+    smaller = f"a lower {'augment.crop' if config.augment.crop else size_keys}"
 
-    options = []
-    if factors:
-        options.append(f"train.accumulate={train.accumulate * factors[0]}")
-    if not train.gradient_checkpointing:
-        options.append("train.gradient_checkpointing=true")
-    if start.progress.fast_paths:
-        options.append("fast_paths=off")
-    options.append("a lower model.input.short_side and max_side")
-    return f"--resume with {', or '.join(options)}"
+    _, *leaner_ways = micro_batchings(config, world.size, batches.parts)
+    if is_last_resort or not leaner_ways:
+        return f"{MEMORY_FIX}; or --resume with {smaller}"
+    way = leaner_ways[0]
+    is_split = way.images < batches.images_each
+    setting = f"train.accumulate={way.accumulate}" if is_split else "train.gradient_checkpointing=true"
+    return f"--resume with {setting}, or {smaller}"

@@ -18,7 +18,8 @@ class Progress:
     threshold: float | None = None  # the score threshold with the best F1, at the latest evaluation
     extended_at: int = 0  # the step at which the run had finished, before it was made longer
     is_finished: bool = False
-    fast_paths: list[str] | None = None  # those that won their trial, if there was one
+    precision: str | None = None  # what `train.precision=auto` has meant so far
+    micro_batches: int = 1  # in a step, over all ranks, if the memory has made them more than the config's
     seconds: float = 0.0  # that the run has been running, without the time while it was stopped
     # Where `train.max_minutes` has fitted the schedule, these are its fields of the same names.
     fitted_steps: int | None = None

@@ -1,13 +1,11 @@
 """Puts a run's parts together on every rank, trains, and writes the report."""
 
 import logging
-from collections.abc import Generator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import torch
 
 from detkit.data.loading.batches import TrainingBatches
-from detkit.data.loading.loader import load
 from detkit.data.loading.padding import training_padding
 from detkit.data.preparation import TrainingData
 from detkit.distributed.world import World
@@ -16,27 +14,30 @@ from detkit.engine.checkpoint.run_config import write_config
 from detkit.engine.checkpoint.run_files import write_data_decisions, write_report
 from detkit.engine.device import choose_device, describe_device
 from detkit.engine.failures import explained
-from detkit.engine.fast_step.planning import plan_step
+from detkit.engine.fast_step.planning import checked_buckets, has_few_sizes, wants_fast_paths
+from detkit.engine.fast_step.step import GraphedStep
 from detkit.engine.metrics.build import build_writers
 from detkit.engine.metrics.writers import Writer
+from detkit.engine.micro_batching import MemoryProbe, micro_batchings
 from detkit.engine.optim.schedule import Schedule
 from detkit.engine.optim.time_budget import TimeBudget
 from detkit.engine.progress import Progress
 from detkit.engine.setup import Start
+from detkit.engine.step_loader import StepLoader
 from detkit.engine.stopwatch import Stopwatch
 from detkit.engine.time_limit import TimeLimit
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.engine.trainer import Trainer
 from detkit.errors import Stopped, shell_quoted
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
 from detkit.evaluation.metrics import Metrics
+from detkit.fast.precision import choose_precision
+from detkit.memory import using_device
 from detkit.ops.cpu.openmp import sharing_the_cores
-from detkit.structures.batch import Batch
 from detkit.weights.file import read_checkpoint
 
 log = logging.getLogger(__name__)
-LOADER_STEPS = 100_000  # a loader needs a list of its steps, so a run with no fixed end takes one after another
 
 
 def run_training(start: Start, data: TrainingData, world: World, started_at: float) -> Metrics:
@@ -57,14 +58,16 @@ def run_training(start: Start, data: TrainingData, world: World, started_at: flo
     schedule = Schedule.of(config.train, batches.sampler.epoch_steps, progress.extended_at)
     schedule = schedule.with_stored_fit(progress)
 
-    with explained(start, batches, world), ExitStack() as stack:
+    steps = StepLoader(batches, progress, schedule.most_steps, device, config.data.workers, world)
+
+    with explained(start, steps, world), using_device(device), ExitStack() as stack:
         # The steps seed the global generators, which the caller gets back as they were.
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(sharing_the_cores(device))
 
-        train_step = _build_train_step(start, batches, schedule, device, world)
+        train_step = _build_train_step(start, data, steps, schedule, device, world)
         evaluator = _build_evaluator(start, data, train_step)
-        trial_seconds = _rehearse(evaluator, train_step, stopwatch)
+        batch_seconds = _rehearse(evaluator, train_step, stopwatch)
         _announce(start, schedule, train_step)
 
         checkpointer = None
@@ -85,9 +88,8 @@ def run_training(start: Start, data: TrainingData, world: World, started_at: flo
             checkpointer=checkpointer,
             writers=writers,
             stopwatch=stopwatch,
-            time_limit=_time_limit(start, evaluator, trial_seconds, stopwatch) if world.is_main else None,
+            time_limit=_time_limit(start, evaluator, batch_seconds, stopwatch) if world.is_main else None,
         )
-        steps = _load_steps(start, batches, schedule, train_step)
         stack.callback(steps.close)
         try:
             trainer.run(steps)
@@ -116,11 +118,39 @@ def _training_batches(start: Start, data: TrainingData, device: torch.device, wo
     return TrainingBatches(data.train, sampler, config, class_names, micro_batches, padding)
 
 
+def _choose_precision(start: Start, device: torch.device, world: World) -> str:
+    setting = start.config.train.precision
+    earlier = start.progress.precision
+    precision = choose_precision(setting, device, world, earlier)
+    if setting == "auto":
+        if earlier not in (None, precision):
+            log.warning("the run goes on in %s, since %s does not suit its devices now", precision, earlier)
+        start.progress.precision = precision
+    return precision
+
+
 def _build_train_step(
-    start: Start, batches: TrainingBatches, schedule: Schedule, device: torch.device, world: World
+    start: Start, data: TrainingData, steps: StepLoader, schedule: Schedule, device: torch.device, world: World
 ) -> TrainStep:
-    plan = plan_step(start, batches, schedule, device, world)
-    train_step = plan.train_step(start.model.to(device), start.config.train, world)
+    """Choose the precision, the micro-batches and the graphs, in that order, while the model is still on the CPU."""
+    config = start.config
+    has_steps_left = not start.progress.is_finished
+    is_fast = has_steps_left and wants_fast_paths(config, schedule, device)
+    benchmarks = is_fast and has_few_sizes(config, data.train.sizes)
+    settings = StepSettings(config.train, _choose_precision(start, device, world), world, benchmarks)
+
+    ways = micro_batchings(config, world.size, start.progress.micro_batches)
+    if has_steps_left and device.type == "cuda":
+        probe = MemoryProbe(start.model, config, settings, device, steps.batches[0], data.train.sizes, data.val.sizes)
+        ways = probe.fitting(ways)
+    steps.split(ways)
+    settings = ways[0].applied_to(settings)
+
+    buckets = checked_buckets(start.model, config, settings, steps.batches, device) if is_fast else None
+    world.wait_for_all()  # a check that hangs may outlast a step's time-out
+
+    model = start.model.to(device)
+    train_step = GraphedStep(model, settings, buckets) if buckets else TrainStep(model, settings)
     train_step.load_state_dict(start.train_step_state)
     start.train_step_state.clear()  # or a second copy would stay in memory for the whole run
     return train_step
@@ -133,7 +163,8 @@ def _build_evaluator(start: Start, data: TrainingData, train_step: TrainStep) ->
         data.val,
         start.config,
         train_step.world,
-        trained_in=train_step.dtype,
+        trained_in=train_step.settings.precision,
+        free_memory=train_step.release_graphs,
     )
 
 
@@ -145,30 +176,14 @@ def _rehearse(evaluator: Evaluator, train_step: TrainStep, stopwatch: Stopwatch)
     return stopwatch.read() - began_at
 
 
-def _time_limit(start: Start, evaluator: Evaluator, trial_seconds: float, stopwatch: Stopwatch) -> TimeLimit | None:
+def _time_limit(start: Start, evaluator: Evaluator, batch_seconds: float, stopwatch: Stopwatch) -> TimeLimit | None:
     train = start.config.train
     if not train.max_minutes:
         return None
 
     batches = evaluator.batches_per_rank if start.splits.has_val else 0
-    budget = TimeBudget(60 * train.max_minutes, trial_seconds * batches, evaluator.inputs / train.batch_size)
+    budget = TimeBudget(60 * train.max_minutes, batch_seconds * batches, evaluator.inputs / train.batch_size)
     return TimeLimit(budget, stopwatch, evaluator)
-
-
-def _load_steps(
-    start: Start, batches: TrainingBatches, schedule: Schedule, train_step: TrainStep
-) -> Generator[tuple[Batch, ...], None, None]:
-    """This rank's micro-batches on its device, for each step that the run may still take."""
-    world = train_step.world
-    workers = start.config.data.workers
-    for first in range(start.progress.step, schedule.most_steps, LOADER_STEPS):
-        steps = range(first, min(first + LOADER_STEPS, schedule.most_steps))
-        positions = batches.positions(steps, world.rank, world.size)  # [steps, micro-batches]
-
-        loader = load(batches, positions.ravel(), train_step.model.device, workers, world.local_size)
-        with closing(loader):
-            for step_positions in positions:
-                yield tuple(next(loader) for _ in step_positions)
 
 
 def _best_evaluation(start: Start, evaluator: Evaluator, checkpointer: Checkpointer | None) -> Evaluation:

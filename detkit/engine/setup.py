@@ -132,8 +132,7 @@ def _choose_recipe(
 
     gpu_gib = None
     if device.type == "cuda":
-        _, total_bytes = torch.cuda.mem_get_info(device)
-        gpu_gib = total_bytes / 2**30
+        gpu_gib = torch.cuda.get_device_properties(device).total_memory / 2**30
 
     survey = Survey.of(*inspection.repaired.values())
     return choose_recipe(user, survey, Machine(gpu_gib, world.size), trained), inspection

@@ -1,13 +1,12 @@
 """One training step: forward, backward, clipping and the update."""
 
-import inspect
+import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from detkit.config.schema import TrainConfig
 from detkit.distributed.world import World
@@ -15,41 +14,71 @@ from detkit.engine.optim.ema import ModelEMA, bn_running_stats
 from detkit.engine.optim.foreach import copy_each_
 from detkit.engine.optim.loss_scaler import LossScaler
 from detkit.engine.optim.optimizer import Optimizer
-from detkit.fast.precision import autocast
+from detkit.fast.graph import cudnn_benchmark
+from detkit.fast.precision import DTYPES, autocast
+from detkit.memory import unless_out_of_memory
 from detkit.models.detector import Detector
 from detkit.models.losses import named_losses
 from detkit.ops.cpu.onednn import fast_products, limit_kernel_cache
 from detkit.structures.batch import Batch
+
+ALIGNMENT = 64  # elements: the fused optimisers read aligned gradients faster
+
+
+class StepDoesNotFit(MemoryError):
+    """A step ran out of memory on some rank. It is raised on all, and the step has changed nothing."""
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """How a run takes its steps."""
+
+    config: TrainConfig
+    precision: str = "fp32"  # never `auto`
+    world: World = field(default_factory=World)
+    cudnn_benchmark: bool = False
+
+    @property
+    def syncs_norms(self) -> bool:
+        return self.config.sync_bn and self.world.size > 1
 
 
 class TrainStep:
     """Trains a model by one step at each call, without reading from the device.
 
     It holds the optimiser, the loss scaler and the EMA, and sets the model up for SyncBN, gradient
-    checkpointing, torch.compile and DDP. `model` must be on its device, and `dtype` is autocast's.
-    A step whose loss or gradient is not finite changes nothing, on any rank.
+    checkpointing and torch.compile. `model` must be on its device. A step whose loss or gradient is
+    not finite changes nothing, on any rank.
+
+    With several processes, or if it `keeps_gradients`, they stay in one flat tensor, which is
+    all-reduced after the last micro-batch. DDP would do that during the backward pass, where no
+    CUDA graph could follow it, and where a rank that runs out of memory would leave the others hanging.
     """
 
-    def __init__(self, model: Detector, config: TrainConfig, dtype: torch.dtype, world: World | None = None) -> None:
+    def __init__(self, model: Detector, settings: StepSettings, keeps_gradients: bool = False) -> None:
+        config = settings.config
         self.model = model
-        self.dtype = dtype
-        self.clip_norm = config.clip_norm
-        self.world = world or World()
+        self.settings = settings
+        self.dtype = DTYPES[settings.precision]
+        self.world = settings.world
         limit_kernel_cache(model.config.input.short_side)
 
         self.parameters = _trainable_parameters(model)
         self.optimizer = Optimizer(self.parameters, config.optimizer, model.backbone)
-        self.loss_scaler = LossScaler(model.device, dynamic=dtype == torch.float16)
+        self.loss_scaler = LossScaler(model.device, dynamic=self.dtype == torch.float16)
         self.ema = ModelEMA(model, config.ema) if config.ema else None
         self._norm_statistics = bn_running_stats(model)
+        _prepare_model(model, settings)
 
-        _prepare_model(model, config, self.world)
-        self._wrapped_model = self._wrap_model()
+        self._gradients = None
+        if keeps_gradients or self.world.size > 1:
+            self._gradients = _flat_gradients(list(self.parameters.values()))
 
-        # The update reads all that changes between steps from these tensors, so that a CUDA graph
-        # can replay it. The learning rate has the dtype in which the fused optimisers read it.
+        # All that changes between steps is read from these tensors, so that a CUDA graph can replay
+        # the step. The learning rate has the dtype in which the fused optimisers read it.
         lr_dtype = torch.float64 if model.device.type == "cpu" else torch.float32
         self._lr = torch.zeros((), dtype=lr_dtype, device=model.device)
+        self._loss_weight = torch.ones((), device=model.device)
         self._forward_sum = torch.zeros((), device=model.device)
         self._earlier_statistics = [tensor.clone() for tensor in self._norm_statistics]
 
@@ -63,19 +92,49 @@ class TrainStep:
 
         Returns, each as [micro-batches] on the device: every loss, their sum `loss`, `grad_norm`,
         `skipped`, and `overflow`, which says that only the float16 loss scale was at fault.
-        No later step changes these tensors.
+        No later step changes these tensors. It may raise StepDoesNotFit.
         """
-        copy_each_(self._earlier_statistics, self._norm_statistics)  # to undo a skipped step
-        losses = self._accumulate_gradients(batches)
+        copy_each_(self._earlier_statistics, self._norm_statistics)  # to undo the step
+        losses = self._accumulate_on_every_rank(batches)
 
         # This is finite only if every rank's forward pass was. The gradients will be the same on
         # every rank too, so all of them decide alike whether to skip the step.
         forward_sum = torch.cat([losses["loss"], *self._norm_statistics]).sum()
         self._forward_sum.copy_(self.world.sum_(forward_sum))
-        self._lr.fill_(rate)
+        if self._gradients is not None:
+            self.world.sum_(self._gradients)
 
-        outcome = self._finish_step()
+        outcome = self.update(rate)
         return losses | {name: value.expand(len(batches)) for name, value in outcome.items()}
+
+    def accumulate_gradients(self, batches: Sequence[Batch], static: bool = False) -> dict[str, Tensor]:
+        """Forward and backward on each micro-batch. Returns each loss as [micro-batches].
+
+        `static` is as for `Detector.losses`.
+        """
+        torch.div(self.loss_scaler.value, len(batches) * self.world.size, out=self._loss_weight)
+        rows = []
+        for batch in batches:
+            _seed_generators(int(batch.seed), self.model.device)
+            rows.append(self._forward_backward(batch, static))
+        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def update(self, rate: float) -> dict[str, Tensor]:
+        """Apply the gradients and clear them. Returns `grad_norm`, `skipped` and `overflow`, each []."""
+        self._lr.fill_(rate)
+        outcome = self._update()
+        self.clear_gradients()
+        return outcome
+
+    def clear_gradients(self) -> None:
+        if self._gradients is None:
+            self.model.zero_grad()
+        else:
+            self._gradients.zero_()
+
+    def release_graphs(self) -> bool:
+        """Go on without CUDA graphs, to free their memory. Returns whether there were any."""
+        return False
 
     def state_dict(self) -> dict[str, Tensor]:
         """All that the next step depends on, apart from the model's weights. None is a copy."""
@@ -90,54 +149,26 @@ class TrainStep:
             if name in saved:
                 tensor.copy_(saved[name])
 
-    def _wrap_model(self) -> nn.Module:
-        """The model as the step calls it: under DDP, if there are several processes."""
-        if self.world.size == 1:
-            return self.model
+    def _accumulate_on_every_rank(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
+        if self.settings.syncs_norms:  # the other ranks wait inside the forward pass, so there is no way back
+            return self.accumulate_gradients(batches)
 
-        # Nothing but gradients needs syncing: every rank starts from rank 0's model, and training
-        # never reads BatchNorm's running statistics. Recent versions of torch renamed the option.
-        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        sync_buffers = "forward_sync_buffers" if is_renamed else "broadcast_buffers"
-        options: dict[str, Any] = {sync_buffers: False}
-        return DistributedDataParallel(
-            self.model,
-            process_group=self.world.device_group,
-            gradient_as_bucket_view=True,
-            init_sync=False,
-            **options,
-        )
+        losses = unless_out_of_memory(partial(self.accumulate_gradients, batches))
+        (any_rank_failed,) = self.world.all_reduce_max(losses is None)
+        if losses is None or any_rank_failed:
+            copy_each_(self._norm_statistics, self._earlier_statistics)
+            self.clear_gradients()
+            raise StepDoesNotFit
+        return losses
 
-    def _accumulate_gradients(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
-        """Forward and backward on each micro-batch. Returns each loss as [micro-batches]."""
-        loss_weight = self.loss_scaler.value / len(batches)
-        rows = []
-        for number, batch in enumerate(batches, 1):
-            _seed_generators(int(batch.seed), self.model.device)
-            rows.append(self._forward_backward(batch, loss_weight, is_last=number == len(batches)))
-        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
-
-    def _forward_backward(self, batch: Batch, loss_weight: Tensor, is_last: bool) -> dict[str, Tensor]:
-        """Add the gradients of a micro-batch's loss times `loss_weight` []. Returns its losses."""
+    def _forward_backward(self, batch: Batch, static: bool) -> dict[str, Tensor]:
+        """Add a micro-batch's gradients to the parameters'. Returns its losses."""
         device = self.model.device
-        with self._gradient_sync(is_last), fast_products(device):
+        with fast_products(device), cudnn_benchmark(self.settings.cudnn_benchmark):
             with autocast(device, self.dtype):
-                losses = named_losses(self._wrapped_model(batch))
-            (losses["loss"] * loss_weight).backward()
+                losses = named_losses(self.model(batch, static))
+            (losses["loss"] * self._loss_weight).backward()
         return {name: value.detach() for name, value in losses.items()}
-
-    def _gradient_sync(self, is_last: bool) -> AbstractContextManager[None]:
-        """DDP need only all-reduce the gradients in a step's last micro-batch."""
-        if isinstance(self._wrapped_model, DistributedDataParallel) and not is_last:
-            return self._wrapped_model.no_sync()
-        return nullcontext()
-
-    def _finish_step(self) -> dict[str, Tensor]:
-        """Update the weights, and clear the gradients."""
-        outcome = self._update()
-        for parameter in self.parameters.values():
-            parameter.grad = None
-        return outcome
 
     def _update(self) -> dict[str, Tensor]:
         """Clip, and step the optimiser, the EMA and the loss scaler; or skip, if not finite."""
@@ -151,8 +182,8 @@ class TrainStep:
 
         # One division both unscales and clips.
         divisor = scale
-        if self.clip_norm:
-            divisor = scale * (grad_norm / self.clip_norm).clamp(min=1)
+        if clip_norm := self.settings.config.clip_norm:
+            divisor = scale * (grad_norm / clip_norm).clamp(min=1)
         self.optimizer.step(self._lr, divisor, skipped)
 
         for current, earlier in zip(self._norm_statistics, self._earlier_statistics, strict=True):
@@ -167,11 +198,21 @@ def _trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
 
-def _prepare_model(model: Detector, config: TrainConfig, world: World) -> None:
-    if config.sync_bn and world.size > 1:
+def _flat_gradients(parameters: list[nn.Parameter]) -> Tensor:
+    """Give each parameter a gradient of zeros with its own strides, as a view of the result."""
+    sizes = [math.ceil(parameter.numel() / ALIGNMENT) * ALIGNMENT for parameter in parameters]
+    flat = parameters[0].new_zeros(sum(sizes))
+    for parameter, part in zip(parameters, flat.split(sizes), strict=True):
+        parameter.grad = part.as_strided(parameter.shape, parameter.stride())
+    return flat
+
+
+def _prepare_model(model: Detector, settings: StepSettings) -> None:
+    config = settings.config
+    if settings.syncs_norms:
         from detkit.distributed.sync_norm import synchronise_norms  # it imports torch's compiler
 
-        synchronise_norms(model, world)
+        synchronise_norms(model, settings.world)
     if config.gradient_checkpointing:
         model.enable_gradient_checkpointing()
     if config.compile:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
@@ -17,9 +17,10 @@ from detkit.engine.optim.schedule import ENDLESS, Schedule
 from detkit.engine.optim.time_budget import SETTLING_STEPS, Fit
 from detkit.engine.progress import Progress
 from detkit.engine.signals import DeferredSignals
+from detkit.engine.step_loader import StepLoader
 from detkit.engine.stopwatch import Stopwatch
 from detkit.engine.time_limit import TimeLimit
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepDoesNotFit, TrainStep
 from detkit.errors import DetkitError, RunError, as_detkit_error, stopped_by
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
@@ -74,7 +75,7 @@ class Trainer:
         # The latest step's, since a fit may change the schedule before that step is logged.
         self._lr = schedule.rate(progress.step) if progress.step else 0.0
 
-    def run(self, steps: Iterable[Sequence[Batch]]) -> None:
+    def run(self, steps: StepLoader) -> None:
         """Train on `steps`, which gives this process's micro-batches for each step that is left."""
         progress = self.progress
         if progress.is_finished:
@@ -93,13 +94,19 @@ class Trainer:
         if self.time_limit:
             self.time_limit.announce_end(self.schedule, progress.step)
 
-    def _train(self, steps: Iterable[Sequence[Batch]], bar: tqdm) -> None:
+    def _train(self, steps: StepLoader, bar: tqdm) -> None:
         if self.time_limit:
             self.time_limit.begin(has_saved=self.progress.step == 0)
 
         timed_steps = self.pace.timed(steps)
         while not self.progress.is_finished:
-            self._step(self._load(timed_steps))
+            try:
+                self._step(self._load(timed_steps))
+            except StepDoesNotFit:
+                if steps.make_room(self.train_step):
+                    continue
+                self._save_before_failing()
+                raise
             signal, is_save_due = self._agree()
             bar.total = self._known_steps
             bar.update()
@@ -149,13 +156,16 @@ class Trainer:
         if not has_failed:
             return batches
 
-        if self.progress.step > self._first_step:
-            self._checkpoint(with_last=True)
+        self._save_before_failing()
         if signal:  # it was sent to the whole job, and has ended the workers
             raise stopped_by(signal, by_all=True)
         failure = self._loading_error(failure)
         self._note_the_save(failure)
         raise failure
+
+    def _save_before_failing(self) -> None:
+        if self.progress.step > self._first_step:
+            self._checkpoint(with_last=True)
 
     def _loading_error(self, failure: Exception | None) -> Exception:
         """This rank's own `failure`, or else one that quotes another rank's. Call it on all."""

@@ -1,7 +1,7 @@
 """Runs a model over a split and scores it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
@@ -20,7 +20,6 @@ from detkit.distributed.world import World
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.scoring import score
 from detkit.evaluation.split_scorer import ImagePrediction, ImageResults, Losses, SplitScorer, mean_losses
-from detkit.fast.precision import autocast
 from detkit.inference.overlap import helper_threads, map_ahead
 from detkit.inference.predictions import Prediction, predictions_of
 from detkit.inference.predictor import Predictor, inference_batch_size
@@ -28,9 +27,8 @@ from detkit.inference.runner import Runner, RunnerSettings
 from detkit.inference.tiling import TiledImage
 from detkit.inference.tta import DetectorWithTTA
 from detkit.inference.views import TTASettings
+from detkit.memory import using_device
 from detkit.models.detector import Detector
-from detkit.models.losses import named_losses
-from detkit.ops.cpu.onednn import fast_products
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.instances import Instances, Sample
 
@@ -40,8 +38,8 @@ class Evaluator:
 
     `truth` is the split's ground truth, and `images` gives its images in the same order.
 
-    For a model that is still training, pass the dtype that it is `trained_in`. Its validation
-    losses are then computed too.
+    For a model that is still training, pass the precision that it is `trained_in`. Its validation
+    losses are then computed too. `free_memory` is called if a single image does not fit.
     """
 
     def __init__(
@@ -51,16 +49,23 @@ class Evaluator:
         images: Source,
         config: Config,
         world: World,
-        trained_in: torch.dtype | None = None,
+        trained_in: str | None = None,
+        free_memory: Callable[[], bool] | None = None,
     ) -> None:
         self.model = model
         self.world = world
         self._config = config
-        self._trained_in = trained_in
+        self._is_training = trained_in is not None
+
+        settings = RunnerSettings.of(config)
+        if trained_in:
+            settings = settings.in_training(trained_in, model.device)
+        self.settings = settings.resolved(model.device, world)
 
         self._scorer = SplitScorer(model, truth, world)
-        self._runner = Runner(model, RunnerSettings.of(config))
-        self._tta = TTASettings.of(config, model.classes)
+        self._runner = Runner(model, self.settings, self._is_training, free_memory)
+        tta = TTASettings.of(config, model.classes)
+        self._tta = DetectorWithTTA(model, tta, self.settings, free_memory) if tta else None
         self._batch_size = inference_batch_size(config, model.device)
         # With tiles or several views, images are loaded one by one, and a batch is from one image.
         images_per_batch = 1 if model.config.input.tiles or self._tta else self._batch_size
@@ -73,7 +78,7 @@ class Evaluator:
         """How many images or tiles go through the model in an evaluation. Each view counts."""
         sizes = self._batches.source.sizes.tolist()
         tiles = self.model.config.input.tiles
-        views = len(self._tta.views) if self._tta else 1
+        views = len(self._tta.settings.views) if self._tta else 1
         if not tiles:
             return views * len(sizes)
         return views * sum(len(tile_windows((height, width), tiles)) for height, width in sizes)
@@ -90,7 +95,8 @@ class Evaluator:
         image_count = sum(len(self._batches.indices[position]) for position in positions)
 
         threshold = self.model.config.box_head.score_threshold
-        return self._scorer(self._results_in(positions, threshold, self._config.data.workers), image_count)
+        with using_device(self.model.device):
+            return self._scorer(self._results_in(positions, threshold, self._config.data.workers), image_count)
 
     def rehearse(self) -> None:
         """Take one batch through detection, masks and scoring, to show a fault before training.
@@ -110,7 +116,8 @@ class Evaluator:
         self.model.train(was_training)
 
     def _score_batches(self, positions: np.ndarray, threshold: float) -> None:
-        images = list(self._results_in(positions, threshold, workers=0))
+        with using_device(self.model.device):
+            images = list(self._results_in(positions, threshold, workers=0))
         results = [result for image in images for result in image.results]
         truth = self._scorer.truth
         is_scored = np.isin(np.arange(len(truth.images)), [image.index for image in images])
@@ -158,8 +165,9 @@ class Evaluator:
             losses_by_batch.append(losses)
         return tiled.merge(predictions), mean_losses(losses_by_batch)
 
-    def _predict_with_tta(self, tta: TTASettings, positions: np.ndarray, threshold: float) -> Iterator[ImagePrediction]:
-        predict = DetectorWithTTA(self.model, tta, self._dtype)
+    def _predict_with_tta(
+        self, predict: DetectorWithTTA, positions: np.ndarray, threshold: float
+    ) -> Iterator[ImagePrediction]:
         for position in positions:
             (index,) = self._batches.indices[position]
             sample = self._batches.sample(index)
@@ -170,7 +178,7 @@ class Evaluator:
     def _plain_losses(self, sample: Sample) -> Losses:
         """If the model is still training, its losses on an image without test-time augmentation."""
         model = self.model
-        if self._trained_in is None:
+        if not self._is_training:
             return {}
 
         batches: Iterable[Batch]
@@ -181,31 +189,15 @@ class Evaluator:
         # No score is above 1, so the mask and keypoint heads have next to nothing to detect.
         return mean_losses([self._detect(batch, threshold=1.0)[1] for batch in batches])
 
-    @torch.no_grad()
     def _detect(self, batch: Batch, threshold: float) -> tuple[Detections, Losses]:
         """The detections, and if the model is still training, its losses."""
-        if self._trained_in is None:
-            return self._runner(batch, threshold), {}
-
-        # Without the runner: the weights change too often for its fast paths to pay.
-        model = self.model
-        with self._uncompiled(), fast_products(model.device), autocast(model.device, self._dtype):
-            pyramid = model.features(batch)
-            losses = named_losses(model.losses(pyramid, batch))
-            detections = model.detections(pyramid, batch, threshold)
+        with self._uncompiled():
+            detections, losses = self._runner(batch, threshold)
         return detections, {name: float(value) for name, value in losses.items()}
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        """The precision to detect in without the runner."""
-        settings = self._runner.settings
-        if self._trained_in is None:
-            return settings.plain_dtype
-        return settings.dtype_during_training(self._trained_in, self.model.device)
 
     def _uncompiled(self) -> AbstractContextManager[Any]:
         """Validation has too many shapes to compile."""
-        if self._config.train.compile:
+        if self._is_training and self._config.train.compile:
             return torch.compiler.set_stance("force_eager")
         return nullcontext()
 

@@ -1,1 +1,1 @@
-"""The fast paths, and the trial in which each must prove itself on the user's device."""
+"""The fast paths: half precision and `cudnn.benchmark`, chosen by rules, and CUDA graphs, with their check."""

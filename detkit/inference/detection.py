@@ -1,5 +1,6 @@
-"""Runs a detector in a given precision and on given fast paths."""
+"""One pass of a detector in a given precision, eagerly or as a CUDA graph."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -7,74 +8,111 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from detkit.fast.graph import Graph, Recorder
-from detkit.fast.paths import FastPath, Paths, convolutions_on
+from detkit.fast.check import Results, compare, excerpt, passes_check
+from detkit.fast.graph import GraphPool, Shape, cudnn_benchmark
 from detkit.fast.precision import autocast
 from detkit.models.detector import Detector
+from detkit.models.losses import named_losses
 from detkit.ops.cpu.onednn import fast_products
+from detkit.ops.cuda.kernel import is_nvidia
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.pyramid import Pyramid
 
-PROBED_ROWS = 256
+MOST_SHAPES = 8  # that get a graph
 
 
-class Output(NamedTuple):
-    """What a `Detection` returns. With a CUDA graph, the next call overwrites its tensors."""
+class Detected(NamedTuple):
+    """A batch's detections, which are not `is_finite` if half precision has overflowed."""
 
-    detections: Detections  # not `is_finite` if anything on the way has overflowed
-    probe: Tensor  # [at most PROBED_ROWS, C]: rows of the pyramid, which trials compare
+    detections: Detections
+    losses: dict[str, Tensor]  # each []; empty unless they were asked for
 
 
-class Detection:
-    """A detector with its precision and fast paths fixed. Call it with a batch and a threshold.
+@torch.no_grad()
+def detect(
+    model: Detector,
+    batch: Batch,
+    threshold: float | Tensor,
+    dtype: torch.dtype,
+    static: bool = False,
+    with_losses: bool = False,
+) -> Detected:
+    """As `model.detect`, under autocast. `static` is as for `model.detections`."""
+    with fast_products(model.device), autocast(model.device, dtype):
+        pyramid = model.features(batch)
+        losses = named_losses(model.losses(pyramid, batch, static)) if with_losses else {}
+        detections = model.detections(pyramid, batch, threshold, static)
 
-    With `FastPath.DETECTION_GRAPH` it needs a `recorder`, and all batches must have one shape.
-    """
+    if dtype != torch.float32:
+        detections = replace(detections, is_finite=is_all_finite(pyramid, detections, *losses.values()))
+    return Detected(detections, losses)
 
-    def __init__(self, model: Detector, dtype: torch.dtype, paths: Paths, recorder: Recorder | None) -> None:
+
+def is_all_finite(pyramid: Pyramid, detections: Detections, *others: Tensor) -> Tensor:
+    """bool []. float16 ends at 65504, and an overflow would pass for an image without objects."""
+    outputs = (pyramid.pixels, detections.masks, detections.keypoints, *others)
+    sums = [output.sum(dtype=torch.float32) for output in outputs if output is not None]
+    assert detections.is_finite is not None
+    return detections.is_finite & torch.stack(sums).sum().isfinite()
+
+
+def can_be_captured(model: Detector) -> bool:
+    """Whether detecting is on an NVIDIA GPU, runs none of a user's Python, and reads nothing from the device."""
+    config = model.config
+    if not is_nvidia(model.device) or config.has_own_features or config.has_own_heads:
+        return False
+    decodes_in_a_loop = config.keypoint_head and config.keypoint_head.decode == "torchvision"
+    return not decodes_in_a_loop and model.rpn.ops.choice != "portable"
+
+
+class DetectionGraphs:
+    """Replays `detect` for each batch shape that passes its check, after `after` images of that shape."""
+
+    def __init__(self, model: Detector, dtype: torch.dtype, after: int) -> None:
         self._model = model
         self._dtype = dtype
-        self._paths = paths
-
-        self._graph: Graph[Output] | None = None
-        if recorder and FastPath.DETECTION_GRAPH in paths:
-            self._graph = Graph(recorder)
+        self._after = after
+        self._images_seen: Counter[Shape] = Counter()
+        self._has_failed = False
+        self._pool = GraphPool()
 
         # A graph reads its inputs from fixed addresses, so each call copies them into these.
-        self._batch: Batch | None = None
+        self.inputs: dict[Shape, Batch] = {}
         self._threshold = torch.zeros((), device=model.device)
 
-    @torch.no_grad()
-    def __call__(self, batch: Batch, threshold: float) -> Output:
-        if self._graph is None:
-            return self._detect(batch, threshold, static=False)
+    def accepts(self, batch: Batch) -> bool:
+        """Whether the batch's shape has a graph. It counts the batch, and runs the check when that is due."""
+        shape = tuple(batch.images.shape)
+        if shape in self.inputs or self._has_failed or len(self.inputs) >= MOST_SHAPES:
+            return shape in self.inputs
 
-        if self._batch is None:
-            self._batch = replace(batch, images=batch.images.clone(), sizes=batch.sizes.clone())
-        self._batch.images.copy_(batch.images)
-        self._batch.sizes.copy_(batch.sizes)
+        self._images_seen[shape] += len(batch.images)
+        if self._images_seen[shape] <= self._after:
+            return False
+        check = partial(_check_graph, self._model, self._dtype, batch)
+        self._has_failed = not passes_check(check, self._model.device, f"batches of {shape[2]} x {shape[1]} px")
+        return not self._has_failed
+
+    def __call__(self, batch: Batch, threshold: float) -> Detected:
+        """The next call overwrites the result's tensors."""
+        shape = tuple(batch.images.shape)
+        if shape not in self.inputs:
+            self.inputs[shape] = replace(batch, images=batch.images.clone(), sizes=batch.sizes.clone())
+        static = self.inputs[shape]
+        static.images.copy_(batch.images)
+        static.sizes.copy_(batch.sizes)
         self._threshold.fill_(threshold)
-        return self._graph(partial(self._detect, self._batch, self._threshold, static=True))
-
-    def _detect(self, batch: Batch, threshold: float | Tensor, static: bool) -> Output:
-        model = self._model
-        with (
-            fast_products(model.device),
-            convolutions_on(self._paths, model),
-            autocast(model.device, self._dtype),
-        ):
-            pyramid = model.features(batch)
-            detections = model.detections(pyramid, batch, threshold, static)
-
-        detections = replace(detections, is_finite=is_all_finite(pyramid, detections))
-        stride = len(pyramid.pixels) // PROBED_ROWS + 1
-        return Output(detections, probe=pyramid.pixels[::stride].clone())
+        with cudnn_benchmark(True):
+            return self._pool.run(shape, partial(detect, self._model, static, self._threshold, self._dtype, True))
 
 
-def is_all_finite(pyramid: Pyramid, detections: Detections) -> Tensor:
-    """bool []. float16 ends at 65504, and an overflow would pass for an image without objects."""
-    outputs = (pyramid.pixels, detections.masks, detections.keypoints)
-    sums = [output.sum(dtype=torch.float32) for output in outputs if output is not None]
-    total = torch.stack(sums).sum()
-    assert detections.is_finite is not None
-    return detections.is_finite & total.isfinite()
+def _check_graph(model: Detector, dtype: torch.dtype, batch: Batch) -> None:
+    graphs = DetectionGraphs(model, dtype, after=0)
+    # Capture other pixels and another threshold, so that a graph which keeps either gives wrong results.
+    for _ in range(2):
+        graphs(replace(batch, images=255 - batch.images), 0.5)
+
+    def results(detected: Detected) -> Results:
+        return {f"detections' {name}": excerpt(tensor) for name, tensor in detected.detections.tensors().items()}
+
+    compare(lambda: results(graphs(batch, 0.0)), lambda: results(detect(model, batch, 0.0, dtype, static=True)))

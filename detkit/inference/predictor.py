@@ -121,7 +121,7 @@ class Predictor:
 
     @cached_property
     def _with_tta(self) -> DetectorWithTTA | None:
-        return DetectorWithTTA(self.model, self.tta, self.settings.plain_dtype) if self.tta else None
+        return DetectorWithTTA(self.model, self.tta, self.settings) if self.tta else None
 
     def _decode(self, image: ImageLike) -> _Decoded:
         """A file is read again for drawing, so that its Prediction stays small."""
@@ -145,7 +145,7 @@ class Predictor:
 
     def _predict_batch(self, inputs: Sequence[_Input], threshold: float) -> list[Prediction]:
         batch = collate([input.resized for input in inputs], classes=0).to(self.model.device)
-        detections = self._runner(batch, threshold)
+        detections = self._runner(batch, threshold).detections
         original_sizes = [input.original.size for input in inputs]
         return predictions_of(self.model, detections, batch, original_sizes)
 
@@ -153,7 +153,7 @@ class Predictor:
         tiled = TiledImage(self.model, sample)
         predictions: list[Prediction] = []
         for batch, sizes in tiled.batches(self.batch_size):
-            detections = self._runner(batch, tiled.tile_threshold(threshold))
+            detections = self._runner(batch, tiled.tile_threshold(threshold)).detections
             predictions += predictions_of(self.model, detections, batch, sizes)
         return tiled.merge(predictions).above(threshold)
 

@@ -4,8 +4,9 @@ each view -> backbone, RPN, box head -> fused boxes -> each view's mask and keyp
 """
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,13 @@ from torch.nn import functional as F
 
 from detkit.fast.precision import autocast
 from detkit.inference.detection import is_all_finite
+from detkit.inference.fitting import MemoryFitter
 from detkit.inference.fusion import Votes, match_views
 from detkit.inference.predictions import Prediction, predictions_of
+from detkit.inference.runner import OVERFLOW_WARNING, RunnerSettings
 from detkit.inference.tiling import TiledImage
 from detkit.inference.views import TTASettings, ViewMapping
+from detkit.memory import using_device
 from detkit.models.detector import Detector
 from detkit.models.roi_heads.foreground import compact
 from detkit.models.roi_heads.keypoint_head import KeypointHead
@@ -46,13 +50,21 @@ class _Pass(NamedTuple):
     detections: Detections  # the box head's, mapped to the first view
 
 
-@dataclass
 class DetectorWithTTA:
-    """Predicts on one image at a time, from all of its views. It takes no fast path."""
+    """Predicts on one image at a time, from all of its views. `free_memory` is as for a MemoryFitter."""
 
-    model: Detector
-    settings: TTASettings
-    dtype: torch.dtype = torch.float32
+    def __init__(
+        self,
+        model: Detector,
+        settings: TTASettings,
+        runner_settings: RunnerSettings,
+        free_memory: Callable[[], bool] | None = None,
+    ) -> None:
+        self.model = model
+        self.settings = settings
+        self._runner_settings = runner_settings
+        self._fitter = MemoryFitter(model, free_memory)
+        self._has_overflowed = False
 
     def __call__(self, sample: Sample, threshold: float) -> Prediction:
         """Find the objects whose fused score is above `threshold`, in tiles if the model has them."""
@@ -70,22 +82,31 @@ class DetectorWithTTA:
 
         They are mapped back to the image's pixels and sides, ready for `match_views`.
         """
-        with fast_products(self.model.device), autocast(self.model.device, self.dtype):
+        device = self.model.device
+        with fast_products(device), autocast(device, self._runner_settings.dtype(device)):
             passes = self._passes(pixels, threshold)
         return self._predictions_of(passes, (pixels.shape[0], pixels.shape[1]))
 
-    @torch.no_grad()
     def _predict(self, pixels: np.ndarray, threshold: float) -> Prediction:
+        device = self.model.device
+        work = partial(self._predict_in, self._runner_settings.dtype(device), pixels, threshold)
+        with using_device(device):
+            return self._fitter.one_image(work, f"{len(self.settings.views)} views, for test-time augmentation")
+
+    @torch.no_grad()
+    def _predict_in(self, dtype: torch.dtype, pixels: np.ndarray, threshold: float) -> Prediction:
         model = self.model
         vote_threshold = min(threshold, model.config.box_head.score_threshold, VOTE_THRESHOLD)
-        with fast_products(model.device), autocast(model.device, self.dtype):
+        with fast_products(model.device), autocast(model.device, dtype):
             passes = self._passes(pixels, vote_threshold)
             detections = self._detections(passes, threshold)
 
-        if self.dtype != torch.float32 and not _is_finite(passes, detections):
-            log.warning("going on in plain fp32: the model's outputs were not finite in half precision")
-            self.dtype = torch.float32
-            return self._predict(pixels, threshold)
+        if dtype != torch.float32 and not _is_finite(passes, detections):
+            if not self._has_overflowed:
+                log.warning(OVERFLOW_WARNING)
+                self._has_overflowed = True
+            del passes, detections
+            return self._predict_in(torch.float32, pixels, threshold)
 
         size = (pixels.shape[0], pixels.shape[1])
         return predictions_of(model, detections, passes[0].batch, [size])[0]

@@ -63,9 +63,9 @@ class Detector(nn.Module):
         self.keypoint_head = build_keypoint_head(config, ops)
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: Batch, static: bool = False) -> dict[str, Tensor]:
         """Compute the scalar losses, by name. The names are the same for every batch."""
-        return self.losses(self.features(batch), batch)
+        return self.losses(self.features(batch), batch, static)
 
     @torch.no_grad()
     def detect(self, batch: Batch, threshold: float | None = None) -> Detections:

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from detkit.config.section import Norm
 from detkit.ops.cpu import winograd
-from detkit.ops.cuda import fused
 
 DEFAULT_EPS = 1e-5
 
@@ -67,7 +66,6 @@ class ConvNorm(nn.Conv2d):
     ) -> None:
         super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2, bias=norm == "none")
         self.norm = _make_norm(norm, outputs, eps)
-        self.is_fused = False  # whether `relu` is one call to cuDNN
 
         nn.init.kaiming_normal_(self.weight, mode="fan_out", nonlinearity="relu")
         if self.bias is not None:
@@ -89,10 +87,6 @@ class ConvNorm(nn.Conv2d):
 
     def relu(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """Compute `relu(self(input) + residual)`."""
-        if self.is_fused and self.is_local:
-            weight, bias = self.folded()
-            return fused.conv_relu(input, weight, bias, residual, self.stride[0])
-
         output = self(input)
         if residual is not None:
             output.add_(residual)

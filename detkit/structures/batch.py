@@ -9,7 +9,7 @@ detections, K the number of classes, and P the number of keypoints of an object.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
@@ -102,6 +102,12 @@ class Batch(_Tensors):
     names: tuple[str, ...]  # each image's name, for messages
     seed: int | Tensor  # decides which anchors and RoIs are sampled; int64 [] in a CUDA graph
 
+    def select(self, images: Sequence[int]) -> Batch:
+        """A batch of these images, with the same padding."""
+        mask_pixels = self.targets.masks.pixels  # all images share them
+        selected = self.apply(lambda tensor: tensor if tensor is mask_pixels else tensor[list(images)])
+        return replace(selected, names=tuple(self.names[image] for image in images))
+
 
 @dataclass(frozen=True, eq=False)
 class Detections(_Tensors):
@@ -118,3 +124,11 @@ class Detections(_Tensors):
     masks: Tensor | None = None  # float32 [B, D, M, M]: probabilities on a grid over each box
     keypoints: Tensor | None = None  # float32 [B, D, P, 3]: x, y and a confidence
     is_finite: Tensor | None = None  # bool []: false if a score was NaN, and so was passed over
+
+    @classmethod
+    def joined(cls, parts: Sequence[Detections]) -> Detections:
+        """The detections of a batch, from those of its consecutive parts."""
+        by_part = [part.tensors() for part in parts]
+        by_name = {name: [tensors[name] for tensors in by_part] for name in by_part[0]}
+        is_finite = torch.stack(by_name.pop("is_finite")).all()
+        return cls(**{name: torch.cat(tensors) for name, tensors in by_name.items()}, is_finite=is_finite)

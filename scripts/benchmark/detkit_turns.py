@@ -11,7 +11,9 @@ import torch
 from detkit.config.schema import Config
 from detkit.data.loading.batches import TrainingBatches
 from detkit.engine.device import choose_device
-from detkit.engine.fast_step.step import StepPlan
+from detkit.engine.fast_step.buckets import Buckets
+from detkit.engine.fast_step.step import GraphedStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.inference.predictor import Predictor
 from detkit.inference.runner import RunnerSettings
 from detkit.ops.cpu.openmp import sharing_the_cores
@@ -20,11 +22,11 @@ from scripts.benchmark.workers import Turns, Work
 UNTIL_EXIT = ExitStack()  # keeps a context open for the rest of the worker's life
 
 
-def steps(folder: Path, config: Config, plan: StepPlan) -> Turns:
-    """Each turn copies its batch to the device, and takes one training step."""
+def steps(folder: Path, config: Config, settings: StepSettings, buckets: Buckets | None = None) -> Turns:
+    """Each turn copies its batch to the device, and takes one training step: as graphs, if there are `buckets`."""
     device = choose_device(config.device)
     model = torch.load(folder / "detkit", device, weights_only=False).train()
-    train_step = plan.train_step(model, config.train)
+    train_step = GraphedStep(model, settings, buckets) if buckets else TrainStep(model, settings)
 
     def prepare(turn: int) -> Work:
         batch = torch.load(folder / f"batch{turn}", weights_only=False)
@@ -35,11 +37,13 @@ def steps(folder: Path, config: Config, plan: StepPlan) -> Turns:
     return prepare
 
 
-def steps_beside(folder: Path, config: Config, plan: StepPlan, rival_pid: int | None, shares_cores: bool) -> Turns:
+def steps_beside(
+    folder: Path, config: Config, settings: StepSettings, rival_pid: int | None, shares_cores: bool
+) -> Turns:
     """The turns of `steps`, during which the stopped process `rival_pid` runs, if there is one."""
     if shares_cores:
         UNTIL_EXIT.enter_context(sharing_the_cores(torch.device("cpu")))
-    prepare_step = steps(folder, config, plan)
+    prepare_step = steps(folder, config, settings)
     if rival_pid is None:
         return prepare_step
 

@@ -1,18 +1,12 @@
-"""The races between detkit's plain path, its fast paths and torchvision."""
+"""The races between detkit's eager mode, its fast paths and torchvision."""
 
 from statistics import median
 
 import torch
 
 from detkit.data.loading.dataset import Dataset
-from detkit.distributed.world import World
 from detkit.engine.fast_step.buckets import Buckets
-from detkit.engine.fast_step.planning import candidate_paths
-from detkit.engine.fast_step.trial import StepWork
-from detkit.fast.graph import recorder_for
-from detkit.fast.paths import PLAIN, FastPath, Paths
 from detkit.inference.runner import RunnerSettings
-from detkit.models.detector import Detector
 from scripts.benchmark.commands import THRESHOLD
 from scripts.benchmark.setting import Setting
 from scripts.benchmark.steps import detkit_steps, peer_steps, save_turns
@@ -21,18 +15,17 @@ from scripts.benchmark.workers import Side, race, race_one_by_one
 
 
 def race_steps(setting: Setting) -> None:
-    """Time training steps on each choice of fast paths, which are taken without a trial.
-
-    Each shape needs two turns of warm-up, and one more if its algorithms are chosen by timing.
-    """
+    """Time training steps on each choice of fast paths, unchecked. Each shape needs two turns of warm-up."""
     config = setting.config
     model = setting.model()
     buckets = Buckets.survey(save_turns(setting, model))
-    work = StepWork(model, config.train, setting.device, setting.dtype, buckets, recorder_for)
 
     sides = {}
-    for name, paths in _training_choices(setting, model).items():
-        sides[name] = detkit_steps(setting, work.plan(paths))
+    if setting.device.type == "cuda":
+        sides["graphs and cudnn.benchmark"] = detkit_steps(setting, cudnn_benchmark=True, buckets=buckets)
+        sides["graphs"] = detkit_steps(setting, buckets=buckets)
+        sides["cudnn.benchmark"] = detkit_steps(setting, cudnn_benchmark=True)
+    sides["eager"] = detkit_steps(setting)
     sides["torchvision"] = peer_steps(setting, model, "torchvision")
     results = _race(setting, sides)
 
@@ -43,7 +36,7 @@ def race_steps(setting: Setting) -> None:
 
 
 def race_latency(setting: Setting) -> None:
-    """Time the prediction on one image. The first side holds its trial in the warm-up."""
+    """Time the prediction on one image. The first side checks its graph in the warm-up."""
     config = setting.config
     model = setting.model(THRESHOLD)
     image = Dataset(setting.splits.truth, (), config.model.input).sample(0).image
@@ -66,25 +59,15 @@ def race_latency(setting: Setting) -> None:
     print_table(f"latency: one image of {width} x {height} px", results)
 
 
-def _training_choices(setting: Setting, model: Detector) -> dict[str, Paths]:
-    """The fast paths of each of detkit's sides, by the side's name."""
-    if setting.device.type == "cpu":
-        return {str(FastPath.HALF): frozenset({FastPath.HALF}), "plain": PLAIN}
-
-    candidates = candidate_paths(model, setting.config, setting.device, World())
-    each_alone = {str(path): frozenset({path}) for path in candidates}
-    return {"all paths": frozenset(candidates), **each_alone, "plain": PLAIN}
-
-
 def _inference_choices(setting: Setting) -> dict[str, RunnerSettings]:
     """The settings of each of detkit's sides, by the side's name."""
-    plain = RunnerSettings(fast_paths="off")
+    eager = RunnerSettings(fast_paths="off")
     if setting.device.type == "cpu":
-        return {"plain": plain}
+        return {"eager fp32": eager}
     return {
-        "all paths": RunnerSettings(fast_paths="always"),
-        str(FastPath.HALF): RunnerSettings(fast_paths="off", precision=setting.precision),
-        "plain": plain,
+        f"graph {setting.precision}": RunnerSettings(fast_paths="always"),
+        f"eager {setting.precision}": RunnerSettings(fast_paths="off", precision=setting.precision),
+        "eager fp32": eager,
     }
 
 

@@ -17,9 +17,9 @@ from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.formats.write_coco import write_coco
 from detkit.data.preparation import Splits, check_training_data
-from detkit.engine.device import choose_device, choose_dtype, describe_device
+from detkit.engine.device import choose_device, describe_device
 from detkit.engine.optim.schedule import Schedule
-from detkit.fast.precision import DTYPES
+from detkit.fast.precision import DTYPES, choose_precision
 from detkit.models.detector import Detector
 from detkit.weights.build import initial_model, resolve_with_weights
 from detkit.weights.file import Checkpoint
@@ -48,12 +48,8 @@ class Setting:
         self.config, _ = self._resolve(options.overrides, self.data)
         self.splits = check_training_data(self.config)
         self.device = choose_device(self.config.device)
-        self.dtype = choose_dtype(self.config.train.precision, self.device)
-
-    @property
-    def precision(self) -> str:
-        """The config's name for `dtype`, like `fp32`."""
-        return next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
+        self.precision = choose_precision(self.config.train.precision, self.device)
+        self.dtype = DTYPES[self.precision]
 
     def describe(self) -> str:
         job = f"{self.options.config} on {Path(self.options.data).name}"

@@ -11,7 +11,8 @@ import torch
 from detkit.data.loading.batches import TrainingBatches
 from detkit.data.loading.dataset import Dataset
 from detkit.data.loading.padding import training_padding
-from detkit.engine.fast_step.step import StepPlan
+from detkit.engine.fast_step.buckets import Buckets
+from detkit.engine.train_step import StepSettings
 from detkit.models.detector import Detector
 from detkit.ops.cpu.onednn import fast_products
 from detkit.structures.batch import Batch
@@ -31,7 +32,7 @@ def race_steps(setting: Setting) -> None:
     model = setting.model()
     save_turns(setting, model)
 
-    sides = {"detkit": detkit_steps(setting, StepPlan(setting.dtype))}
+    sides = {"detkit": detkit_steps(setting)}
     for peer in setting.peers:
         sides[peer] = peer_steps(setting, model, peer)
     with fast_products(setting.device):
@@ -53,10 +54,10 @@ def race_beside_a_busy_process(setting: Setting) -> None:
     """
     options = setting.options
     save_turns(setting, setting.model())
-    plan = StepPlan(setting.dtype)
+    settings = StepSettings(setting.config.train, setting.precision)
 
     def side(rival_pid: int | None, shares_cores: bool) -> Side:
-        arguments = (setting.folder, setting.config, plan, rival_pid, shares_cores)
+        arguments = (setting.folder, setting.config, settings, rival_pid, shares_cores)
         return Side("detkit", "steps_beside", arguments, setting.environment("detkit"))
 
     rival = subprocess.Popen([sys.executable, "-c", "while True: pass"])
@@ -113,9 +114,10 @@ def save_turns(setting: Setting, model: Detector) -> list[Batch]:
     return batches
 
 
-def detkit_steps(setting: Setting, plan: StepPlan) -> Side:
+def detkit_steps(setting: Setting, cudnn_benchmark: bool = False, buckets: Buckets | None = None) -> Side:
     """The side on which detkit trains on what `save_turns` has saved."""
-    arguments = (setting.folder, setting.config, plan)
+    settings = StepSettings(setting.config.train, setting.precision, cudnn_benchmark=cudnn_benchmark)
+    arguments = (setting.folder, setting.config, settings, buckets)
     return Side("detkit", "steps", arguments, setting.environment("detkit"))
 
 

@@ -13,10 +13,11 @@ from detkit.cli.main import main
 from detkit.data.loading.batches import TrainingBatches
 from detkit.engine.train_step import TrainStep
 from detkit.errors import DataError
+from detkit.models.detector import Detector
 
 kind, rank, number = os.environ["FAULT"].split(":")
 calls, step, sync = count(1), TrainStep.__call__, os.fsync
-load = TrainingBatches.__getitem__
+load, forward = TrainingBatches.__getitem__, Detector.forward
 
 
 def faulty_step(train_step, batches, rate):
@@ -43,11 +44,19 @@ def unreadable(batches, position):
     return load(batches, position)
 
 
+def forward_on_few_images(model, batch, static):
+    if len(batch.images) > int(number):
+        raise torch.OutOfMemoryError
+    return forward(model, batch, static)
+
+
 if os.environ.get("RANK", "0") == rank and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
     if kind == "save":
         os.fsync = killed_in_a_save
     elif kind == "load":
         TrainingBatches.__getitem__ = unreadable
+    elif kind == "memory":
+        Detector.forward = forward_on_few_images
     else:
         TrainStep.__call__ = faulty_step
 elif kind == "error":

@@ -6,7 +6,7 @@ from torch._inductor import config as inductor_config
 
 import detkit
 from detkit.config.schema import TrainConfig
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from tests.engine.recipes import FEW_DETECTIONS
 from tests.helpers import random_batch, tiny_model
 
@@ -50,6 +50,6 @@ def test_a_compiled_step_gives_the_eager_ones_figures(device):
     scalar_code = inductor_config.patch({"cpp.vec_isa_ok": False})  # it takes far less time to compile
     with scalar_code, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         train_steps = [
-            TrainStep(tiny_model().to(device), TrainConfig(compile=on), torch.float32) for on in (True, False)
+            TrainStep(tiny_model().to(device), StepSettings(TrainConfig(compile=on))) for on in (True, False)
         ]
         torch.testing.assert_close(*(train_step([batch], 1e-3) for train_step in train_steps), atol=1e-4, rtol=1e-3)

@@ -26,8 +26,8 @@ def fail_with(error, patch, kind, call):
 @pytest.mark.parametrize(
     ("error", "advice"),
     [
-        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), "train.accumulate=2"),
-        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "gradient_checkpointing=true"),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB"), "train.gradient_checkpointing=true"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "a lower augment.crop"),
         (RuntimeError("CUDA error: an illegal memory access was encountered\nmore"), "ops=portable"),
     ],
 )
@@ -43,7 +43,7 @@ def test_a_failed_step_is_recorded_and_its_command_replays_it(error, advice, sha
 
 def test_running_out_of_memory_in_an_evaluation_loses_no_training(shapes, tmp_path, monkeypatch):
     fail_with(torch.OutOfMemoryError("out of memory"), monkeypatch, Evaluator, 1)
-    with pytest.raises(detkit.DetkitError, match=r"(?s)evaluation after step 2.*inference\.batch_size"):
+    with pytest.raises(detkit.DetkitError, match=r"(?s)evaluation after step 2.*--resume"):
         detkit.train("quickstart", shapes, tmp_path, [*TINY, "train.max_steps=2"])
     monkeypatch.delattr(TrainStep, "__call__")
     assert detkit.train(out=tmp_path, resume=True).metrics["bbox"]["AP"] is not None

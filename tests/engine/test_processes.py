@@ -16,7 +16,7 @@ import detkit
 from detkit.engine.checkpoint.state_file import read_state
 from detkit.weights.file import read_checkpoint
 from tests.engine.recipes import FEW_DETECTIONS, TINY, VIT, assert_same_run
-from tests.helpers import ROOT, rows_of, with_ci_cases
+from tests.helpers import ROOT, rows_of
 
 pytestmark = pytest.mark.slow
 FAULTY, TRAIN, EVAL = ROOT / "tests/engine/faulty.py", ROOT / "tools/train.py", ROOT / "tools/eval.py"
@@ -136,16 +136,9 @@ def test_signals_to_the_whole_job_save_and_exit(shapes, tmp_path, unbroken):
     assert_same_run(train_here(shapes, tmp_path, resume=True), unbroken)
 
 
-@pytest.mark.parametrize("fast_paths", with_ci_cases(["off"], ["off", "always"]))
-def test_two_ranks_follow_the_clock_of_rank_0(fast_paths, shapes, tmp_path):
+def test_two_ranks_follow_the_clock_of_rank_0(shapes, tmp_path):
     """A step takes 4 s on its clock, and 40 s on the other's. Ranks that disagreed would hang or fail."""
-    recipe = [
-        *TINY[:-2],
-        "train.max_minutes=0.7",
-        "train.log_every=1",
-        "train.batch_size=4",
-        f"fast_paths={fast_paths}",
-    ]
+    recipe = [*TINY[:-2], "train.max_minutes=0.7", "train.log_every=1", "train.batch_size=4"]
     errors = run_ranks(2, CLOCKED, "train", *on(shapes, tmp_path, recipe))[1]
     rates = [row["lr"] for row in rows_of(tmp_path)]
     assert "fitted 10 steps" in errors
@@ -153,13 +146,11 @@ def test_two_ranks_follow_the_clock_of_rank_0(fast_paths, shapes, tmp_path):
 
 
 @pytest.mark.parametrize("backbone", [[], pytest.param(VIT, marks=pytest.mark.exhaustive)], ids=["resnet", "vit"])
-@pytest.mark.parametrize("fast_paths", with_ci_cases(["off"], ["off", "always"]))
-def test_two_ranks_give_the_gradient_of_two_micro_batches(fast_paths, backbone, shapes, tmp_path):
+def test_two_ranks_give_the_gradient_of_two_micro_batches(backbone, shapes, tmp_path):
     """With plain SGD at rate 1, a step's change in the weights is its gradient."""
     recipe = ["train.max_steps=1", "train.optimizer={type: sgd, lr: 1, momentum: 0, weight_decay: 0}", "device=cpu"]
     recipe += ["train.clip_norm=null", "train.batch_size=4", "train.precision=fp32", FEW_DETECTIONS, *backbone]
-    errors = run_ranks(2, TRAIN, *on(shapes, tmp_path / "two", [*recipe, f"fast_paths={fast_paths}"]))[1]
-    assert ("fast paths: backbone graph, heads graph" in errors) == (fast_paths == "always")
+    run_ranks(2, TRAIN, *on(shapes, tmp_path / "two", recipe))
     detkit.train("quickstart", shapes, tmp_path / "one", [*recipe, "train.accumulate=2"])
     before = detkit.build_model("quickstart", ["triangle", "square", "circle"], backbone).state_dict()
     two, one = (read_checkpoint(tmp_path / name / "last.safetensors").tensors for name in ("two", "one"))
@@ -167,6 +158,14 @@ def test_two_ranks_give_the_gradient_of_two_micro_batches(fast_paths, backbone, 
         assert (two[name] - one[name]).norm() <= 1e-3 * (one[name] - tensor).norm() + 1e-6, name
         assert not torch.equal(one[name], tensor), name
     assert rows_of(tmp_path / "two")[0]["loss"] == pytest.approx(rows_of(tmp_path / "one")[0]["loss"], rel=1e-5)
+
+
+def test_when_one_rank_runs_out_of_memory_both_split_their_batches(shapes, tmp_path):
+    recipe = [*TINY[:-2], "train.max_steps=2", "train.batch_size=8"]
+    errors = run_ranks(2, FAULTY, "train", *on(shapes, tmp_path / "split", recipe), fault="memory:1:2")[1]
+    assert "going on with 2 images at a time (train.accumulate=2)" in errors
+    run_ranks(2, TRAIN, *on(shapes, tmp_path / "stated", [*recipe, "train.accumulate=2"]))
+    assert_same_run(tmp_path / "split", tmp_path / "stated")
 
 
 def test_ap_depends_on_neither_the_processes_nor_the_batch(run):

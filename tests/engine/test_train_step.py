@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from detkit.config.schema import OptimizerConfig, TrainConfig
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.ops.cpu.onednn import fast_products
 from detkit.weights.fit import without_counters
 from tests.helpers import random_batch, tiny_model
@@ -26,7 +26,7 @@ def train_config(kind, clip_norm=None):
 def test_the_fused_step_equals_plain_clipping_and_a_plain_optimiser(kind, clip_norm):
     model, batch = tiny_model(), random_batch()
     plain = copy.deepcopy(model)
-    train_step = TrainStep(model, train_config(kind, clip_norm), torch.float32)
+    train_step = TrainStep(model, StepSettings(train_config(kind, clip_norm)))
     train_step.loss_scaler.value.fill_(64)
     groups = [
         {"params": [p for p in plain.parameters() if (p.dim() > 1) == decays], "weight_decay": 0.005 * decays}
@@ -48,7 +48,7 @@ def test_the_fused_step_equals_plain_clipping_and_a_plain_optimiser(kind, clip_n
 def test_a_first_step_that_is_not_finite_leaves_no_trace(kind):
     models, batch = (tiny_model(*LIVE_NORM), tiny_model(*LIVE_NORM)), random_batch()
     config = train_config(kind).model_copy(update={"ema": 0.9})
-    troubled, calm = (TrainStep(model, config, torch.float32) for model in models)
+    troubled, calm = (TrainStep(model, StepSettings(config)) for model in models)
     hook = spoil(models[0])
     assert troubled([batch], 0.01)["skipped"]
     hook.remove()
@@ -58,7 +58,7 @@ def test_a_first_step_that_is_not_finite_leaves_no_trace(kind):
 
 
 def test_float16_lowers_its_loss_scale_until_the_gradients_fit():
-    train_step, batch = TrainStep(tiny_model(), train_config("adamw"), torch.float16), random_batch()
+    train_step, batch = TrainStep(tiny_model(), StepSettings(train_config("adamw"), "fp16")), random_batch()
     train_step.loss_scaler.value.fill_(2**20)
     skipped = [bool(train_step([batch], 1e-4)["skipped"])]
     while skipped[-1] and len(skipped) < 12:
@@ -67,7 +67,7 @@ def test_float16_lowers_its_loss_scale_until_the_gradients_fit():
 
 
 def test_float16_overflow_is_told_from_a_loss_that_is_not_finite():
-    train_step, batch = TrainStep(tiny_model(), train_config("adamw"), torch.float16), random_batch(**ONE_SMALL)
+    train_step, batch = TrainStep(tiny_model(), StepSettings(train_config("adamw"), "fp16")), random_batch(**ONE_SMALL)
     train_step.loss_scaler.value.fill_(2**24)
     assert train_step([batch], 1e-4)["overflow"]
     spoil(train_step.model)
@@ -79,7 +79,7 @@ def test_accumulation_averages_the_micro_batches_gradients():
     model, batches = tiny_model(), [random_batch(seed=seed) for seed in (0, 1)]
     plain = copy.deepcopy(model)
     (sum(sum(plain(batch).values()) for batch in batches) / 2).backward()
-    TrainStep(model, PLAIN_SGD, torch.float32)(batches, 1.0)
+    TrainStep(model, StepSettings(PLAIN_SGD))(batches, 1.0)
     for stepped, before in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(stepped, before - before.grad)
 
@@ -88,14 +88,14 @@ def test_the_backbone_has_its_own_rate():
     start, moved = tiny_model().state_dict(), []
     for factor in (1, 0.25):
         optimizer = PLAIN_SGD.optimizer.model_copy(update={"backbone_factor": factor})
-        TrainStep(model := tiny_model(), TrainConfig(optimizer=optimizer), torch.float32)([random_batch()], 1.0)
+        TrainStep(model := tiny_model(), StepSettings(TrainConfig(optimizer=optimizer)))([random_batch()], 1.0)
         moved.append({name: tensor - start[name] for name, tensor in model.state_dict().items()})
     for name, tensor in moved[0].items():
         torch.testing.assert_close(moved[1][name], tensor * (0.25 if name.startswith("backbone.") else 1))
 
 
 def test_the_average_follows_the_weights_and_forgets_the_start():
-    train_step = TrainStep(tiny_model(*LIVE_NORM), TrainConfig(ema=0.2), torch.float32)
+    train_step = TrainStep(tiny_model(*LIVE_NORM), StepSettings(TrainConfig(ema=0.2)))
     expected = copy.deepcopy(train_step.model.state_dict())
     for weight in (9 / 10, 9 / 11, 0.8):
         train_step([random_batch()], 0.01)
@@ -107,7 +107,7 @@ def test_the_average_follows_the_weights_and_forgets_the_start():
 def test_gradient_checkpointing_keeps_less_and_changes_nothing():
     outcomes, kept = [], []
     for is_on in (False, True):
-        train_step = TrainStep(tiny_model(*LIVE_NORM), TrainConfig(gradient_checkpointing=is_on), torch.float32)
+        train_step = TrainStep(tiny_model(*LIVE_NORM), StepSettings(TrainConfig(gradient_checkpointing=is_on)))
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.nbytes) or x, lambda x: x):
             train_step([random_batch()], 0.01)

@@ -1,6 +1,5 @@
 """Detection in half precision, with folded weights, and as a graph."""
 
-import logging
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,31 +9,17 @@ import pytest
 import torch
 
 import detkit
-from detkit.fast import trial
-from detkit.fast.paths import FastPath
-from detkit.fast.trial import Trial
-from detkit.inference import overlap, runner
-from detkit.inference.detection import Detection
+from detkit.fast.check import GraphMismatch
+from detkit.inference import detection, overlap, runner
+from detkit.inference.detection import DetectionGraphs
 from detkit.inference.runner import Runner, RunnerSettings
+from detkit.models.detector import Detector
 from detkit.models.folding import folded_copy
 from detkit.models.roi_heads.keypoint_head import _peaks
-from tests.fast.recorders import Faulty, faithful
-from tests.helpers import frozen_model, match_as_sets, random_batch
+from tests.engine.recipes import FEW_DETECTIONS
+from tests.helpers import frozen_model, match_as_sets, random_batch, rows_of
 
 HEADS = ["model.box_head.max_detections=10", "model.keypoint_head={convs: 1, channels: 8, names: [a, b], norm: gn}"]
-GRAPH = frozenset({FastPath.DETECTION_GRAPH})
-
-
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("DETKIT_CACHE", str(tmp_path / "cache"))
-    caplog.set_level(logging.INFO, "detkit")
-
-
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(runner, "is_gpu", lambda _: True)
-    monkeypatch.setattr(runner, "has_graphs", lambda _: True)
 
 
 @pytest.fixture
@@ -54,16 +39,15 @@ def test_keypoints_are_placed_in_float32_under_autocast():
     torch.testing.assert_close(found, _peaks(logits), atol=0, rtol=0)
 
 
-def test_a_replayed_detection_is_the_plain_one_for_other_pixels_sizes_and_thresholds(recording_device):
-    model, counts = frozen_model(*HEADS).to(recording_device).eval(), set()
-    detect = Detection(model, torch.float32, GRAPH, faithful(recording_device))
+@pytest.mark.gpu
+def test_a_replayed_detection_is_the_eager_one_for_other_pixels_sizes_and_thresholds():
+    model, counts = frozen_model(*HEADS).cuda().eval(), set()
+    graphs = DetectionGraphs(model, torch.float32, after=0)
     for seed, threshold in enumerate([0.0, 0.5, 0.0, 0.999, 1.0]):
-        batch = random_batch(seed=seed, sizes=[(100 + seed, 128), (128, 90 - seed)]).to(recording_device)
+        batch = random_batch(seed=seed, sizes=[(100 + seed, 128), (128, 90 - seed)]).to("cuda")
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            found, expected = (
-                valid_part(detect(batch, threshold).detections),
-                valid_part(model.detect(batch, threshold)),
-            )
+            found = valid_part(graphs(batch, threshold).detections)
+            expected = valid_part(model.detect(batch, threshold))
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
         counts.add(len(found["boxes"]))
     assert {0, 20} <= counts
@@ -81,11 +65,9 @@ def test_folding_keeps_the_results_and_leaves_the_model_alone():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_finds_the_same_objects_with_float32_geometry(precision, run, picture, recording_device):
+def test_half_precision_finds_the_same_objects_with_float32_geometry(precision, run, picture):
     full, half = (
-        detkit.load(run.checkpoint, [f"device={recording_device}", f"inference.precision={name}", "fast_paths=off"])(
-            picture, 0.0
-        )
+        detkit.load(run.checkpoint, [f"inference.precision={name}", "fast_paths=off"])(picture, 0.0)
         for name in ("fp32", precision)
     )
     assert half.boxes.dtype == half.scores.dtype == np.float32 and not np.array_equal(half.boxes, full.boxes)
@@ -102,49 +84,79 @@ def test_an_overflow_in_float16_is_done_again_in_float32(layer, caplog):
     model.get_submodule(layer).weight.data *= 1e7
     detect = Runner(model, RunnerSettings(precision="fp16"))
     for _ in range(2):
-        torch.testing.assert_close(valid_part(detect(batch, 0.0)), valid_part(model.detect(batch, 0.0)))
-    assert caplog.text.count("going on in plain fp32") == 1
+        torch.testing.assert_close(valid_part(detect(batch, 0.0).detections), valid_part(model.detect(batch, 0.0)))
+    assert caplog.text.count("done again in fp32") == 1
 
 
-@pytest.mark.parametrize(("least_gain", "is_half"), [(0, True), (100, False)])
-def test_half_precision_is_tried_at_the_first_image(least_gain, is_half, run, picture, as_on_a_gpu, monkeypatch):
-    monkeypatch.setattr(trial, "LEAST_GAIN", least_gain)
-    stated = ["fast_paths=off", f"inference.precision={'bf16' if is_half else 'fp32'}"]
-    found, expected = (detkit.load(run.checkpoint, ["device=cpu", *more])(picture, 0.0) for more in ([], stated))
-    assert np.array_equal(found.boxes, expected.boxes)
+def test_an_overflow_in_a_runs_validation_is_done_again_in_float32(run, shapes, tmp_path, monkeypatch, caplog):
+    def features(model, batch, own=Detector.features):
+        pyramid = own(model, batch)
+        return pyramid.over(pyramid.pixels * torch.inf) if torch.is_autocast_enabled("cpu") else pyramid
+
+    monkeypatch.setattr(Detector, "features", features)
+    recipe = ["device=cpu", FEW_DETECTIONS, "train.max_steps=1", "train.optimizer.lr=1e-6"]
+    recipe += [f"model.weights={run.checkpoint}"]
+    half, full = (
+        rows_of(
+            detkit.train("quickstart", shapes, tmp_path / name, [*recipe, f"inference.precision={name}"]).folder, False
+        )
+        for name in ("fp16", "fp32")
+    )
+    assert half == full and half[-1]["bbox/AP"] > 0 and caplog.text.count("done again in fp32") == 1
 
 
-def test_a_graph_is_tried_once_its_size_has_come_often(recording_cpu, as_on_a_gpu, monkeypatch):
-    tried, model, batch = [], frozen_model(*HEADS).eval(), random_batch()
-    monkeypatch.setattr(runner, "TRIAL_AFTER", 4)
-    monkeypatch.setattr(runner, "recorder_for", faithful)
-    monkeypatch.setattr(Trial, "choose", lambda _, candidates: tried.extend(candidates) or frozenset(candidates))
-    detect, trials = Runner(model, RunnerSettings(precision="fp32")), []
-    for _ in range(3):
+@pytest.fixture
+def checks(monkeypatch):
+    """The result of each graph's check, which here runs in this process."""
+    results = []
+
+    def passes_check(check, *_):
+        try:
+            check()
+            results.append("passed")
+        except GraphMismatch as mismatch:
+            results.append(str(mismatch))
+        return results[-1] == "passed"
+
+    monkeypatch.setattr(detection, "passes_check", passes_check)
+    return results
+
+
+def assert_finds_the_same(detections, model, batch):
+    lots = detections, model.detect(batch, 0.0).to("cpu")
+    match_as_sets(*((lot.boxes[0], lot.scores[0], lot.labels[0]) for lot in lots), 0.1, 1e-2)
+
+
+@pytest.mark.gpu
+def test_a_graph_is_checked_once_its_size_has_come_often(checks, monkeypatch):
+    monkeypatch.setattr(runner, "GRAPH_AFTER", 4)
+    model, batches = frozen_model(*HEADS).cuda().eval(), [random_batch(seed=seed).to("cuda") for seed in range(3)]
+    detect, so_far = Runner(model, RunnerSettings(precision="fp32")), []
+    for batch in batches:
         detect(batch, 0.0)
-        trials.append(list(tried))
-    assert trials == [[], [], list(GRAPH)]
+        so_far.append(list(checks))
+    assert so_far == [[], [], ["passed"]]
 
     # From here on it is replayed: for callers in several threads and in inference mode, who keep their results.
-    batches = [random_batch(seed=seed) for seed in range(4)]
     with ThreadPoolExecutor(2) as pool:
-        kept = list(pool.map(torch.inference_mode()(lambda one: detect(one, 0.0)), batches))
-    for found, one in zip(kept, batches, strict=True):
-        fields = ("boxes", "scores", "labels")
-        match_as_sets(*([getattr(lot, name)[0] for name in fields] for lot in (found, model.detect(one, 0.0))))
+        kept = list(pool.map(torch.inference_mode()(lambda one: detect(one, 0.0).detections), batches))
+    for found, batch in zip(kept, batches, strict=True):
+        assert_finds_the_same(found, model, batch)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("is_stale", [False, True])
-def test_a_real_trial_tells_a_sound_graph_from_a_stale_one(is_stale, run, picture, monkeypatch, caplog):
-    if is_stale:
-        monkeypatch.setattr(runner, "recorder_for", Faulty("stale"))
-    found, expected = (
-        detkit.load(run.checkpoint, ["device=cpu", f"fast_paths={choice}"])([picture] * 3, 0.1)[2]
-        for choice in ("always", "off")
-    )
-    match_as_sets(*((one.boxes, one.scores, one.labels) for one in (found, expected)))
-    assert ("without detection graph: its features differed" if is_stale else "fast paths: detection") in caplog.text
+@pytest.mark.gpu
+def test_a_graph_that_fails_its_check_does_not_cost_half_precision(checks):
+    model, batch = frozen_model(*HEADS).cuda().eval(), random_batch().to("cuda")
+    expected = Runner(model, RunnerSettings())(batch, 0.0).detections
+
+    def faulty_in_a_capture(_, __, output):
+        return output / 2 if torch.cuda.is_current_stream_capturing() else output
+
+    model.normalise.register_forward_hook(faulty_in_a_capture)
+    detect = Runner(model, RunnerSettings("always"))
+    for _ in range(2):
+        torch.testing.assert_close(detect(batch, 0.0).detections.tensors(), expected.tensors())
+    assert len(checks) == 1 and "differed from eager mode's" in checks[0]
 
 
 def test_a_predictor_follows_its_models_weights_and_can_be_pickled(run, picture):

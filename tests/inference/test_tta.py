@@ -101,7 +101,7 @@ def test_a_mirrored_image_gives_mirrored_results(weights, image, more):
 
 def test_each_view_is_the_plain_result_for_that_size_and_side(weights, image):
     predictor, width = detkit.load(weights, [FLIP, "inference.scales=[1, 1.5]"]), image.shape[1]
-    *_, larger, flipped = DetectorWithTTA(predictor.model, predictor.tta).by_view(image)
+    *_, larger, flipped = DetectorWithTTA(predictor.model, predictor.tta, predictor.settings).by_view(image)
     plain = detkit.load(weights, ["model.input={short_side: 96, max_side: 144}"])
     match_as_sets(fields(larger), fields(plain(image, 0.05)))
 
@@ -124,7 +124,7 @@ def test_an_overflow_in_float16_is_done_again_in_float32(weights, image, caplog)
     for predictor in (half, full):
         predictor.model.box_head.fcs[0].weight.data *= 1e7
     torch.testing.assert_close(fields(half(image[:20, :60], 0.0)), fields(full(image[:20, :60], 0.0)))
-    assert "going on in plain fp32" in caplog.text
+    assert "done again in fp32" in caplog.text
 
 
 def test_a_model_that_learnt_no_flips_is_flipped_only_on_the_users_word(tmp_path):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import detkit
 from detkit.config.heads import BoxHeadConfig
 from detkit.config.schema import TrainConfig
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.models.losses import BoxLoss
 from detkit.models.sampling import SampledIndices
 from detkit.structures.boxes import decode, encode
@@ -101,7 +101,7 @@ def test_a_timm_backbone_takes_its_weights_and_preprocessing_and_trains(name, tm
     ours = model.backbone(image)[-1]
     torch.testing.assert_close(ours, F.interpolate(theirs, ours.shape[2:], mode="bilinear"), atol=1e-4, rtol=1e-3)
 
-    train_step = TrainStep(model.train(), TrainConfig(gradient_checkpointing=True), torch.float32)
+    train_step = TrainStep(model.train(), StepSettings(TrainConfig(gradient_checkpointing=True)))
     before = {key: tensor.clone() for key, tensor in train_step.parameters.items()}
     assert not train_step([random_batch()], 1e-3)["skipped"]
     assert all(train_step.optimizer.state[tensor]["step"] == 1 for tensor in train_step.parameters.values())

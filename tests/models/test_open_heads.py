@@ -15,7 +15,7 @@ import detkit
 from detkit.config.schema import Config
 from detkit.engine.train_step import TrainStep
 from detkit.errors import ConfigError
-from detkit.inference import runner
+from detkit.inference import detection
 from detkit.weights.file import read_checkpoint, read_safetensors
 from tests.engine.recipes import TINY, assert_same_run, signal_in
 from tests.helpers import liven, random_batch, rows_of, tiny_model
@@ -209,9 +209,9 @@ def test_options_are_read_by_their_annotations_also_through_a_parent_class():
 
 
 @pytest.mark.parametrize(("override", "is_captured"), [("ops=auto", True), *((one, False) for one in ALL_SAME)])
-def test_detecting_with_a_subclass_is_never_a_graph(override, is_captured):
-    fast = runner._FastRunner(tiny_model(KEYPOINTS, override).eval(), runner.RunnerSettings("always"))
-    assert (runner.FastPath.DETECTION_GRAPH in fast._candidates()) == is_captured
+def test_detecting_with_a_subclass_is_never_a_graph(override, is_captured, monkeypatch):
+    monkeypatch.setattr(detection, "is_nvidia", lambda _: True)
+    assert detection.can_be_captured(tiny_model(KEYPOINTS, override)) == is_captured
 
 
 @pytest.mark.parametrize(

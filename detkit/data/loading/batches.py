@@ -1,6 +1,8 @@
 """A run's batches as sequences. Each depends only on its position, whichever process makes it."""
 
+import copy
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -43,11 +45,23 @@ class TrainingBatches:
         self._pad = pad
 
         model = config.model
+        self._batch_size = config.train.batch_size
         self._seed = config.train.seed
         self._wants_masks = model.mask_head is not None
         self._loads_masks = self._wants_masks or config.augment.uses_masks
         others = RandomImages(source, sampler.repeats, self._loads_masks)
         self._augment = Augmentation(config.augment, model.input, classes, model.keypoint_names, others)
+
+    @property
+    def images_each(self) -> int:
+        """The number of images in a micro-batch."""
+        return self._batch_size // self.parts
+
+    def in_parts(self, parts: int) -> Self:
+        """The same steps, divided into another number of micro-batches."""
+        divided = copy.copy(self)
+        divided.parts = parts
+        return divided
 
     def __getitem__(self, position: int) -> Batch:
         samples, seed = self.samples(position)

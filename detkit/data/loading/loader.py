@@ -23,6 +23,7 @@ from detkit.structures.batch import Batch
 
 log = logging.getLogger(__name__)
 PREFETCH = 2  # the batches that each worker makes ahead: the DataLoader's default
+BATCHES_PER_FRESH_WORKER = 50  # fewer take less time to make than the worker takes to start
 
 # torch raises plain RuntimeErrors, which only their text tells apart.
 WORKER_DIED = r"DataLoader worker \(pid|Pin memory thread exited"
@@ -46,7 +47,7 @@ def load(
     generator.
     """
     if workers is None:
-        workers = default_workers(device, neighbours)
+        workers = default_workers(device, neighbours, len(positions))
     workers = min(workers, len(positions))
     if workers:
         example = int(positions[0])
@@ -59,12 +60,15 @@ def load(
         yield from copied_ahead(loaded, device) if on_gpu else loaded
 
 
-def default_workers(device: torch.device, neighbours: int) -> int:
-    """How many workers suit one of the `neighbours` ranks that share this machine."""
+def default_workers(device: torch.device, neighbours: int, batches: int) -> int:
+    """How many workers suit one of the `neighbours` ranks that share this machine, for so many batches."""
     cores = max(1, loky.cpu_count() // neighbours)  # loky knows a container's quota
-    if device.type == "cuda":
-        return min(12, cores - 1)
-    return min(2, cores // 8)  # on a CPU the model needs the cores more than the loader does
+    # On a CPU the model needs the cores more than the loader does.
+    workers = min(12, cores - 1) if device.type == "cuda" else min(2, cores // 8)
+    if can_fork():
+        return workers
+    # A worker that is not forked imports torch for itself, which takes seconds and 300 MiB.
+    return min(workers, max(1, cores // 4), batches // BATCHES_PER_FRESH_WORKER)
 
 
 def _fit_shared_memory(workers: int, example: Batch, neighbours: int) -> int:

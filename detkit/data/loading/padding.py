@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from detkit.config.input import InputConfig
 from detkit.config.schema import Config
+from detkit.data.images.input_size import resized_size
 from detkit.data.transforms.crop import crop_size
 from detkit.structures.masks import Size
 
@@ -24,6 +27,26 @@ def training_padding(config: Config, on_gpu: bool) -> Callable[[Size], Size]:
     if crop is not None:
         return partial(_padded_to_crop, crop=crop)
     return partial(padded_to_few_shapes, config=config.model.input)
+
+
+def training_sizes(config: Config, image_sizes: np.ndarray) -> set[Size]:
+    """The padded sizes that training on a GPU gives images of these heights and widths, [N, 2].
+
+    It samples the range of the scale jitter, and cannot know what a custom transform does.
+    """
+    augment = config.augment
+    input = config.model.input
+    crop = crop_size(augment, input)
+    sizes = set()
+    for image_height, image_width in np.unique(image_sizes, axis=0).tolist():
+        for jitter in np.linspace(*augment.scale_jitter, num=8).tolist():
+            height, width = resized_size((image_height, image_width), input, jitter)
+            if crop:
+                height, width = min(height, crop[0]), min(width, crop[1])
+            sizes.add((height, width))
+            if augment.quarter_turn:
+                sizes.add((width, height))
+    return set(map(training_padding(config, on_gpu=True), sizes))
 
 
 def padded(size: Size) -> Size:

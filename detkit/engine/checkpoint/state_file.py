@@ -33,7 +33,7 @@ from detkit.weights.file import (
 )
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_PREFIX = "model/"
 
 
@@ -92,7 +92,7 @@ def read_state(path: Path) -> State:
 
     config = validate_stored(header["config"])
     classes = tuple(Category(*row) for row in header["classes"])
-    progress = _read_final_progress(path, checksum) or Progress(**header["progress"])
+    progress = _read_final_progress(path, checksum) or _progress(header["progress"])
     return State(Checkpoint(weights, config, classes), train_step, progress, _fingerprints(header))
 
 
@@ -112,6 +112,14 @@ def _fingerprints(header: dict[str, Any]) -> dict[str, Fingerprint]:
     return {split: Fingerprint(*row) for split, row in header["data"].items()}
 
 
+def _progress(fields: dict[str, Any]) -> Progress:
+    """Format 1 listed `fast_paths`, in which "half precision" meant bfloat16 on a CPU."""
+    fields = dict(fields)
+    if "half precision" in (fields.pop("fast_paths", None) or ()):
+        fields["precision"] = "bf16"
+    return Progress(**fields)
+
+
 def _read_final_progress(state_path: Path, state_checksum: str) -> Progress | None:
     path = finished_file(state_path)
     if not path.is_file():
@@ -120,7 +128,7 @@ def _read_final_progress(state_path: Path, state_checksum: str) -> Progress | No
     with suppress(ValueError, KeyError, TypeError):
         content = json.loads(path.read_bytes())
         if content["checksum"] == _progress_checksum(content["progress"], state_checksum):
-            return Progress(**content["progress"])
+            return _progress(content["progress"])
     log.warning("%s is damaged, so the last evaluation is repeated", path)
     return None
 

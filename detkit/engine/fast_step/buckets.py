@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-from detkit.fast.trial import Shape
+from detkit.fast.graph import Shape
 from detkit.structures.batch import Batch, PackedMasks, Targets
 
-MOST_BUCKETS = 12  # each costs seconds in the trial, and a capture in every run
+MOST_BUCKETS = 12  # each costs seconds in the check, and a capture in every run
 
 
 class Capacity(NamedTuple):
@@ -45,15 +45,15 @@ class Capacity(NamedTuple):
 
 @dataclass(frozen=True)
 class Buckets:
-    """The padded image shapes [B, H, W, C] that get a graph. Any other takes the plain step."""
+    """The padded image shapes [B, H, W, C] that get a graph. Any other runs eagerly."""
 
     shares: dict[Shape, float]  # each one's fraction of the surveyed batches, the commonest first
     examples: dict[Shape, list[Batch]]  # two of each
     capacity: Capacity
 
     @classmethod
-    def survey(cls, batches: Iterable[Batch], most: int = MOST_BUCKETS) -> Buckets:
-        """The `most` commonest shapes that come at least twice, and room for twice any targets."""
+    def survey(cls, batches: Iterable[Batch]) -> Buckets:
+        """The commonest shapes that come at least twice, and room for twice any targets."""
         counts: Counter[Shape] = Counter()
         examples: dict[Shape, list[Batch]] = {}
         needs = []
@@ -65,7 +65,7 @@ class Buckets:
                 copy = batch.apply(torch.clone)  # out of the loader's shared memory
                 examples.setdefault(shape, []).append(copy)
 
-        commonest = counts.most_common(most)
+        commonest = counts.most_common(MOST_BUCKETS)
         shares = {shape: count / counts.total() for shape, count in commonest if count >= 2}
         capacity = Capacity(
             objects=2 * max(need.objects for need in needs),
@@ -82,12 +82,12 @@ def shape_of(batch: Batch) -> Shape:
 
 
 def static_batch(shape: Shape, capacity: Capacity, device: torch.device) -> Batch:
-    """Memory for what the heads read: a batch's sizes, targets and seed. It has no pixels."""
+    """Memory for a batch of this shape, with its seed as a tensor."""
 
     def zeros(*sizes: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(sizes, dtype=dtype, device=device)
 
-    batch_size, _, _, channels = shape
+    batch_size = shape[0]
     slots = (batch_size, capacity.objects)
     targets = Targets(
         boxes=zeros(*slots, 4, dtype=torch.float32),
@@ -102,7 +102,7 @@ def static_batch(shape: Shape, capacity: Capacity, device: torch.device) -> Batc
         unlabelled=zeros(batch_size, capacity.classes, dtype=torch.bool) if capacity.classes else None,
     )
     return Batch(
-        images=zeros(batch_size, 0, 0, channels, dtype=torch.uint8),
+        images=zeros(*shape, dtype=torch.uint8),
         sizes=zeros(batch_size, 2, dtype=torch.int64),
         targets=targets,
         names=(),
@@ -114,10 +114,9 @@ def copy_into(static: Batch, batch: Batch) -> None:
     """Fill a `static_batch` with one that its capacity holds. The rest is zeroed, as padding."""
     destinations = static.tensors()
     for name, tensor in batch.tensors().items():
-        if name == "images":
-            continue
+        if destinations[name].shape != tensor.shape:
+            destinations[name].zero_()
         used = tuple(slice(size) for size in tensor.shape)
-        destinations[name].zero_()
         destinations[name][used].copy_(tensor)
     destinations["seed"].fill_(batch.seed)
     if static.targets.unlabelled is not None and batch.targets.unlabelled is None:

@@ -16,4 +16,10 @@ def copy_each_(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def lerp_each_(targets: list[Tensor], sources: list[Tensor], weight: Tensor) -> None:
     """`target.lerp_(source, weight)` for each pair. `weight` is []."""
-    torch._foreach_lerp_(targets, sources, [weight] * len(sources))
+    if not weight.is_cuda:
+        torch._foreach_lerp_(targets, sources, [weight] * len(sources))
+        return
+    # With weights of another shape than the tensors, that call would launch a kernel for each.
+    changes = torch._foreach_sub(sources, targets)
+    torch._foreach_mul_(changes, weight)
+    torch._foreach_add_(targets, changes)

@@ -8,6 +8,7 @@ import torch
 
 from detkit.config.input import InputConfig
 from detkit.data.images.input_size import resized_size
+from detkit.data.loading import loader
 from detkit.data.loading.padding import padded, padded_to_few_shapes
 from detkit.data.loading.prefetch import copied_ahead
 from tests.helpers import random_batch
@@ -27,6 +28,18 @@ def test_a_padded_side_fits_the_strides_and_wastes_little(sides):
     for side in range(1, 3000):
         rung, _ = padded_to_few_shapes((side, 1), config)
         assert rung % 32 == 0 and 0 <= rung - side < sides[0] / 8 + 32
+
+
+def test_workers_that_cannot_be_forked_are_few(monkeypatch):
+    monkeypatch.setattr(loader.loky, "cpu_count", lambda: 16)
+
+    def workers(batches):
+        return loader.default_workers(torch.device("cuda"), 1, batches)
+
+    monkeypatch.setattr(loader, "can_fork", lambda: True)
+    assert workers(10_000) == 12
+    monkeypatch.setattr(loader, "can_fork", lambda: False)
+    assert (workers(10_000), workers(100), workers(20)) == (4, 2, 0)
 
 
 def test_the_next_copy_is_queued_before_a_batch_is_used_and_only_its_own_is_waited_for(monkeypatch):

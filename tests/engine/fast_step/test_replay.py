@@ -1,31 +1,28 @@
-"""A step that is recorded once and replayed: as a CUDA graph on a GPU, and from a tape of its operations on the CPU."""
+"""A step as CUDA graphs, on a real GPU or within tests/simulated_gpu."""
 
 import copy
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.nn import functional as F
 
 from detkit.config.load import load_config
 from detkit.config.schema import OptimizerConfig, TrainConfig
-from detkit.engine.fast_step.buckets import Buckets, Capacity, shape_of
-from detkit.engine.fast_step.step import StepPlan
+from detkit.engine.fast_step.buckets import Buckets, copy_into, static_batch
+from detkit.engine.fast_step.step import GraphedStep, check_step_graphs
 from detkit.engine.optim.optimizer import Optimizer
-from detkit.engine.train_step import TrainStep
-from detkit.fast.graph import NoRecorder
-from detkit.fast.paths import STEP_GRAPHS
+from detkit.engine.train_step import StepSettings, TrainStep
+from detkit.fast.check import GraphMismatch
 from detkit.models.rpn import rpn
 from detkit.weights.build import initial_model
 from detkit.weights.fit import without_counters
 from tests.engine.recipes import TINY, TINY_VIT
-from tests.fast.recorders import faithful, would_wait
-from tests.helpers import SHARED, needs_shared, prepare, training_batches
+from tests.helpers import prepare, random_batch, training_batches
 
 EVERY_HEAD = ["model.box_head.cascade_ious=[0.6]", "model.keypoint_head={convs: 1, channels: 8, pool_size: 7}"]
 SGD = TrainConfig(optimizer=OptimizerConfig(type="sgd", weight_decay=1e-4, backbone_factor=0.5), ema=0.9, clip_norm=5)
-ADAMW = TrainConfig(ema=0.9, clip_norm=1)
+MUON = TrainConfig(optimizer=OptimizerConfig(type="muon"), ema=0.9, clip_norm=1)
 
 
 def model_and_batches(data, count, *overrides, recipe=TINY):
@@ -40,11 +37,6 @@ def model_and_batches(data, count, *overrides, recipe=TINY):
     return model, [batches[position] for position in range(count)]
 
 
-def plan_for(batches, paths=STEP_GRAPHS, recorder=faithful, dtype=torch.float32):
-    buckets = Buckets.survey(batches)
-    return StepPlan(dtype, paths, tuple(buckets.shares), buckets.capacity, recorder)
-
-
 def nan_if_black(_, inputs, output):
     brightest = inputs[0].amax().float()
     return output * (brightest / brightest)
@@ -54,154 +46,106 @@ def not_finite(batch):
     return replace(batch, images=torch.zeros_like(batch.images))
 
 
+def widened(batch, columns):
+    return replace(batch, images=F.pad(batch.images, (0, 0, 0, columns)))
+
+
 def state_of(train_step):
     return without_counters(train_step.model.state_dict() | train_step.state_dict())
 
 
-class Listing(TorchDispatchMode):
-    """Each operation, with its tensors' shapes and types and with all its other arguments."""
-
-    def __init__(self):
-        super().__init__()
-        self.lines = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        assert not would_wait(op, arguments), op
-        described = tree_map_only(torch.Tensor, lambda x: (x.shape, x.stride(), x.dtype), (arguments, options))
-        self.lines.append(repr((op, described)))
-        return op(*arguments, **options or {})
-
-
-def assert_same_operations(model, batches):
-    listings = []
-
-    class Lister(NoRecorder):
-        def record(self, function):
-            def listed():
-                with listings[-1]:
-                    return function()
-
-            return listed(), listed
-
-    train_step = plan_for(batches, recorder=lambda _: Lister()).train_step(model, ADAMW)
-    for number, batch in enumerate(batches, 1):
-        listings.append(Listing())
-        train_step([batch], 1e-3 * number)
-    _, one, other = listings
-    differences = [pair for pair in zip(one.lines, other.lines, strict=True) if len(set(pair)) > 1]
-    assert len(one.lines) > 1000 and not differences, "the operations differ"
-
-
-@pytest.mark.parametrize("data", ["shapes", pytest.param("coco-mini", marks=needs_shared)])
-def test_two_batches_of_a_bucket_give_the_same_operations_and_none_reads_the_device(data, shapes, host):
-    arguments = (shapes, 12, *EVERY_HEAD) if data == "shapes" else (SHARED / "data/sets" / data, 12)
-    model, batches = model_and_batches(*arguments, "ops=cuda")
-    unlike = {Capacity.of(batch.targets).objects: batch for batch in batches}
-    one, other, *_ = unlike.values()
-    assert shape_of(one) == shape_of(other)
-    assert_same_operations(model, [one, one, other])
-
-
-def assert_replays_the_plain_step(model, steps, config, device, paths=STEP_GRAPHS, dtype=torch.float32, plan=None):
+def assert_replays_the_eager_step(model, steps, settings, buckets=None):
     """Returns which steps were skipped. Both start each step alike, or rounding would soon change the samples."""
-    plain = TrainStep(copy.deepcopy(model).to(device), config, dtype)
-    plan = plan or plan_for([batch for step in steps for batch in step], paths, dtype=dtype)
-    fast, rows = plan.train_step(model.to(device), config), []
-    tolerance = {"atol": 1e-5, "rtol": 1e-4} if dtype == torch.float32 else {"atol": 2e-3, "rtol": 3e-2}
+    eager = TrainStep(copy.deepcopy(model).cuda(), settings)
+    graphed = GraphedStep(model.cuda(), settings, buckets or Buckets.survey(one for step in steps for one in step))
+    tolerance = {"atol": 1e-5, "rtol": 1e-4} if settings.precision == "fp32" else {"atol": 2e-3, "rtol": 3e-2}
+    rows = []
     for number, step in enumerate(steps, 1):
-        plain.model.load_state_dict(model.state_dict())
-        plain.load_state_dict(fast.state_dict())
-        batches, rate = [batch.to(device) for batch in step], 1e-3 * (1 + number % 7)
+        eager.model.load_state_dict(model.state_dict())
+        eager.load_state_dict(graphed.state_dict())
+        batches, rate = [batch.to("cuda") for batch in step], 1e-3 * number
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            rows.append((fast(batches, rate), plain(batches, rate)))
-        torch.testing.assert_close(state_of(fast), state_of(plain), **tolerance)
+            rows.append((graphed(batches, rate), eager(batches, rate)))
+        torch.testing.assert_close(state_of(graphed), state_of(eager), **tolerance)
     for found, expected in rows:  # only now, as the monitor reads them
         torch.testing.assert_close(found, expected, equal_nan=True, **tolerance)
     return [number for number, (found, _) in enumerate(rows) if found["skipped"].all()]
 
 
-def assert_ends_as_the_plain_steps(model, batches, config):
-    train_steps = TrainStep(copy.deepcopy(model), config, torch.float32), plan_for(batches).train_step(model, config)
-    for train_step in train_steps:
-        for number, batch in enumerate(batches, 1):
-            train_step([batch], 1e-4 * number)
-    torch.testing.assert_close(*map(state_of, train_steps), atol=0, rtol=0)
+@pytest.mark.gpu
+def test_replays_give_the_eager_steps_losses_and_weights(shapes):
+    model, batches = model_and_batches(shapes, 6, *EVERY_HEAD)
+    batches[3] = not_finite(batches[3])
+    assert assert_replays_the_eager_step(model, [[batch] for batch in batches], StepSettings(SGD)) == [3]
 
 
-def test_twenty_replays_give_the_plain_steps_losses_and_weights(shapes, recording_device):
-    model, batches = model_and_batches(shapes, 22, *EVERY_HEAD)
-    batches[9] = not_finite(batches[9])
-    assert len(set(map(shape_of, batches))) == 1
-    assert assert_replays_the_plain_step(model, [[batch] for batch in batches], SGD, recording_device) == [9]
-
-
-def test_a_vit_with_drop_path_replays(shapes, recording_device):
+@pytest.mark.gpu
+def test_a_vit_with_drop_path_replays(shapes):
     model, batches = model_and_batches(shapes, 4, recipe=TINY_VIT)
-    assert assert_replays_the_plain_step(model, [[batch] for batch in batches], SGD, recording_device) == []
+    assert assert_replays_the_eager_step(model, [[batch] for batch in batches], StepSettings(SGD)) == []
 
 
-def test_muon_replays_bit_for_bit(shapes, recording_cpu):
-    model, batches = model_and_batches(shapes, 5)
-    model.mask_head, batches[3] = None, not_finite(batches[3])
-    assert_ends_as_the_plain_steps(model, batches, TrainConfig(optimizer=OptimizerConfig(type="muon")))
-
-
-@pytest.mark.slow
-def test_without_a_mask_head_twenty_replays_end_bit_for_bit_as_the_plain_steps_do(shapes, recording_cpu):
-    model, batches = model_and_batches(shapes, 22)
-    model.mask_head, batches[9] = None, not_finite(batches[9])
-    assert_ends_as_the_plain_steps(model, batches, ADAMW)
-
-
-@pytest.mark.parametrize("planted", ["seed", "learning rate"])
-def test_a_value_from_python_fails_both_checks(planted, shapes, recording_cpu, monkeypatch):
-    now = {}
-
-    def noting(train_step, batches, rate, own=TrainStep.__call__):
-        now.update(seed=batches[0].seed, rate=rate)
-        return own(train_step, batches, rate)
-
-    monkeypatch.setattr(TrainStep, "__call__", noting)
-    if planted == "seed":
-        monkeypatch.setattr(rpn, "sample", lambda *given, own=rpn.sample: own(*given[:3], now["seed"]))
-    else:
-        monkeypatch.setattr(Optimizer, "step", lambda it, _, *rest, own=Optimizer.step: own(it, now["rate"], *rest))
+@pytest.mark.gpu
+def test_float16_replays_with_its_loss_scale(shapes):
     model, batches = model_and_batches(shapes, 3)
-    with pytest.raises(AssertionError, match="the operations differ"):
-        assert_same_operations(copy.deepcopy(model), batches)
-    with pytest.raises(AssertionError, match="not close"):
-        assert_replays_the_plain_step(model, [[batch] for batch in batches], SGD, recording_cpu)
+    assert 2 not in assert_replays_the_eager_step(model, [[batch] for batch in batches], StepSettings(SGD, "fp16"))
 
 
-@pytest.mark.parametrize("path", sorted(STEP_GRAPHS))
-def test_either_half_replays_while_the_other_runs_plainly(path, shapes, recording_device):
-    model, batches = model_and_batches(shapes, 4)
-    assert not assert_replays_the_plain_step(
-        model, [[batch] for batch in batches], SGD, recording_device, frozenset({path})
-    )
-
-
-def test_micro_batches_add_up_across_buckets_and_plain_steps(shapes, recording_device):
+@pytest.mark.gpu
+def test_micro_batches_add_up_across_buckets_and_eager_steps(shapes):
     model, batches = model_and_batches(shapes, 3)
-
-    def widened(batch, columns):
-        return replace(batch, images=torch.nn.functional.pad(batch.images, (0, 0, 0, columns)))
-
     wide, rare = [widened(batch, 32) for batch in batches], widened(batches[0], 64)
-    plan = plan_for(batches + wide)
-    crowded = replace(batches[1], targets=with_spare_pixels(batches[1].targets, plan.capacity.mask_pixels))
-    steps = [[crowded, crowded], *zip(batches, wide, strict=True), [rare, batches[2]]]
-    steps += [[crowded, wide[0]]]
-    assert not assert_replays_the_plain_step(model, steps, SGD, recording_device, plan=plan)
+    buckets = Buckets.survey(batches + wide)
+    targets = batches[1].targets
+    too_many_pixels = replace(targets.masks, pixels=F.pad(targets.masks.pixels, (0, buckets.capacity.mask_pixels)))
+    crowded = replace(batches[1], targets=replace(targets, masks=too_many_pixels))
+    steps = [*zip(batches, wide, strict=True), [rare, batches[2]], [crowded, wide[0]]]
+    assert not assert_replays_the_eager_step(model, steps, StepSettings(SGD), buckets)
 
 
-def with_spare_pixels(targets, count):
-    return replace(
-        targets, masks=replace(targets.masks, pixels=torch.nn.functional.pad(targets.masks.pixels, (0, count)))
-    )
+@pytest.mark.gpu
+@pytest.mark.parametrize(("planted", "what"), [(None, None), ("seed", "losses"), ("learning rate", "updates")])
+def test_the_check_passes_sound_graphs_and_finds_a_value_from_python(planted, what, shapes, monkeypatch):
+    model, batches = model_and_batches(shapes, 2)
+    latest = {}
+
+    def noting_the_seed(step, batches, own=TrainStep.accumulate_gradients):
+        latest["seed"] = batches[0].seed
+        return own(step, batches)
+
+    def noting_the_rate(step, rate, own=TrainStep.update):
+        latest["rate"] = rate
+        return own(step, rate)
+
+    def step_at_pythons_rate(optimizer, lr, *rest, own=Optimizer.step):
+        return own(optimizer, torch.full_like(lr, latest["rate"]), *rest)
+
+    monkeypatch.setattr(TrainStep, "accumulate_gradients", noting_the_seed)
+    monkeypatch.setattr(TrainStep, "update", noting_the_rate)
+    if planted == "seed":
+        monkeypatch.setattr(rpn, "sample", lambda *given, own=rpn.sample: own(*given[:3], latest["seed"]))
+    elif planted:
+        monkeypatch.setattr(Optimizer, "step", step_at_pythons_rate)
+
+    found = None
+    try:
+        check_step_graphs(model, StepSettings(MUON, "fp16"), Buckets.survey(batches))
+    except GraphMismatch as mismatch:
+        found = str(mismatch).split()[1]
+    assert found == what
 
 
-def test_float16_replays_with_its_loss_scale(shapes, recording_device):
-    model, batches = model_and_batches(shapes, 3)
-    steps = [[batch] for batch in batches]
-    assert 2 not in assert_replays_the_plain_step(model, steps, SGD, recording_device, dtype=torch.float16)
+def test_a_bucket_is_a_shape_that_comes_twice():
+    common, rare = random_batch(), random_batch(sizes=[(32, 32)] * 2, objects=[9, 0])
+    buckets = Buckets.survey([common, rare, common, common])
+    assert buckets.shares == {(2, 128, 128, 3): 0.75} and buckets.capacity.objects == 18
+
+
+def test_nothing_is_left_of_the_batch_before():
+    full, sparse = random_batch(objects=(5, 4)), random_batch(objects=(1, 0), seed=1)
+    buckets = Buckets.survey([full, full])
+    used, fresh = (static_batch((2, 128, 128, 3), buckets.capacity, torch.device("cpu")) for _ in range(2))
+    for static, batch in ((used, full), (used, sparse), (fresh, sparse)):
+        copy_into(static, batch)
+    torch.testing.assert_close(used.tensors(), fresh.tensors(), atol=0, rtol=0)
+    assert used.targets.valid.sum() == 1 and used.seed == 7

@@ -5,7 +5,7 @@ import torch
 
 from detkit.config.schema import OptimizerConfig, TrainConfig
 from detkit.engine.optim.muon import ITERATIONS, NEWTON_SCHULZ, muon_step, orthogonalise
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from tests.engine.recipes import VIT
 from tests.helpers import random_batch, tiny_model
 
@@ -45,7 +45,7 @@ def test_the_steps_are_torchs_and_a_skipped_one_leaves_no_trace():
 def test_muon_takes_the_new_hidden_layers_and_adamw_the_rest():
     model = tiny_model(*VIT)
     before = copy.deepcopy(model.state_dict())
-    train_step = TrainStep(model, TrainConfig(optimizer=OptimizerConfig(type="muon")), torch.float32)
+    train_step = TrainStep(model, StepSettings(TrainConfig(optimizer=OptimizerConfig(type="muon"))))
     train_step([random_batch()], 1e-3)
     by_muon = {name.split("/")[1] for name in train_step.state_dict() if name.endswith("momentum_buffer")}
     assert {"backbone.adapter.project.weight", "neck.outputs.0.weight", "box_head.fcs.0.weight"} <= by_muon

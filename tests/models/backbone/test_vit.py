@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import detkit
 from detkit.config.schema import OptimizerConfig, TrainConfig
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.weights.sources import locate
 from tests.helpers import random_batch, tiny_model
 
@@ -68,7 +68,7 @@ def test_frozen_stages_are_quarters_of_the_blocks_and_need_no_backward_pass(stag
 def test_the_learning_rate_decays_with_depth_and_every_parameter_learns():
     model = vit_model("test_vit", "null", 0, "model.backbone.drop_path=0.1", "model.input.channels=gray")
     config = TrainConfig(optimizer=OptimizerConfig(backbone_factor=0.1, layer_decay=0.5), gradient_checkpointing=True)
-    train_step = TrainStep(model, config, torch.float32)
+    train_step = TrainStep(model, StepSettings(config))
     factors = {one: group.lr_factor for group, members in train_step.optimizer.groups.items() for one in members}
     vit = model.backbone.vit
     in_order = [vit.pos_embed, *(block.mlp.fc1.weight for block in vit.blocks), vit.norm.weight]

@@ -11,12 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from detkit.config.schema import OptimizerConfig, TrainConfig
-from detkit.engine.train_step import TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.ops import dispatch
 from detkit.ops.cuda import pooling
 from detkit.ops.selftest import examples
 from scripts.peers.twins import CONVENTIONS
-from tests.fast.recorders import would_wait
 from tests.helpers import liven, needs_cuda_build, random_batch, tiny_model
 
 aten = torch.ops.aten
@@ -41,11 +40,20 @@ def test_a_step_and_detection_match_the_portable_ones(recipe, device):
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             found = model.detect(batch)
             figures = TrainStep(
-                model, TrainConfig(optimizer=OptimizerConfig(type="sgd", weight_decay=0)), torch.float32
+                model, StepSettings(TrainConfig(optimizer=OptimizerConfig(type="sgd", weight_decay=0)))
             )([batch], 0.01)
         assert found.valid.all() and not figures["skipped"] and figures["loss_mask"] > 0
         outcomes.append((figures, model.state_dict(), found.scores, found.boxes / 100, found.masks))
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
+
+
+def would_wait(op, arguments):
+    aten = torch.ops.aten
+    reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+    if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        reads = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in arguments[1])
+    # Making a tensor from Python's numbers is a copy from pageable memory, which waits too.
+    return bool(reads) or op is aten.lift_fresh.default or op.namespace == "torchvision"
 
 
 class Waits(TorchDispatchMode):
@@ -75,9 +83,12 @@ class HostReads(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
-def warm_step(device, dtype, *overrides, optimizer="adamw"):
+def warm_step(device, precision, *overrides, optimizer="adamw"):
     config = TrainConfig(optimizer=OptimizerConfig(type=optimizer, weight_decay=1e-4), clip_norm=1, ema=0.9)
-    train_step, batch = TrainStep(tiny_model(*SMALL, *overrides).to(device), config, dtype), random_batch().to(device)
+    train_step, batch = (
+        TrainStep(tiny_model(*SMALL, *overrides).to(device), StepSettings(config, precision)),
+        random_batch().to(device),
+    )
     train_step([batch], 1e-4)
     return lambda: train_step([batch], 1e-4)
 
@@ -89,15 +100,15 @@ def waits_in(step):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "dtype", "optimizer"),
+    ("recipe", "precision", "optimizer"),
     [
-        ("every head", torch.float32, "adamw"),
-        ("torchvision's", torch.bfloat16, "sgd"),
-        ("detectron2's", torch.float16, "adamw"),
+        ("every head", "fp32", "adamw"),
+        ("torchvision's", "bf16", "sgd"),
+        ("detectron2's", "fp16", "adamw"),
     ],
 )
-def test_a_step_waits_once(recipe, dtype, optimizer, device):
-    step = warm_step(device, dtype, "ops=cuda", *RECIPES[recipe], optimizer=optimizer)
+def test_a_step_waits_once(recipe, precision, optimizer, device):
+    step = warm_step(device, precision, "ops=cuda", *RECIPES[recipe], optimizer=optimizer)
     waits = waits_in(step)
     assert waits.found == ["_local_scalar_dense"]
     assert {op for op in waits.all if op.startswith("detkit.")} == {
@@ -120,7 +131,7 @@ def test_the_sorting_inside_the_backward_op_does_not_wait(device):
 
 
 def test_the_count_sees_the_portable_ops_wait():
-    found = waits_in(warm_step("cpu", torch.float32, "ops=portable")).found
+    found = waits_in(warm_step("cpu", "fp32", "ops=portable")).found
     assert {"nonzero", "tolist", "numpy"} <= set(found)
 
 
