@@ -17,6 +17,8 @@ META = torch.device("meta")
 NUMBER = 0.75  # it does for a loss, a weight, a variance, a score and a mask's probability
 BOX = (8.0, 8.0, 40.0, 40.0)
 
+known_shapes = {}
+
 
 def has_values(tensor):
     return tensor.untyped_storage().nbytes() <= MOST_ELEMENTS * tensor.element_size()
@@ -54,11 +56,11 @@ def cheap_version(name, args, compute, changed):
     if name == "equal":
         return lambda: True
 
-    is_in_place = name.endswith("_")
+    is_in_place = name.endswith("_") and bool(changed)  # not so `__rshift__`
     if is_in_place:  # no shape changes
         results = None if name.startswith(("_foreach_", "_fused_")) else changed[0]
     else:
-        results = _shapes_of(compute, changed)
+        results = _shapes_of(compute, changed) if changed else _remembered_shapes_of(compute)
 
     def pretend():
         for tensor in changed:
@@ -69,7 +71,16 @@ def cheap_version(name, args, compute, changed):
 
 
 def _has_small_results(compute):
-    return all(map(has_values, tensors_in(_shapes_of(compute, []))))
+    return all(map(has_values, tensors_in(_remembered_shapes_of(compute))))
+
+
+def _remembered_shapes_of(compute):
+    """Most of torch's meta kernels are slow Python, and every step asks the same."""
+    layouts = map_tensors(lambda one: (one.shape, one.stride(), one.dtype), (compute.args, compute.keywords))
+    question = compute.func, repr(layouts)
+    if question not in known_shapes:
+        known_shapes[question] = _shapes_of(compute, [])
+    return known_shapes[question]
 
 
 def _shapes_of(compute, changed):

@@ -17,6 +17,13 @@ from tests.simulated_gpu.device.tensors import on_host, spans_of
 # For speed, and without the sanitizers, under which the kernels' own tests run them.
 # The shim's threads switch stacks, which goes wrong if a caller counts on its callee leaving some registers alone.
 FLAGS = ["-O2", "-fno-ipa-ra", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing", f"-I{compiler.FOLDER}"]
+# As calls into the C library, these two would take most of the kernels' time. They too drop a NaN.
+INLINE_MIN_AND_MAX = """
+inline float inline_fminf(float a, float b) { return a < b || b != b ? a : b; }
+inline float inline_fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+#define fminf inline_fminf
+#define fmaxf inline_fmaxf
+"""
 
 shim_lock = threading.Lock()  # the shim keeps a launch in global variables
 seeds = itertools.count()  # of the order in which blocks and threads run
@@ -84,7 +91,7 @@ def _run_on_the_host(program, name, blocks, threads, arguments):
 @cache
 def _host_library(program):
     exports = "".join(f"\nEXPORT({name})" for name in host.kernel_names(program))
-    source = f'#include "{host.SHIM}"\n#line 1 "{program.file}"\n{program.source}{exports}'
+    source = f'#include "{host.SHIM}"{INLINE_MIN_AND_MAX}#line 1 "{program.file}"\n{program.source}{exports}'
     flags = [*FLAGS, *program.definitions]
     return ctypes.CDLL(str(shared_library(runtime.HOME, program.file, source, [host.SHIM, *_headers()], flags)))
 

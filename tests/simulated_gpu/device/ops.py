@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from tests.simulated_gpu.device import dry, rules, runtime, streams
+from tests.simulated_gpu.device import dry, randomness, rules, runtime, streams
 from tests.simulated_gpu.device.stand_ins import function_for
 from tests.simulated_gpu.device.tensors import CPU, map_tensors, map_values, on_host, spans_of, tensors_in
 
@@ -28,6 +28,8 @@ NATIVE = {
     "view_as_complex",
     "view_as_real",
 }
+# These update the running statistics while training, which their schemas do not say.
+BATCH_NORMS = {"cudnn_batch_norm", "native_batch_norm"}
 
 library = torch.library.Library("aten", "IMPL")  # its kernels last only as long as it does
 
@@ -65,6 +67,7 @@ class SimulatedOp:
         self.name = name
         self.op = op
         self.function = function_for(op, name)
+        self.draws_numbers = randomness.draws_numbers(op, name)
         parameters = list(enumerate(op._schema.arguments))
         self.written = [(place, one.name) for place, one in parameters if one.alias_info and one.alias_info.is_write]
         takes_numbers = torch._C._should_allow_numbers_as_tensors(name)
@@ -103,7 +106,11 @@ class SimulatedOp:
         return args
 
     def _written_in(self, args, kwargs):
-        return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in self.written])
+        written = [args[place] if place < len(args) else kwargs.get(name) for place, name in self.written]
+        if self.name in BATCH_NORMS:
+            running_mean, running_variance, is_training = args[3:6]
+            written += [running_mean, running_variance] if is_training else []
+        return tensors_in(written)
 
     def _run(self, args, kwargs, device, stream):
         """Compute the op on the host, put its results on the GPU, and give the stream the work."""
@@ -113,6 +120,9 @@ class SimulatedOp:
         compute = partial(self.function, *host_args, **host_kwargs)
         if runtime.IS_DRY:
             compute = dry.cheap_version(self.name, args, compute, host_changed)
+        if self.draws_numbers:
+            generator = kwargs.get("generator") or torch.cuda.default_generators[device.index]
+            compute = randomness.drawing_from(generator, compute)
 
         reads = spans_of(tensors_in((args, kwargs)))
         _before_writing(stream, changed)
@@ -143,6 +153,8 @@ class SimulatedOp:
     def _for_the_host(self, value):
         if isinstance(value, torch.device):
             return CPU
+        if isinstance(value, torch.Generator):
+            return None
         if not isinstance(value, Tensor):
             return value
         if value.is_cpu and value.dim() == 0 and self.name != "copy_":

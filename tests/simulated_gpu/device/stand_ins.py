@@ -2,20 +2,11 @@
 
 import torch
 
-from tests.simulated_gpu.device.tensors import map_tensors, tensors_in
+from tests.simulated_gpu.device.half_precision import in_float32, winograd_backward, winograd_forward
 
 aten = torch.ops.aten
-HALF_TYPES = (torch.float16, torch.bfloat16)
 # The CPU has these, but is slow at them in half precision.
-IN_FLOAT32 = {
-    "mm",
-    "addmm",
-    "bmm",
-    "baddbmm",
-    "convolution_backward",
-    "native_group_norm",
-    "native_group_norm_backward",
-}
+IN_FLOAT32 = {"mm", "addmm", "bmm", "baddbmm", "native_group_norm", "native_group_norm_backward"}
 
 
 def function_for(op, name):
@@ -23,27 +14,6 @@ def function_for(op, name):
     if name in IN_FLOAT32:
         return in_float32(op)
     return STAND_INS.get(name, op)
-
-
-def in_float32(function):
-    """As tensor cores do it: half precision in, sums in float32, and half precision out."""
-
-    def call(*args, **kwargs):
-        dtypes = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}
-        if len(dtypes) > 1:
-            raise RuntimeError(f"expected all tensors to have one dtype, but got {dtypes}")
-        dtype = args[0].dtype
-        if dtype not in HALF_TYPES or args[0].is_meta:
-            return function(*args, **kwargs)
-
-        out = kwargs.pop("out", None)
-        widened = map_tensors(torch.Tensor.float, args)
-        if out is not None:
-            result = function.overloadpacket(*widened, **kwargs)
-            return out.resize_(result.shape).copy_(result)
-        return map_tensors(lambda tensor: tensor.to(dtype), function(*widened, **kwargs))
-
-    return call
 
 
 def convolution(input, weight, padding, stride, dilation, groups, *_):
@@ -114,7 +84,8 @@ def _tokens_first(tensor, dtype):
 
 
 STAND_INS = {
-    "cudnn_convolution": in_float32(convolution),
+    "cudnn_convolution": in_float32(convolution, winograd_forward),
+    "convolution_backward": in_float32(aten.convolution_backward, winograd_backward),
     "cudnn_convolution_transpose": in_float32(transposed_convolution),
     "cudnn_batch_norm": batch_norm,
     "cudnn_batch_norm_backward": batch_norm_backward,

@@ -2,6 +2,7 @@
 
 import ctypes
 import traceback
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,6 +11,10 @@ import torch
 
 from tests.simulated_gpu.device import runtime
 from tests.simulated_gpu.device.races import History
+
+# For `torch.cuda.set_sync_debug_mode`.
+SYNC_IS_AN_ERROR = 2
+SYNC_MESSAGE = "called a synchronizing CUDA operation"
 
 
 class Work(NamedTuple):
@@ -51,6 +56,11 @@ def submit(stream, work):
 
 def wait_for(stream, name):
     """Let the host wait for a stream, as an op does that returns a value."""
+    debug_mode = torch.cuda.get_sync_debug_mode()
+    if debug_mode == SYNC_IS_AN_ERROR:
+        raise RuntimeError(SYNC_MESSAGE)
+    if debug_mode:
+        warnings.warn(SYNC_MESSAGE, stacklevel=1)
     if runtime.synchronize(stream):
         runtime.library.cudaGetLastError()
         raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({name})")
