@@ -97,7 +97,7 @@ class DataConfig(Section):
     is under this, those images are repeated sqrt(threshold / f) times in an epoch."""
     workers: NonNegativeInt | None = None
     """The number of data loader processes. Unset: up to 12 for a GPU; for a CPU, one for each 8
-    cores, and at most 2."""
+    cores, and at most 2. [Fewer](training.md#windows-and-macos) on Windows and macOS."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -198,18 +198,18 @@ class TrainConfig(Section):
     """The number of images in a step, over all processes and micro-batches."""
     accumulate: PositiveInt = 1
     """Gradient accumulation: the number of micro-batches that each process splits its images into.
-    It saves memory, and does not change the batch size."""
+    It does not change the batch size. detkit splits further if the [memory](gpu.md#memory) requires it."""
     seed: NonNegativeInt = 0
     """The seed for the initial weights, the order of the images, the augmentation, and the sampled
     anchors and RoIs."""
     precision: Precision = "auto"
-    """The precision of training. On a GPU, `auto` is bf16 from Ampere on, and fp16 before. On a CPU
-    it is fp32, or bf16 where that [proves faster](fast-paths.md)."""
+    """The precision of training. `auto` [depends on the device](fast-paths.md#precision): bf16 or
+    fp16 on a GPU with tensor cores, and fp32 elsewhere."""
     compile: bool = False
     """Whether training uses `torch.compile` for the backbone, the neck and the RPN's head."""
     gradient_checkpointing: bool = False
     """Saves memory by running the backbone's blocks and the heads' convolutions again in the
-    backward pass."""
+    backward pass. detkit turns it on if the smallest micro-batch does not fit otherwise."""
     sync_bn: bool = False
     """SyncBN: `bn` layers take their statistics from the images of all processes."""
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -247,11 +247,11 @@ class InferenceConfig(Section):
     """`inference`: how the model is run for evaluation and prediction."""
 
     batch_size: PositiveInt | None = None
-    """The number of images or tiles in each process's batch. Unset: 8 on a GPU, 1 on a CPU. It does
-    not change the results."""
+    """The number of images or tiles in each process's batch. Unset: 8 on a GPU, 1 on a CPU. It is
+    halved if it does not fit, and does not change the results."""
     precision: Precision = "auto"
-    """The precision of inference. `auto` is fp32 on a CPU, and half precision on a GPU where that
-    [passes a trial](fast-paths.md). Boxes are always computed in fp32."""
+    """The precision of inference. `auto` [depends on the device](fast-paths.md#precision), as in
+    training. Boxes are always computed in fp32."""
     runtime: Literal["onnxruntime", "openvino", "tensorrt"] | None = None
     """What [runs an ONNX file](deploying.md#run-and-score-it). Unset: onnxruntime, or OpenVINO
     for an int8 file."""
@@ -290,8 +290,8 @@ class Config(Section):
     """Whether to use [the CUDA kernels](gpu.md): `auto` uses them where they work, `cuda` insists
     on them, and `portable` does without."""
     fast_paths: Literal["auto", "always", "off"] = "auto"
-    """Which [fast paths](fast-paths.md) to use: `auto` takes those that prove correct and faster in
-    a trial, `always` all that prove correct, and `off` none."""
+    """When a GPU uses [CUDA graphs and `cudnn.benchmark`](fast-paths.md): `auto` in long jobs,
+    `always` in all, and `off` never. With `off`, inference is in fp32 unless a precision is set."""
     allow_imports: Paths = Field((), exclude=True)
     """The modules from which a checkpoint or a resumed run may import [your own
     parts](models.md#your-own-parts). This key is never stored."""
