@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -95,7 +96,7 @@ class World:
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add up a tensor on the device over all ranks, in place, and return it."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.device_group)
+            self._exchange(dist.all_reduce, tensor)
         return tensor
 
     def broadcast_(self, tensors: list[Tensor]) -> None:
@@ -103,4 +104,13 @@ class World:
         if self.size == 1:
             return
         for tensor in tensors:
-            dist.broadcast(tensor, src=0, group=self.device_group)
+            self._exchange(partial(dist.broadcast, src=0), tensor)
+
+    def _exchange(self, collective: Callable[..., object], tensor: Tensor) -> None:
+        if tensor.is_cpu or dist.get_backend(self.device_group) == "nccl":
+            collective(tensor, group=self.device_group)
+            return
+        # gloo would copy it to the CPU too, but in threads that open a context on GPU 0.
+        on_cpu = tensor.cpu()
+        collective(on_cpu, group=self.device_group)
+        tensor.copy_(on_cpu)
