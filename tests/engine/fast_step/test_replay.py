@@ -104,7 +104,7 @@ def test_micro_batches_add_up_across_buckets_and_eager_steps(shapes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("planted", "what"), [(None, None), ("seed", "losses"), ("learning rate", "updates")])
+@pytest.mark.parametrize(("planted", "what"), [(None, None), ("seed", "gradients"), ("learning rate", "updates")])
 def test_the_check_passes_sound_graphs_and_finds_a_value_from_python(planted, what, shapes, monkeypatch):
     model, batches = model_and_batches(shapes, 2)
     latest = {}
