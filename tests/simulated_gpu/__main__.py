@@ -4,6 +4,7 @@ python -m tests.simulated_gpu --sm 86 --mib 6144 -- -m detkit train --config qui
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 import tempfile
@@ -43,8 +44,9 @@ def run_with_live_output(gpu, python_arguments):
         log = Path(name, "log")
         # The user's own cache must not get verdicts on a GPU that does not exist.
         variables = {"DETKIT_CACHE": str(HOME / "cache")} | gpu.environment(Path(name), log)
-        with subprocess.Popen([sys.executable, *python_arguments], env=variables) as process:
-            process.wait()
+        process = subprocess.Popen([sys.executable, *python_arguments], env=variables)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the process too, which may take a while to stop
+        process.wait()
         return Finished.of(process, log)
 
 

@@ -61,6 +61,12 @@ def losses_on_both():
     return figures
 
 
+def portable_nms():
+    boxes = torch.tensor([[[0.0, 0, 10, 10], [0, 0, 10, 11], [20, 20, 30, 30]]], device=GPU)
+    valid = torch.ones(1, 3, dtype=torch.bool, device=GPU)
+    return dispatch.Ops("portable").batched_nms(boxes, valid, 0.5)[0].tolist()
+
+
 def step_with_a_cpu_tensor():
     model = tiny_model("ops=portable").to(GPU)
     layer = next(module for module in model.rpn.head.modules() if isinstance(module, torch.nn.Conv2d))

@@ -25,9 +25,11 @@ def test_a_cpu_tensor_in_a_step_fails_the_run(gpu):
 
 
 def test_correct_code_gives_the_cpus_results_without_a_fault(gpu):
-    finished, results = play(gpu, "losses_on_both", "prefetch", "halves_on_two_streams", "replays", "tapes")
+    scenarios = ["losses_on_both", "portable_nms", "prefetch", "halves_on_two_streams", "replays", "tapes"]
+    finished, results = play(gpu, *scenarios)
     on_cpu, on_gpu = results["losses_on_both"]
     assert on_gpu == pytest.approx(on_cpu, rel=1e-3)
+    assert results["portable_nms"] == [True, False, True]
     assert results["replays"] == {"after capture": 0, "after replays": 3, "draws as without a graph": True}
     assert results["tapes"] <= 2
     assert (finished.contexts, finished.graphs, finished.replays) == ({0}, 11, 3)

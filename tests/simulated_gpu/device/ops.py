@@ -31,35 +31,47 @@ NATIVE = {
 # These update the running statistics while training, which their schemas do not say.
 BATCH_NORMS = {"cudnn_batch_norm", "native_batch_norm"}
 
-library = torch.library.Library("aten", "IMPL")  # its kernels last only as long as it does
+libraries = []  # the kernels last only as long as these do
 
 
 def install(_torch):
     # `copy_` has one kernel for all devices, which would call the runtime behind the dispatcher's back.
-    registered = {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"}
-    with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
-        for qualified_name in registered:
-            namespace, _, full_name = qualified_name.partition("::")
-            name, _, overload = full_name.partition(".")
-            if namespace == "aten" and name not in NATIVE:
-                library.impl(full_name, partial(_kernel, name, overload), "CUDA", allow_override=True)
+    _replace_kernels("aten", also=["aten::copy_"])
     runtime.library.sim_set_callbacks(streams.on_capture_end, streams.on_replay)
 
     # Of the fused attention kernels, only the memory-efficient one has a stand-in.
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.cuda._device_count_nvml = lambda: -1  # so that torch asks the runtime
+    torch.cuda._sleep = lambda cycles: None  # races are found without it
     torch.distributed.is_nccl_available = lambda: False  # gloo takes a GPU's tensors too
 
 
-def _kernel(name, overload, /, *args, **kwargs):
-    return _simulated_op(name, overload)(args, kwargs)
+def install_torchvision(_torchvision):
+    """The portable NMS calls it on a GPU."""
+    _replace_kernels("torchvision")
+
+
+def _replace_kernels(namespace, also=()):
+    library = torch.library.Library(namespace, "IMPL")
+    libraries.append(library)
+    with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
+        for qualified_name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *also}:
+            own_namespace, _, full_name = qualified_name.partition("::")
+            name, _, overload = full_name.partition(".")
+            if own_namespace == namespace and name not in NATIVE:
+                library.impl(full_name, partial(_kernel, namespace, name, overload), "CUDA", allow_override=True)
+
+
+def _kernel(namespace, name, overload, /, *args, **kwargs):
+    return _simulated_op(namespace, name, overload)(args, kwargs)
 
 
 @cache
-def _simulated_op(name, overload):
+def _simulated_op(namespace, name, overload):
     """Made on first use, as there are thousands."""
-    return SimulatedOp(name, getattr(getattr(torch.ops.aten, name), overload or "default"))
+    overloads = getattr(getattr(torch.ops, namespace), name)
+    return SimulatedOp(name, getattr(overloads, overload or "default"))
 
 
 class SimulatedOp:

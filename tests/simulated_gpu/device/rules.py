@@ -15,6 +15,7 @@ WAITING = {
     "bincount",
     "equal",
     "masked_select",
+    "nms",
     "nonzero",
     "repeat_interleave",
     "unique_consecutive",

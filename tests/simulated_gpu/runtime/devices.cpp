@@ -100,8 +100,14 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
     return cudaSuccess;
 }
 
-// An op that has got past the Python device must fail, and not leave its output unwritten.
+// An op that has got past the Python device must fail, and not just leave its output unwritten.
 cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
+    sim_log("fault", "not simulated: a library has launched a kernel of its own");
     return fail(cudaErrorNotSupported);
+}
+
+// What `kernel<<<...>>>` calls first. After an error, it launches nothing.
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {
+    return cudaLaunchKernel(nullptr, grid, block, nullptr, shared_bytes, stream);
 }
 }

@@ -12,6 +12,7 @@ from importlib.machinery import PathFinder
 # After each of these modules, the function of tests/simulated_gpu/device that is called with it.
 PATCHES = {
     "torch": "ops.install",
+    "torchvision": "ops.install_torchvision",
     "detkit.ops.cuda.kernel": "kernels.install",
 }
 if os.environ.get("SIMULATED_GPU_DRY"):
