@@ -24,6 +24,7 @@ from detkit.structures.masks import Size
 
 log = logging.getLogger(__name__)
 SMALLER_SCALES = (0.75, 0.5, 0.25)  # of the input size, to find one that can be advised
+NEXT_SMALLER_SIZE = {"large": "medium", "medium": "small", "small": "nano"}
 
 
 class MicroBatching(NamedTuple):
@@ -119,6 +120,11 @@ class MemoryProbe:
             smaller, overrides = _at_a_smaller_size(self.config, scale)
             if self._fits(way, smaller):
                 return f"set {overrides}, which fits; or close other programs that use the GPU"
+
+        # The weights, their gradients and the optimiser's state are too much at any input size.
+        model = self.config.model
+        if model.size in NEXT_SMALLER_SIZE and not model.weights:
+            return f"set model.size={NEXT_SMALLER_SIZE[model.size]}, or close other programs that use the GPU"
         return "close other programs that use the GPU, choose a smaller model, or set device=cpu"
 
 

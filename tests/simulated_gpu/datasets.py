@@ -24,7 +24,7 @@ def draw_squares(folder, camera, with_keypoints=False):
                 side = int(usual_side * random.uniform(0.8, 1.6))
                 x, y = int(random.integers(width - side)), int(random.integers(height - side))
                 pixels[y : y + side, x : x + side] = 255
-                outline = [x, y, x + side, y, x + side, y + side, x, y + side]
+                outline = [float(value) for value in (x, y, x + side, y, x + side, y + side, x, y + side)]
                 row = {"id": len(objects) + 1, "image_id": number, "category_id": 1 + index % 2}
                 objects.append(row | {"bbox": [x, y, side, side], "segmentation": [outline]})
             name = f"{split}_{number}.jpg"

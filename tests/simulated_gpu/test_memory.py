@@ -32,26 +32,33 @@ def train(gpu, data, out, *arguments, check=True):
     return gpu.run(OFFLINE, "train", "--data", data, "--out", out, "train.max_steps=2", *arguments, check=check)
 
 
-@pytest.mark.parametrize("job", with_ci_cases(["large hd 4", "mask_rcnn_r50_fpn vga 6"], JOBS))
+def advice_in(refused):
+    assert refused.status == 1 and "even on 1 image at a time" in refused.stderr, refused.stderr
+    (settings,) = re.findall(r"fix: set (.*), (?:which fits|or close)", refused.stderr)
+    return shlex.split(settings)
+
+
+@pytest.mark.parametrize("job", with_ci_cases(["large hd 6"], JOBS))
 def test_every_recipe_fits(job, gpu, tmp_path, record_property):
     """The driver spills as Windows' does, so only detkit's own limit keeps the run within the card."""
     recipe, camera, gib = job.split()
     data = draw_squares(tmp_path / "data", camera, with_keypoints="keypoint" in recipe)
-    run = train(card(gpu, int(gib), spills=True), data, tmp_path / "run", *RECIPES[recipe])
+    gpu, arguments = card(gpu, int(gib), spills=True), RECIPES[recipe]
+    if (recipe, gib) == ("large", "4"):  # its weights and their optimiser's state alone are too much
+        arguments = advice_in(train(gpu, data, tmp_path / "run", *arguments, check=False))
+
+    run = train(gpu, data, tmp_path / "run", *arguments)
     record_property("peak_mib", run.peak_mib)
     record_property("splits", re.findall(r"a step takes .*|going on with \d+", run.stderr))
-
     assert run.peak_mib <= int(gib) * 1024 and (tmp_path / "run/report.html").is_file()
     assert "the memory ran out in step" not in run.stderr, "it was not measured before the first step"
 
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(gpu, tmp_path):
     data, small = draw_squares(tmp_path / "data", "hd"), card(gpu, 2.75)
-    refused = train(small, data, tmp_path / "run", check=False)
-    assert refused.status == 1 and "even on 1 image at a time" in refused.stderr and not (tmp_path / "run").exists()
-
-    (advice,) = re.findall(r"fix: set (.*), which fits", refused.stderr)
-    assert "the memory ran out" not in train(small, data, tmp_path / "run", *shlex.split(advice)).stderr
+    advice = advice_in(train(small, data, tmp_path / "run", check=False))
+    assert not (tmp_path / "run").exists()
+    assert "the memory ran out" not in train(small, data, tmp_path / "run", *advice).stderr
 
 
 def test_validation_fits_beside_the_graphs_and_eval_and_predict_keep_half_precision(gpu, tmp_path):
