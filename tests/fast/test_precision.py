@@ -45,7 +45,9 @@ def test_half_precision_is_for_cards_with_tensor_cores(name, sm, expected, monke
     assert choose_precision("fp16", GPU) == "fp16"
 
 
-@pytest.mark.parametrize(("earlier", "sm", "expected"), [("fp16", 90, "fp16"), ("fp32", 90, "fp32"), ("bf16", 75, "fp16")])
+@pytest.mark.parametrize(
+    ("earlier", "sm", "expected"), [("fp16", 90, "fp16"), ("fp32", 90, "fp32"), ("bf16", 75, "fp16")]
+)
 def test_a_resumed_run_keeps_its_precision_where_the_gpu_has_it(earlier, sm, expected, monkeypatch):
     pretend(monkeypatch, "a GPU", sm)
     assert choose_precision("auto", GPU, earlier=earlier) == expected

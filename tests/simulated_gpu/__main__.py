@@ -42,7 +42,7 @@ def parse_arguments():
 def run_with_live_output(gpu, python_arguments):
     with tempfile.TemporaryDirectory(prefix="simulated-gpu-") as name:
         log = Path(name, "log")
-        # The user's own cache must not get verdicts on a GPU that does not exist.
+        # The user's own cache must not get kernels for a GPU that does not exist.
         variables = {"DETKIT_CACHE": str(HOME / "cache")} | gpu.environment(Path(name), log)
         process = subprocess.Popen([sys.executable, *python_arguments], env=variables)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the process too, which may take a while to stop

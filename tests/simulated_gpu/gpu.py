@@ -82,7 +82,7 @@ class SimulatedGpu:
     def run(self, *python_arguments, check=True, timeout=600, env=None):
         """Run Python to its end. With `check`, a fault or a status other than 0 is an AssertionError.
 
-        A run has an empty DETKIT_CACHE, unless `env` names one, so that it does not remember another test's trials.
+        A run has an empty DETKIT_CACHE, unless `env` names one.
         """
         (finished,) = self._run_together([env or {}], python_arguments, check, timeout)
         return finished

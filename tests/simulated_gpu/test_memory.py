@@ -55,15 +55,18 @@ def test_every_recipe_fits(job, gpu, tmp_path, record_property):
 
 
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(gpu, tmp_path):
-    data, small = draw_squares(tmp_path / "data", "hd"), card(gpu, 2.75)
-    advice = advice_in(train(small, data, tmp_path / "run", check=False))
-    assert not (tmp_path / "run").exists()
-    assert "the memory ran out" not in train(small, data, tmp_path / "run", *advice).stderr
+    config = tmp_path / "huge.yaml"
+    config.write_text("base: mask_rcnn_r18_small\nmodel: {input: {short_side: 4000, max_side: 8000}}")
+    job = card(gpu, 4), draw_squares(tmp_path / "data", "vga"), tmp_path / "run", "--config", config
+    advice = advice_in(train(*job, check=False))
+    assert not (tmp_path / "run").exists() and advice[0].startswith("model.input.short_side=")
+    assert "the memory ran out" not in train(*job, *advice).stderr
 
 
 def test_validation_fits_beside_the_graphs_and_eval_and_predict_keep_half_precision(gpu, tmp_path):
     data, weights = draw_squares(tmp_path / "data", "hd"), tmp_path / "run/best.safetensors"
-    run = train(card(gpu, 8), data, tmp_path / "run", "fast_paths=always", "train.max_steps=3")
+    laptop = replace(card(gpu, 6), context_mib=512)  # the check of the graphs has a second context
+    run = train(laptop, data, tmp_path / "run", "fast_paths=always")
     assert run.replays >= 2 and "8 images at once do not fit" in run.stderr and "without CUDA graphs" not in run.stderr
 
     small = card(gpu, 4, spills=True)

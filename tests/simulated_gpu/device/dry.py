@@ -45,6 +45,8 @@ def cheap_version(name, args, compute, changed):
     operands = tensors_in((compute.args, compute.keywords))
     if name == "copy_" and args[0].is_cpu:
         return compute if has_values(args[1]) else partial(_fill, args[0])
+    if name == "copy_" and args[0].dtype == torch.uint8 and args[0].nbytes <= MOST_ELEMENTS * 8:
+        return compute  # `deepcopy` copies a small tensor as bytes
     if name == "copy_" and args[1].is_cpu and has_values(args[0]):
         return compute
 
