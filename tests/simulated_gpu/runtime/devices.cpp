@@ -5,13 +5,6 @@ static bool has_context[MOST_GPUS];
 
 static int gpu_count() { return atoi(setting("GPUS")); }
 
-// gloo stands in for NCCL. Unlike NCCL's, its threads go back to GPU 0 after each piece of work.
-static bool is_gloos_thread() {
-    char name[16];
-    pthread_getname_np(pthread_self(), name, sizeof name);
-    return strcmp(name, "pt_gloo_runloop") == 0;
-}
-
 void log_number(const char* kind, long value) {
     char text[32];
     snprintf(text, sizeof text, "%ld", value);
@@ -80,7 +73,7 @@ cudaError_t cudaSetDevice(int gpu) {
     ENTER();
     if (gpu < 0 || gpu >= gpu_count()) return fail(cudaErrorInvalidDevice);
     current_gpu = gpu;
-    if (!is_gloos_thread()) make_context();  // as it does since CUDA 12
+    make_context();  // as it does since CUDA 12
     return cudaSuccess;
 }
 
