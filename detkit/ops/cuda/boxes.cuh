@@ -1,6 +1,12 @@
 // What all kernels share. They include no CUDA header, so NVRTC alone compiles them.
 #pragma once
 
+// It only spares a copy of a parameter, and does not compile before sm_70. The host's build goes this way too.
+#if __CUDA_ARCH__ < 700
+#undef __grid_constant__
+#define __grid_constant__
+#endif
+
 using Index = long long;  // for anything that counts a tensor's elements
 
 struct alignas(16) Box {

@@ -1,5 +1,7 @@
 // Just enough of CUDA to run the kernels' own source on the host.
 //
+// Add only what sm_50 has. Then a kernel that needs a newer GPU fails to build here, which CUDA 13's NVRTC cannot show.
+//
 // A block's threads are coroutines. Between two barriers they run one after another, in an order that is shuffled
 // each time, so a missing barrier changes the results. Blocks are shuffled too.
 //
@@ -13,7 +15,6 @@
 
 #define __global__
 #define __device__
-#define __grid_constant__
 #define __launch_bounds__(...)
 #define __syncthreads() void(shim::barrier(__LINE__, false))
 #define __syncthreads_or(vote) shim::barrier(__LINE__, vote)
