@@ -109,42 +109,43 @@ def _node(name: str, inputs: list[Tensor], attributes: dict, dtype: torch.dtype,
     return symbolic(f"::{name}", inputs, attributes, dtype=dtype, shape=shape, version=OPSET)
 
 
-def _stable_sort(values: Any, stable: bool | None = None, dim: int = -1, descending: bool = False) -> tuple[Any, Any]:
+def _stable_sort(self: Any, stable: bool | None = None, dim: int = -1, descending: bool = False) -> tuple[Any, Any]:
     """The exporter has no stable sort, although ONNX's TopK is one."""
-    count = NODES.Gather(NODES.Shape(values), NODES.Constant(value_ints=[dim]))
-    floats = NODES.Cast(values, to=TensorProto.FLOAT)
+    count = NODES.Gather(NODES.Shape(self), NODES.Constant(value_ints=[dim]))
+    floats = NODES.Cast(self, to=TensorProto.FLOAT)
     ordered, index = NODES.TopK(floats, count, axis=dim, largest=descending)
-    return NODES.CastLike(ordered, values), index
+    return NODES.CastLike(ordered, self), index
 
 
-def _remainder(values: Any, divisor: Any) -> Any:
+def _remainder(self: Any, other: Any) -> Any:
     """The exporter's own remainder fails on a divisor that depends on the image's size."""
-    return NODES.Mod(values, divisor)
+    return NODES.Mod(self, other)
 
 
-def _floor_divide(values: Any, divisor: Any) -> Any:
+def _floor_divide(self: Any, other: Any) -> Any:
     """The exporter's own compares bools, which TensorRT does not document."""
-    divisor = NODES.CastLike(divisor, values)
-    if values.dtype.is_floating_point():
-        return NODES.Floor(NODES.Div(values, divisor))
-    return NODES.Div(NODES.Sub(values, NODES.Mod(values, divisor)), divisor)
+    other = NODES.CastLike(other, self)
+    if self.dtype.is_floating_point():
+        return NODES.Floor(NODES.Div(self, other))
+    return NODES.Div(NODES.Sub(self, NODES.Mod(self, other)), other)
 
 
-def _nan_to_num(values: Any, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Any:
+def _nan_to_num(self: Any, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Any:
     """Without IsNaN. On a CPU with only AVX2, OpenVINO 2026.5 fuses that wrongly, and every score becomes 0."""
-    largest = float(np.finfo(values.dtype.numpy()).max)
+    largest = float(np.finfo(self.dtype.numpy()).max)
 
     def constant(number: float) -> Any:
-        return NODES.CastLike(NODES.Constant(value_float=float(number)), values)
+        return NODES.CastLike(NODES.Constant(value_float=float(number)), self)
 
     for infinity, stand_in in ((-np.inf, neginf), (np.inf, posinf)):
         if stand_in is not None:
-            values = NODES.Where(NODES.Equal(values, constant(infinity)), constant(stand_in), values)
-    finite = NODES.Clip(values, constant(-largest), constant(largest))
-    return NODES.Where(NODES.Equal(values, values), finite, constant(nan or 0))
+            self = NODES.Where(NODES.Equal(self, constant(infinity)), constant(stand_in), self)
+    finite = NODES.Clip(self, constant(-largest), constant(largest))
+    return NODES.Where(NODES.Equal(self, self), finite, constant(nan or 0))
 
 
-# For `torch.onnx.export(custom_translation_table=...)`.
+# For `torch.onnx.export(custom_translation_table=...)`. The parameters are named as in each op's schema, even
+# `self`: torch 2.10 passes over a function with other names.
 TRANSLATIONS: dict[Any, Any] = {
     torch.ops.aten.sort.stable: _stable_sort,
     torch.ops.aten.floor_divide.default: _floor_divide,
