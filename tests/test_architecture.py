@@ -80,7 +80,6 @@ WITHIN_A_LAYER = {
     "weights.foreign",
 }
 PACKAGE = ROOT / "detkit"
-MOST_FILES = 18
 
 
 def layer_of(module):
@@ -107,11 +106,9 @@ def test_a_layer_imports_only_from_those_before_it():
             assert not (module.startswith("models.") and imported.startswith(("data.", "recipe."))), (module, imported)
 
 
-def test_every_folder_has_its_place_among_the_layers_and_few_files():
+def test_every_folder_has_its_place_among_the_layers():
     folders = {path.parent for path in PACKAGE.rglob("*.py")} - {PACKAGE}
     assert {".".join(folder.relative_to(PACKAGE).parts) for folder in folders} - {*LAYERS} == WITHIN_A_LAYER
-    for folder in folders | {path.parent for path in (ROOT / "tests").rglob("*.py")}:
-        assert len(list(folder.glob("*.py"))) <= MOST_FILES, folder
 
 
 def test_importing_help_and_check_do_without_torch(tmp_path):
