@@ -1,378 +1,371 @@
 """Every kind of finding that a reader or a check can add, by its code and its level.
 
-The codes are stable, and docs/errors.md lists them.
+The codes are stable. After you change anything here, run `python -m scripts.findings_reference`,
+which writes the tables in docs/errors.md.
 """
 
 from typing import NamedTuple
 
 
 class Kind(NamedTuple):
-    """The two sentences that a finding's message is made of."""
+    """The two sentences of a finding's message."""
 
     what: str  # what was found
     fix: str  # what the user should do; for a repair, what detkit did
 
 
-# Meaning is lost or ambiguous.
+# The labels cannot be read, or could mean two things.
 ERRORS = {
     "no_dataset": Kind(
-        what="no dataset is found",
-        fix="give an annotation file, or a folder with labels and images",
+        "detkit cannot find a dataset to read",
+        "give an annotation file, or a folder with labels and images",
     ),
     "unreadable_file": Kind(
-        what="an annotation file cannot be read",
-        fix="copy or export it again",
+        "an annotation file cannot be read",
+        "copy or export it again",
     ),
     "not_a_dataset": Kind(
-        what="a file is not a COCO dataset",
-        fix=(
-            "give a JSON object with the lists `images`, `annotations` and `categories`, or a format from docs/data.md"
-        ),
+        "a file is not a COCO dataset",
+        "give a JSON file with the lists `images`, `annotations` and `categories`, or see docs/data.md",
     ),
     "duplicate_category_id": Kind(
-        what="different categories share an id",
-        fix="give each category its own id",
+        "different categories have the same id",
+        "give each category its own id",
     ),
     "unknown_class_rule": Kind(
-        what="the config names a class that the data does not have",
-        fix="correct the name",
+        "the config keeps, drops or renames a class that is not in the data",
+        "correct the class name in the config",
     ),
     "ambiguous_class_attribute": Kind(
-        what="it is not clear which attribute holds the class",
-        fix="name it with data.class_attribute=NAME",
+        "it is not clear which attribute holds the class",
+        "choose one with data.class_attribute=NAME",
     ),
     "ambiguous_boxes": Kind(
-        what="a table does not say what the four numbers of its boxes are",
-        fix="set data.box_format to xywh, xyxy, cxcywh or yxyx",
+        "a table's column names do not say what the four numbers of a box mean",
+        "set data.box_format to xywh, xyxy, cxcywh or yxyx",
     ),
     "normalised_boxes": Kind(
-        what="boxes are in fractions of the image, not in pixels",
-        fix="if the whole file is, set data.coordinates=fractions; if they are just tiny, data.coordinates=pixels",
+        "boxes are smaller than a pixel, so they are probably fractions of the image size",
+        "set data.coordinates=fractions, or data.coordinates=pixels if the boxes really are that small",
     ),
     "box_convention": Kind(
-        what="the boxes are not [x, y, width, height]",
-        fix="set data.box_format as shown; or, if they are after all, data.box_format=xywh",
+        "the boxes do not look like [x, y, width, height]",
+        "set data.box_format as the example suggests, or data.box_format=xywh if the boxes are right",
     ),
     "extra_columns": Kind(
-        what="YOLO rows have more numbers than a box, but do not look like polygons",
-        fix=(
-            "state keypoints with `kpt_shape` in the YAML, and remove scores and track ids; "
-            "if they are polygons after all, state `kpt_shape: [0, 0]`"
-        ),
+        "YOLO rows have more numbers than a box, but do not look like polygons",
+        "remove scores and track ids; in data.yaml, set `kpt_shape` for keypoints or `kpt_shape: [0, 0]` for polygons",
     ),
     "no_objects": Kind(
-        what="a split has no objects",
-        fix="export it again with its labels, and check data.drop_classes and data.keep_classes",
+        "a split has no objects",
+        "export it again with its labels, and check data.drop_classes and data.keep_classes",
     ),
     "all_crowd": Kind(
-        what="every object is a crowd region, which is ignored, so there is nothing to learn or score",
-        fix="set data.crowds=learn if they are ordinary objects; some tools mark every painted mask as a crowd",
+        "every object is marked as a crowd region, and those are ignored, so there is nothing to learn or score",
+        "set data.crowds=learn if they are ordinary objects (some tools mark every painted mask as a crowd)",
     ),
     "mostly_bad": Kind(
-        what="more records are bad than good, so the fault lies in the dataset as a whole",
-        fix="correct what made the records bad",
+        "more records are bad than good, so something is wrong with the whole dataset",
+        "see the other findings for the cause, and correct it",
     ),
 }
 
-# Errors in single images or objects, which `data.drop_bad_records` leaves out.
+# Errors in single images or objects. `data.drop_bad_records` leaves these records out.
 BAD_RECORDS = {
     "unreadable_label_file": Kind(
-        what="an image's label file cannot be read",
-        fix="correct it, or export it again",
+        "an image's label file cannot be read",
+        "correct it or export it again",
     ),
     "bad_entry": Kind(
-        what="an entry lacks a field or has a wrong value",
-        fix="correct the entry",
+        "an entry has a missing field or an invalid value",
+        "correct the entry",
     ),
     "bad_target": Kind(
-        what="an item of a Dataset cannot be trained on",
-        fix="correct what its __getitem__ returns",
+        "an item of your Dataset cannot be used for training",
+        "correct what its `__getitem__` returns",
     ),
     "duplicate_image_id": Kind(
-        what="different images share an id, so their objects cannot be told apart",
-        fix="give each image its own id; to merge two exports, list both in data.train",
+        "different images have the same id, so it is not clear which one an object belongs to",
+        "give each image its own id (to merge two exports, list both in data.train)",
     ),
     "unknown_image": Kind(
-        what="an object's image is not among the images",
-        fix="list the image",
+        "an object refers to an image id that the file does not list",
+        "add the image to the file's list of images",
     ),
     "no_class": Kind(
-        what="an object has no class, or the file lists none",
-        fix="name one class for them with data.default_class=NAME, or each id with data.rename_classes.ID=NAME",
+        "an object has no class, or the file lists no classes",
+        "give them one class with data.default_class=NAME, or name each id with data.rename_classes.ID=NAME",
     ),
     "unknown_category": Kind(
-        what="an object's category is not among the categories",
-        fix="list it, or drop or name it by its id with data.drop_classes=[ID] or data.rename_classes.ID=NAME",
+        "an object refers to a category id that the file does not list",
+        "add the category, name it with data.rename_classes.ID=NAME, or drop it with data.drop_classes=[ID]",
     ),
     "bad_box": Kind(
-        what="a box is not four finite numbers with a positive size",
-        fix="correct it; COCO's are [x, y, width, height]",
+        "a box is not four finite numbers with a positive width and height",
+        "correct it (a COCO box is [x, y, width, height])",
     ),
     "bad_keypoints": Kind(
-        what="an object's keypoints cannot be read",
-        fix="give x, y and a visibility of 0, 1 or 2 for each keypoint that its category lists",
+        "an object's keypoints cannot be read, and the model needs them",
+        "give x, y and a visibility of 0, 1 or 2 for each keypoint that its category lists",
     ),
     "bad_mask": Kind(
-        what="a mask cannot be read",
-        fix="export it again, as polygons or as RLE of the image's size",
+        "a mask cannot be read",
+        "export it again, as polygons or as an RLE of the same size as the image",
     ),
     "box_outside_image": Kind(
-        what="a box lies wholly outside its image",
-        fix="correct it; if there are many, the images were resized or cropped after labelling",
+        "a box lies completely outside its image",
+        "correct it (if there are many, the images were probably resized or cropped after labelling)",
     ),
     "missing_image": Kind(
-        what="an image is not on disk",
-        fix="put it there, or name the folder with data.images (--images)",
+        "an image file cannot be found",
+        "put it back, or give the image folder with data.images (--images)",
     ),
     "ambiguous_image": Kind(
-        what="different file names lead to the same image on disk",
-        fix="restore the images' folders, and name their root with data.images (--images)",
+        "different file names in the labels lead to the same image file",
+        "restore the images' original folders, and give the top one with data.images (--images)",
     ),
     "unreadable_image": Kind(
-        what="an image cannot be decoded",
-        fix="replace the file",
+        "an image cannot be decoded",
+        "replace the file",
     ),
     "image_size_differs": Kind(
-        what="an image's size is not the listed one, so its labels do not fit",
-        fix="use the image as it was labelled, or rescale its labels and its listed size",
+        "an image does not have the size that its labels give, so the labels do not fit it",
+        "use the image as it was labelled, or rescale its labels and the size that they give",
     ),
     "image_too_large": Kind(
-        what="an image has too many pixels",
-        fix="cut it into tiles",
+        "an image has too many pixels",
+        "cut it into tiles",
     ),
     "too_many_objects": Kind(
-        what="an image has too many objects",
-        fix="cut it into tiles",
+        "an image has too many objects",
+        "cut it into tiles",
     ),
 }
 
-# One reading is clearly right, and detkit took it, in memory.
+# What was meant is clear, so detkit corrects its copy in memory.
 REPAIRS = {
     "duplicate_annotation_id": Kind(
-        what="annotations share an id",
-        fix="they are told apart by their position",
+        "several annotations have the same id",
+        "all of them are kept",
     ),
     "duplicate_image": Kind(
-        what="an image is listed more than once",
-        fix="its entries are merged",
+        "an image is listed more than once",
+        "its entries are merged",
     ),
     "duplicate_object": Kind(
-        what="an object is listed twice",
-        fix="it is trained on once",
+        "an object is listed twice",
+        "training uses it once",
     ),
     "empty_box": Kind(
-        what="a box has no area",
-        fix="the object is left out of training",
+        "a box has no area",
+        "the object is left out of training",
     ),
     "box_overhang": Kind(
-        what="a box runs past the edge of its image",
-        fix="it is clipped for training",
+        "a box extends past the edge of its image",
+        "it is clipped for training",
     ),
     "degenerate_polygon": Kind(
-        what="a polygon has under three points, or no area",
-        fix="that part of the mask is dropped",
+        "a polygon has fewer than three points, or no area",
+        "that part of the mask is dropped",
     ),
     "unlabelled_task": Kind(
-        what="a Label Studio task was skipped, or has only predictions or no annotation yet",
-        fix="its image is left out",
+        "a Label Studio task was skipped, has no annotation yet, or has only predictions",
+        "its image is left out",
     ),
     "several_annotations": Kind(
-        what="a Label Studio task has several annotations",
-        fix="the ground truth is used, or else the latest",
+        "a Label Studio task has several annotations",
+        "the one marked as ground truth is used, or else the latest",
     ),
     "ignore_flag": Kind(
-        what="an object is marked `ignore`",
-        fix="it is a crowd region in training and in scoring",
+        "an object is marked `ignore`",
+        "it becomes a crowd region, which training and scoring ignore",
     ),
     "turned_box": Kind(
-        what="a box is rotated, and detkit's boxes are upright",
-        fix="the upright box that encloses it is used",
+        "a box is rotated, but detkit's boxes are upright",
+        "the upright box around it is used",
     ),
     "open_outline": Kind(
-        what="an object is drawn as an open line",
-        fix="its ends are joined",
+        "an object's outline is not closed",
+        "its ends are joined",
     ),
     "ignored_class": Kind(
-        what="an object has a class that BDD100K's benchmark ignores",
-        fix="it is a crowd region of the similar class; to learn it instead, set data.rename_classes.NAME=NAME",
+        "an object has a class that the BDD100K benchmark ignores",
+        "it becomes a crowd region of the similar class; to learn it instead, set data.rename_classes.NAME=NAME",
     ),
     "undeclared_keypoints": Kind(
-        what="YOLO rows hold keypoints, but no `kpt_shape` states them",
-        fix="they are read as x, y and visibility",
+        "YOLO rows hold keypoints, but there is no `kpt_shape` to describe them",
+        "they are read as x, y and visibility",
     ),
     "soft_mask": Kind(
-        what="a two-level mask has soft gray edges, from resizing or JPEG",
-        fix="it is thresholded halfway between its levels",
+        "a black-and-white mask has soft gray edges, from resizing or JPEG compression",
+        "it is thresholded halfway between its two levels",
     ),
     "mask_background": Kind(
-        what="the masks' background is not 0",
-        fix="the value that lines their borders is no object; data.mask_background chooses another",
+        "the background of the masks is not 0",
+        "the value along their borders is read as background; to choose another, set data.mask_background",
     ),
     "not_an_object": Kind(
-        what="a shape is a point, a line or marked as no object",
-        fix="it is left out",
+        "a shape is a point or a line, or is marked as not being an object",
+        "it is left out",
     ),
 }
 
-# Legal, but likely to hurt.
+# The data can be used and may be right, but it often gives a worse model or a misleading score.
 WARNINGS = {
     "shared_class_name": Kind(
-        what="categories share a name, and are trained as one class",
-        fix="rename them if they differ",
+        "several categories have the same name, so they are trained as one class",
+        "if they are different classes, rename them",
     ),
     "similar_class_names": Kind(
-        what="class names differ only by letter case, spacing or punctuation, and are trained as separate classes",
-        fix="nothing, if they are; otherwise merge them with data.rename_classes",
+        "class names differ only in letter case, spacing or punctuation, and are trained as separate classes",
+        "if they are the same class, merge them with data.rename_classes",
     ),
     "unused_class": Kind(
-        what="a category has no objects, so the model gets no output for it",
-        fix="nothing, if it is unused",
+        "a category has no training objects, so the model will never predict it",
+        "if you need it, label some examples",
     ),
     "missing_masks": Kind(
-        what="some objects have no mask, so only their boxes are trained on",
-        fix="draw their masks",
+        "some objects have no mask, so only their boxes are used for training",
+        "draw their masks",
     ),
     "mask_box_mismatch": Kind(
-        what="a mask does not lie where its box does",
-        fix="check which of them is right",
+        "an object's mask and box are in different places",
+        "check which of them is right",
     ),
     "unusable_keypoints": Kind(
-        what="an object's keypoints cannot be read, and are left out",
-        fix="nothing, unless you need them",
+        "an object's keypoints cannot be read, so they are left out",
+        "if you need keypoints, correct them",
     ),
     "unusable_flip_idx": Kind(
-        what="`flip_idx` does not pair up the keypoints, and is not used",
-        fix="list for each keypoint the number of its mirror image, from 0; its own, if it has no side",
+        "`flip_idx` does not put the keypoints in pairs, so it is ignored",
+        "for each keypoint, list the index of its mirror image, counting from 0, or its own if it has none",
     ),
     "unread_geometry": Kind(
-        what="objects have geometry that detkit does not read, and that is left out",
-        fix="nothing, unless you need it; then export it as COCO's `bbox`, `segmentation` or `keypoints`",
+        "objects have a kind of geometry that detkit does not read, so that geometry is left out",
+        "if you need it, export it as COCO's `bbox`, `segmentation` or `keypoints`",
     ),
     "keypoints_box_mismatch": Kind(
-        what="an object's keypoints do not lie where its box does",
-        fix="check which of them is right",
+        "an object's keypoints and box are in different places",
+        "check which of them is right",
     ),
     "unpaired_keypoints": Kind(
-        what="keypoints have no known partner, so a flip leaves a left one labelled left",
-        fix="nothing, if they have no sides; otherwise pair them in augment.swap_keypoints, or set augment.flip=0",
+        "detkit cannot pair these keypoints, so a left one would still be labelled left in a flipped image",
+        "if they have a left and a right, pair them in augment.swap_keypoints, or set augment.flip=0",
     ),
     "many_crowds": Kind(
-        what="most objects are crowd regions, which are ignored",
-        fix="set data.crowds=learn if they are not",
+        "most objects are marked as crowd regions, and those are ignored",
+        "if they are ordinary objects, set data.crowds=learn",
     ),
     "crowded_image": Kind(
-        what="an image has more objects than the detections that are kept and scored, so AP cannot reach 100",
-        fix="raise model.box_head.max_detections, or cut such images into tiles",
+        "an image has more objects than the model may detect in one image, so AP cannot reach 100",
+        "raise model.box_head.max_detections, or cut such images into tiles",
     ),
     "left_right_classes": Kind(
-        what="classes differ by left and right, which flipping swaps",
-        fix="pair them in augment.swap_classes, or set augment.flip=0",
+        "two classes differ only by left and right, so a flipped image would have the wrong label",
+        "pair them in augment.swap_classes, or set augment.flip=0",
     ),
     "class_not_in_val": Kind(
-        what="a class has no validation objects, so its mistakes do not lower AP",
-        fix="move some of its images to the validation split",
+        "a class has no validation objects, so AP does not show how well it is learnt",
+        "move some of its images to the validation split",
     ),
     "class_not_in_train": Kind(
-        what="a validation class has no training objects, and will score 0",
-        fix="add training images, or set data.drop_classes or data.rename_classes",
+        "a class has validation objects but no training objects, so it will score 0",
+        "add training images of it, or set data.drop_classes or data.rename_classes",
     ),
     "image_listed_twice": Kind(
-        what="an image is listed under two ids, and each copy shows the other's objects as background",
-        fix="list it once, with all its objects",
+        "an image is listed under two ids, so each copy teaches that the other's objects are background",
+        "list it once, with all its objects",
     ),
     "image_in_two_splits": Kind(
-        what="a training image is also held out, which inflates AP",
-        fix="remove it from one split",
+        "a training image is also in the validation or test split, which makes AP too high",
+        "remove it from one split",
     ),
     "related_images_in_two_splits": Kind(
-        what="by its name, a held-out image is from the same photo or video as a training image, which inflates AP",
-        fix="keep each photo's copies, and each video's frames, in one split",
+        "a validation or test image seems to be from the same photo or video as a training image, so AP is too high",
+        "keep all copies of a photo, and all frames of a video, in one split",
     ),
     "related_images_parted": Kind(
-        what="there are too few videos or photos to hold out whole ones, so AP will be higher than on new ones",
-        fix="add more, or give other ones as data.val; if the images are unrelated, set data.group_related=false",
+        "there are too few videos or photos to hold out whole ones for validation, so AP will be too high",
+        "add more, or give separate ones as data.val; if the images are unrelated, set data.group_related=false",
     ),
     "names_not_utf8": Kind(
-        what="a file is not UTF-8, so its class names are read as Windows-1252",
-        fix="nothing, if they look right; otherwise save the file as UTF-8",
+        "a file is not UTF-8, so its class names are read as Windows-1252",
+        "if the names look wrong, save the file as UTF-8",
     ),
     "exif_rotation": Kind(
-        what="an image is turned upright by its EXIF tag",
-        fix="nothing, if it was labelled upright; otherwise set model.input.exif=ignore",
+        "an image is rotated upright, as its EXIF tag asks",
+        "if it was labelled without that rotation, set model.input.exif=ignore",
     ),
     "deep_pixels": Kind(
-        what="an image with 16-bit or float pixels does not fit the range that is scaled to 0..255",
-        fix="set model.input.white_level to the value that means white",
+        "a 16-bit or float image would be nearly black, or clipped to white, once it is scaled to 0..255",
+        "set model.input.white_level to the pixel value that means white",
     ),
     "unread_bands": Kind(
-        what="a TIFF has more bands than are read",
-        fix="to use them all, set model.input.channels to their number",
+        "a TIFF has more bands than the model reads",
+        "to use them all, set model.input.channels to the number of bands",
     ),
     "no_anchor_fits": Kind(
-        what="many objects of a class are too small, large or thin for every anchor",
-        fix="raise model.input.short_side and max_side for small ones, or set model.rpn.anchors.sizes and ratios",
+        "many objects of a class are too small, too large or too thin for every anchor",
+        "raise model.input.short_side and `max_side` for small ones, or set model.rpn.anchors.sizes and `ratios`",
     ),
     "class_not_in_source": Kind(
-        what="a merged dataset lacks a class, so in its images that is neither trained as background nor scored",
-        fix="nothing, if it may show such objects; if no dataset shows any without a label, data.labelled_classes=all",
+        "one of the merged datasets lacks a class, so training and scoring ignore that class in its images",
+        "if every object in every dataset has a label, set data.labelled_classes=all",
     ),
     "class_unused_in_source": Kind(
-        what="a merged dataset lists a class but has no objects of it, so any in its images are trained as background",
-        fix="nothing, if it shows none; otherwise set data.labelled_classes=used",
+        "one of the merged datasets lists a class but never uses it, so any such objects in it count as background",
+        "if its images do show such objects, set data.labelled_classes=used",
     ),
     "federated_labels": Kind(
-        what=(
-            "as in LVIS, images are labelled for only some classes; "
-            "the others are neither trained as background nor scored as false positives"
-        ),
-        fix="nothing; to take every image for fully labelled, set data.labelled_classes=all",
+        "as in LVIS, each image is labelled for only some classes, so training and scoring ignore the others in it",
+        "to treat every image as fully labelled, set data.labelled_classes=all",
     ),
     "unnamed_classes": Kind(
-        what="the classes have no names, and are called by number or `object`",
-        fix="name them with data.names=FILE (for YOLO), data.rename_classes or data.default_class",
+        "the classes have no names, so they are called by their number, or `object`",
+        "name them with data.names=FILE (for YOLO), data.rename_classes or data.default_class",
     ),
     "image_without_labels": Kind(
-        what="an image has no label file, and is trained as background",
-        fix="nothing, if it shows no objects",
+        "an image has no label file, so all of it is trained as background",
+        "if it shows any objects, label them",
     ),
     "unused_labels": Kind(
-        what="files hold or look like labels, and are not used",
-        fix="nothing, if they are not meant to be; otherwise give them with --data or data.val",
+        "some files look like labels, but are not used",
+        "if they should be used, give them with --data or data.val",
     ),
     "unused_split_list": Kind(
-        what="a list of validation images is not followed",
-        fix="nothing, if it is stale; otherwise give it, or those images' labels, as data.val",
+        "a list of validation images is not used",
+        "if it should be used, give the list, or the labels of its images, as data.val",
     ),
     "unread_folder": Kind(
-        what="a folder or a link is not read, so any labels in it are not used",
-        fix="mend it, or give that folder with --data",
+        "a folder or a link cannot be read, so any labels in it are not used",
+        "make it readable, or give that folder with --data",
     ),
     "stated_split_missing": Kind(
-        what="a split that the dataset's settings state has no labels, and is left out",
-        fix="restore it, or correct the settings",
+        "a split in the dataset's data.yaml or obj.data has no labels, so it is left out",
+        "restore its labels, or correct its path",
     ),
     "listed_but_missing": Kind(
-        what="a split's list names an image that has no labels or is not there",
-        fix="restore it, or remove the line",
+        "a split's list names an image that is missing or has no labels",
+        "restore it, or remove that line",
     ),
     "class_names_differ": Kind(
-        what="two files name the classes differently",
-        fix="nothing, if the one that is used is right; otherwise choose with data.names=FILE",
+        "two files give different class names",
+        "if the wrong one is used, choose the other with data.names=FILE",
     ),
     "image_left_out": Kind(
-        what="an image is in no label file and has none of its own, so it is left out",
-        fix="nothing, if it is not labelled yet; otherwise restore its labels",
+        "no label file mentions an image, so it is left out",
+        "if it was labelled, restore its labels",
     ),
     "not_in_a_split": Kind(
-        what="a label file belongs to no split, and is left out",
-        fix="add it to a split's list or folder",
+        "a label file belongs to no split, so it is left out",
+        "add it to a split's list or folder",
     ),
     "background_as_object": Kind(
-        what="a mask's value looks like its background, and is read as an object",
-        fix="state the background with data.mask_background, and use the same in every mask",
+        "a value in a mask is read as an object, but looks like the background",
+        "set data.mask_background, and use the same background value in every mask",
     ),
     "one_id_many_blobs": Kind(
-        what="a mask has one value for separate blobs, which become one object",
-        fix="give each object its own value",
+        "separate blobs in a mask have the same value, so they become one object",
+        "give each object its own value",
     ),
 }

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from PIL import Image
 
 from detkit.cache import cache_path
-from detkit.files import atomic_write
+from detkit.files import AtomicWrite, atomic_write
 
 SHAPES = "builtin:shapes"  # the name that `--data` knows it by
 CORNERS = {"triangle": 3, "square": 4, "circle": 24}  # the classes, each a regular polygon
@@ -21,15 +21,20 @@ MAX_SHAPES = 4  # in an image
 def shapes_dataset() -> Path:
     """The folder of the shapes dataset in the cache. It is drawn first if it is not there."""
     folder = cache_path("shapes-1")  # the number changes with the drawing
-    if not (folder / "val.json").is_file():
+    if not (folder / "val.json").is_file():  # it is written last
         draw_shapes(folder)
     return folder
 
 
-def draw_shapes(folder: Path, train: int = 400, val: int = 60) -> None:
-    """Write `train.json`, `val.json` and `images/` into `folder`, with so many images a split."""
-    _draw_split(folder, "train", train, seed=0)
-    _draw_split(folder, "val", val, seed=1)
+def draw_shapes(folder: Path, train: int = 400, val: int = 60, write: AtomicWrite = atomic_write) -> None:
+    """Write `train.json`, `val.json` and `images/` into `folder`. `train` and `val` are numbers of images."""
+    _draw_split(folder, "train", train, seed=0, write=write)
+    _draw_split(folder, "val", val, seed=1, write=write)
+
+
+def image_paths(folder: Path, split: str, count: int) -> list[Path]:
+    """Where `draw_shapes` puts a split's images."""
+    return [folder / "images" / f"{split}_{number:04}.png" for number in range(1, count + 1)]
 
 
 def draw_image(random: Generator) -> tuple[np.ndarray, list[dict[str, Any]]]:
@@ -56,26 +61,25 @@ def draw_image(random: Generator) -> tuple[np.ndarray, list[dict[str, Any]]]:
     return noisy.clip(0, 255).astype(np.uint8), annotations
 
 
-def _draw_split(folder: Path, split: str, count: int, seed: int) -> None:
+def _draw_split(folder: Path, split: str, count: int, seed: int, write: AtomicWrite) -> None:
     random = np.random.default_rng(seed)
     height, width = SIZE
 
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
-    for image_id in range(1, count + 1):
+    for image_id, path in enumerate(image_paths(folder, split, count), 1):
         pixels, shapes = draw_image(random)
-        file_name = f"{split}_{image_id:04}.png"
-        with atomic_write(folder / "images" / file_name) as path:
-            Image.fromarray(pixels).save(path, "PNG", compress_level=1)
+        with write(path) as temporary:
+            Image.fromarray(pixels).save(temporary, "PNG", compress_level=1)
 
-        images.append({"id": image_id, "file_name": file_name, "height": height, "width": width})
+        images.append({"id": image_id, "file_name": path.name, "height": height, "width": width})
         for shape in shapes:
             annotations.append({"id": len(annotations) + 1, "image_id": image_id, **shape})
 
     categories = [{"id": id, "name": name} for id, name in enumerate(CORNERS, 1)]
     document = {"images": images, "annotations": annotations, "categories": categories}
-    with atomic_write(folder / f"{split}.json") as path:
-        path.write_text(json.dumps(document), "ascii")
+    with write(folder / f"{split}.json") as temporary:
+        temporary.write_text(json.dumps(document), "ascii")
 
 
 def _draw_shape(pixels: np.ndarray, centre: np.ndarray, radius: float, random: Generator) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import detkit
 from detkit.api.check import inspect
 from detkit.config.explain import all_keys
 from detkit.data.finding_kinds import BAD_RECORDS, ERRORS, REPAIRS, WARNINGS
+from scripts.findings_reference import reference
 from tests.helpers import ROOT, coco, findings, write_dataset
 
 BOXES = [[4, 6, 20, 30], [34, 20, 24, 20], [30, 14, 30, 28]]
@@ -84,11 +85,15 @@ def test_a_dataset_that_is_mostly_bad_is_still_refused(tmp_path):
     assert findings(tmp_path, overrides=["data.drop_bad_records=true"])["mostly_bad"]["level"] == "error"
 
 
-def test_every_setting_that_a_finding_names_exists_and_the_manual_lists_every_code():
-    named = set(re.findall(r"\b(?:data|model|augment)(?:\.[a-z_]+)+", str(KINDS))) - {"data.md"}
+def test_every_setting_that_a_finding_names_exists():
+    named = set(re.findall(r"\b(?:data|model|augment)(?:\.[a-z_]+)+", str(KINDS))) - {"data.md", "data.yaml"}
     assert len(named) > 12 and named <= set(all_keys())
-    manual, _, _ = (ROOT / "docs/errors.md").read_text().partition("## Your files")
-    assert set(re.findall(r"^\| `([a-z_0-9]+)` \|", manual, re.MULTILINE)) == set(KINDS)
+
+
+def test_the_manual_has_every_finding_as_the_code_words_it():
+    manual = (ROOT / "docs/errors.md").read_text(encoding="utf-8")
+    assert reference() == manual, "run: python -m scripts.findings_reference"
+    assert re.findall(r"^\| `([a-z_0-9]+)` \|", manual.partition("## Your files")[0], re.MULTILINE) == list(KINDS)
 
 
 def test_sizes_after_resizing_and_objects_that_no_anchor_fits(tmp_path):
