@@ -1,8 +1,6 @@
 """`detkit.convert`: any dataset that detkit reads, as clean COCO or as YOLO."""
 
-import filecmp
 import io
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,7 +9,7 @@ from PIL import Image
 from detkit.api.check import inspect
 from detkit.config.resolver import DataPaths
 from detkit.data.annotations import Annotations, ImageEntry
-from detkit.data.formats.write_coco import is_written_coco, write_coco
+from detkit.data.formats.write_coco import write_coco
 from detkit.data.formats.yolo.writer import yolo_files
 from detkit.data.images.decoding import read_content
 from detkit.data.merge import shared_ids
@@ -24,7 +22,6 @@ from detkit.public import public
 Splits = dict[str, Annotations]
 
 FORMATS = ("coco", "yolo", "yolo-pose")
-HARM = "overwrite or mix with"  # any other labels or images would be read as part of the dataset
 
 
 @public
@@ -49,10 +46,8 @@ def convert(
     sources = [path] if isinstance(path, str | Path) else path or [config or ""]
     output = Output(out, job_name("convert" if to == "coco" else "convert to yolo", *sources))
     present = _dataset_files(out, labels_only, to)
-    others = [file for file in present if not output.owns(file)]
-    _refuse_other_labels(others, output)
-    if others and to != "coco":
-        raise output.refusal(others, HARM)
+    output.claim([])  # the folder itself
+    output.require_own(present, "overwrite or mix with")  # other files would be read as part of the dataset
 
     inspection = inspect(path, images, labels_only, config, overrides)
     inspection.log_sources()
@@ -69,29 +64,22 @@ def convert(
     splits = {split: one.with_categories(category_ids) for split, one in splits.items()}
 
     if to == "coco":
-        written = _write_coco(splits, names, output, others)
+        written = _write_coco(splits, names, output)
     else:
         written = _write_yolo(splits, names, output, wants_pose=to == "yolo-pose")
     output.remove(set(present) - set(written))
     return [file for file in written if file.parent == out]
 
 
-def _write_coco(splits: Splits, names: dict[Path, str], output: Output, others: list[Path]) -> list[Path]:
-    """Returns all of the dataset's files. `others` are the files in its places that are not known as detkit's."""
+def _write_coco(splits: Splits, names: dict[Path, str], output: Output) -> list[Path]:
+    """Returns all of the dataset's files."""
     copies = {output.folder / "images" / name: source for source, name in names.items()}
     labels = {output.folder / f"{split}.json": one for split, one in splits.items()}
 
-    # An earlier release kept no list. Its files stay as they are, if they are what is due now.
-    differing = [file for file in others if not _is_due(file, copies, labels, names)]
-    if differing:
-        raise output.refusal(differing, HARM)
-    to_write = {*copies, *labels} - set(others)
-    output.claim(to_write)
-
-    _copy_images({file: source for file, source in copies.items() if file in to_write}, output)
+    output.claim([*copies, *labels])
+    _copy_images(copies, output)
     for file, annotations in labels.items():
-        if file in to_write:
-            write_coco(annotations, _file_names(annotations, names), file, output.atomic_write)
+        write_coco(annotations, _file_names(annotations, names), file, output.atomic_write)
     return [*copies, *labels]
 
 
@@ -123,28 +111,6 @@ def _dataset_files(out: Path, labels_only: bool, to: str) -> list[Path]:
     return [path for path in paths if not path.name.startswith(".")]
 
 
-def _refuse_other_labels(others: list[Path], output: Output) -> None:
-    """Refuse what can be told from detkit's files without reading the dataset."""
-    output.claim([])  # the folder itself
-    labels = [file for file in others if file.parent == output.folder]
-    foreign = [file for file in labels if not (file.is_file() and is_written_coco(file))]
-    if foreign:
-        raise output.refusal(foreign, HARM)
-
-
-def _is_due(file: Path, copies: dict[Path, Path], labels: dict[Path, Annotations], names: dict[Path, str]) -> bool:
-    """Whether a file already holds just what would be written there."""
-    if file in copies:
-        source = copies[file]
-        return file.is_file() and not file.samefile(source) and file.read_bytes() == read_content(source)
-    if file not in labels:
-        return False
-    with tempfile.TemporaryDirectory() as folder:
-        due = Path(folder, file.name)
-        write_coco(labels[file], _file_names(labels[file], names), due)
-        return filecmp.cmp(file, due, shallow=False)
-
-
 def _refuse_fractions_of_unknown_sizes(images: Iterable[ImageEntry]) -> None:
     for image in images:
         if image.size is None and image.in_fractions:
@@ -168,7 +134,7 @@ def _file_name(image: ImageEntry, copies: dict[Path, str]) -> str:
 
 
 def _copy_names(paths: set[Path]) -> dict[Path, str]:
-    """Name the copies as their images; where those repeat, with the folders that tell them apart.
+    """Name the copies as their images; where those repeat, with the folders that distinguish them.
 
     The names come from where the files really are, never from the labels, which could point out of
     the images' folder. Returns each copy's path from there.
