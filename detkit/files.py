@@ -13,7 +13,8 @@ from detkit.system_errors import is_disk_fault
 
 RUNS = Path("runs")
 SHARED_MEMORY = Path("/dev/shm")
-ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# GB18030 includes GBK. With more code pages to choose from, chardet misreads short lists of names in these.
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "gb18030")
 
 AtomicWrite = Callable[[Path], AbstractContextManager[Path]]  # `atomic_write`, or an Output's
 
@@ -23,23 +24,19 @@ def read_text(path: Path) -> str:
     return decode_text(path.read_bytes())
 
 
-def decode_text(raw: bytes) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, and drop a byte order mark.
+def decode_text(raw: bytes, errors: str = "strict") -> str:
+    """Decode text in any of `ENCODINGS`, without its byte order mark. Raises UnicodeError if it is not text."""
+    return raw.decode(encoding_of(raw), errors)
 
-    Raises UnicodeError if the bytes are text in none of them.
-    """
+
+def encoding_of(raw: bytes) -> str:
+    """The name of the encoding that chardet detects. Raises UnicodeError if the bytes are not text."""
     import chardet  # here, because it takes a tenth of a second that `--help` can do without
 
-    # chardet considers UTF-16 only from 10 bytes on, and a list of classes may be just "cat".
-    sample = raw if len(raw) >= 10 else raw * 5
-    # It takes a last "é" of Windows-1252 for UTF-8 that was cut short, unless something follows.
-    sample += raw[:4]
-    # It must see every byte, since a file's only accent may be at its end.
-    detected = chardet.detect(sample, include_encodings=ENCODINGS, max_bytes=sys.maxsize)
-    encoding = detected["encoding"]
+    encoding = chardet.detect(raw, include_encodings=ENCODINGS, max_bytes=sys.maxsize)["encoding"]
     if encoding is None:
-        raise UnicodeError("its bytes are not UTF-8, UTF-16, UTF-32 or Windows-1252 text; save it as UTF-8")
-    return raw.decode(encoding)
+        raise UnicodeError("its bytes are not UTF-8, UTF-16, UTF-32, Windows-1252 or GBK text; save it as UTF-8")
+    return encoding
 
 
 @contextmanager
@@ -61,7 +58,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def partial_files(folder: Path) -> dict[Path, Path]:
-    """The temporary files of `atomic_write` in `folder`, each with the path that it was to get."""
+    """The temporary files of `atomic_write` in `folder`, each with its final path."""
     partials = {}
     for path in folder.glob(".*.part"):
         if match := re.fullmatch(r"\.(.+)\.[0-9a-f]{32}\.part", path.name):

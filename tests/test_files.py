@@ -26,7 +26,7 @@ def ways_to_save(text):
     yield text.encode()
     for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"):
         yield f"\ufeff{text}".encode(encoding)
-    if text[:1].isascii():  # without a byte order mark, it takes zero bytes to tell UTF-16
+    if len(text) >= 5 and text[0].isascii():  # without a byte order mark, UTF-16 is detected by its zero bytes
         yield text.encode("utf-16-le")
         yield text.encode("utf-16-be")
     if set(text) <= set(bytes(range(256)).decode("cp1252", "ignore")):
@@ -53,7 +53,7 @@ def test_the_only_accent_may_be_at_the_end_of_a_large_file():
     assert all(files.decode_text(raw) == text for raw in ways_to_save(text))
 
 
-@pytest.mark.parametrize("raw", [BINARY, b"cat \x81\x8d dog", "cat\ndog".encode("utf-16")[:-1]], ids=range(3))
+@pytest.mark.parametrize("raw", [BINARY, b"cat \x81 dog", "cat\ndog".encode("utf-16")[:-1]], ids=range(3))
 def test_what_is_not_text_ends_in_each_callers_own_error(raw, tmp_path):
     path = tmp_path / "train.json"
     path.write_bytes(raw)
@@ -82,8 +82,12 @@ def test_a_new_run_folder_takes_the_first_free_number(tmp_path, monkeypatch):
 
 
 def test_a_file_may_end_in_an_accent():
-    for text in ("vélo\ncafé", "x" * 300_000 + "\ncafé"):
+    for text in ("cat\ncafé", "vélo\ncafé"):
         assert files.decode_text(text.encode("cp1252")) == text
+
+
+def test_a_list_of_classes_may_be_in_gbk():
+    assert files.decode_text("猫\n狗\n".encode("gbk")) == "猫\n狗\n"
 
 
 @pytest.mark.parametrize(

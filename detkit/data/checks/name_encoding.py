@@ -1,6 +1,6 @@
-"""Checks for class names that may be garbled, because their file does not tell its encoding."""
+"""Warns of class names that may be garbled, because their file is not in Unicode."""
 
-import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,15 +8,16 @@ import numpy as np
 from detkit.data.annotations import Annotations
 from detkit.data.findings import Findings
 from detkit.data.formats.common import values
-from detkit.data.formats.common.xml_files import DECLARED_CODE_PAGE
 from detkit.data.formats.label_files import LabelFiles
 from detkit.errors import abridge
+from detkit.files import encoding_of
 
 
 def check_name_encoding(annotations: Annotations, labels: LabelFiles, findings: Findings) -> None:
-    """Look for class names that were read as Windows-1252. Adds `names_not_utf8`.
+    """Add `names_not_utf8` for class names that were read from a code page.
 
-    The bytes of GBK, Shift-JIS or Windows-1251 are valid there too, and give other letters.
+    A few names are too little to detect a code page reliably: the bytes of Shift-JIS or
+    Windows-1251 are often valid in Windows-1252 or GBK too, and give other letters there.
     """
     if labels.format == "masks":  # its folders name the classes
         return
@@ -27,28 +28,17 @@ def check_name_encoding(annotations: Annotations, labels: LabelFiles, findings: 
             names_by_file.setdefault(_file_naming(position, annotations, labels), []).append(name)
 
     for file, names in names_by_file.items():
-        if _is_in_a_code_page(file):
-            findings.add("names_not_utf8", f"{file}: {abridge(map(repr, names))}")
+        with suppress(ValueError):  # the reader has reported an unreadable file
+            encoding = encoding_of(values.read_bytes(file))
+            if not encoding.lower().startswith(("ascii", "utf")):
+                findings.add("names_not_utf8", f"{file}, read as {encoding}: {abridge(map(repr, names))}")
 
 
 def _file_naming(category: int, annotations: Annotations, labels: LabelFiles) -> Path:
-    """The file from which a category has its name."""
+    """The file that gives a category its name."""
     if labels.settings.file:
         return labels.settings.file
     rows = np.flatnonzero(annotations.objects.category == category)
     if labels.is_per_image and len(rows):
         return annotations.images[annotations.objects.image[rows[0]]].source
     return labels.files[0]
-
-
-def _is_in_a_code_page(file: Path) -> bool:
-    """Whether a file is in no UTF, and does not declare its encoding as XML can."""
-    try:
-        content = values.read_bytes(file)
-        content.decode()
-    except UnicodeError:
-        is_wide = b"\0" in content or content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return not is_wide and not re.match(DECLARED_CODE_PAGE, content)
-    except ValueError:  # its reader has reported that
-        pass
-    return False

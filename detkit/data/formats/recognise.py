@@ -10,6 +10,7 @@ from detkit.data.formats import unsupported
 from detkit.data.formats.common.image_names import is_image_name
 from detkit.data.formats.tables.sheet import Sheet, find_sheet
 from detkit.data.formats.unsupported import UnsupportedFormat
+from detkit.files import decode_text
 
 Recognised = Format | UnsupportedFormat | None
 
@@ -21,6 +22,7 @@ LABEL_SUFFIXES = frozenset({*HEAD_BYTES, *unsupported.BY_SUFFIX})  # in lower ca
 JSON_MARK = re.compile(r'"(\w+)"\s*:\s*([\[{]|"\w{1,20}")?')
 XML_ROOT = re.compile(r"(?s)<!--.*?(?:-->|$)|<(?:\w+:)?(\w+)")
 YOLO_ROW = re.compile(r"\W*\d+(\.0*)?([ \t,]+[-+\d.,eE]+){4}")
+PLAIN_YOLO_ROW = re.compile(rb"\d+( [01]\.\d+){4,}\r?(\n|$)")
 # Darknet's anchors, or a list of ids: unlike a YOLO row, it has no class 0 and few fractions.
 NUMBER_LIST = re.compile(r"(?:0\.\d+, ?){0,2}(?:[1-9]\d*(?:\.\d+)?(?:, ?| )){5,}[1-9][\d.]*,?")
 THREE_NUMBERS = re.compile(r"\d[ ,] ?-?\d+(\.\d*)?[ ,] ?-?\d")
@@ -38,7 +40,9 @@ def format_of(path: Path) -> Recognised:
 
         with path.open("rb") as file:
             content = file.read(HEAD_BYTES[suffix])
-        head = _as_text(content)
+        if suffix == ".txt" and PLAIN_YOLO_ROW.match(content):  # there may be a million such files
+            return "yolo"
+        head = decode_text(content, errors="ignore")  # it may be cut inside a character
         is_cut = len(content) == HEAD_BYTES[suffix]
 
         if suffix == ".json":
@@ -46,7 +50,7 @@ def format_of(path: Path) -> Recognised:
             if format == "coco" and is_cut and _ends_as_panoptic(path):
                 return unsupported.PANOPTIC
             return format
-    except OSError:
+    except (OSError, UnicodeError):
         return None
 
     if suffix == ".xml":
@@ -67,11 +71,6 @@ def json_marks(text: str) -> set[str]:
     """
     pairs = set(JSON_MARK.findall(text))
     return {key for key, _ in pairs} | {key + value for key, value in pairs}
-
-
-def _as_text(content: bytes) -> str:
-    """The marks are all ASCII. Without the zero bytes, they are found in UTF-16 and UTF-32 too."""
-    return content.replace(b"\0", b"").decode("utf-8-sig", errors="ignore")
 
 
 def _json_format(head: str) -> Recognised:
@@ -122,7 +121,7 @@ def _ends_as_panoptic(path: Path) -> bool:
     """A large file's images fill its head, but its annotations then reach nearly to its end."""
     with path.open("rb") as file:
         file.seek(-HEAD_BYTES[".json"], os.SEEK_END)
-        return "segments_info[" in json_marks(_as_text(file.read()))
+        return "segments_info[" in json_marks(decode_text(file.read(), errors="ignore"))
 
 
 def _xml_format(head: str) -> Recognised:
@@ -149,7 +148,7 @@ def _text_format(lines: list[str]) -> Recognised:
     if len(lines) == 1 and "," in lines[0] and NUMBER_LIST.fullmatch(" ".join(lines[0].split())):
         return None
 
-    # There may be a million YOLO files, so the search for a table is spared where it can be.
+    # A first row without letters names no image and no column, so this is no table.
     if lines and YOLO_ROW.match(lines[0]) and not re.search(r"[^\W\deE]", lines[0]):
         return "yolo"
     sheet = find_sheet(lines)
