@@ -9,8 +9,8 @@ from PIL import Image
 from detkit.api.check import inspect
 from detkit.config.resolver import DataPaths
 from detkit.data.annotations import Annotations, ImageEntry
-from detkit.data.formats.write_coco import write_coco
-from detkit.data.formats.yolo.writer import yolo_files
+from detkit.data.formats.coco import write_coco
+from detkit.data.formats.yolo_writer import yolo_files
 from detkit.data.images.decoding import read_content
 from detkit.data.merge import shared_ids
 from detkit.errors import DataError, DetkitError, suggest

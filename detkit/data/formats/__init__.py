@@ -1,4 +1,4 @@
-"""One reader for each annotation format, and the COCO writer.
+"""One reader for each annotation format, and the COCO and YOLO writers.
 
 A reader only parses. It feeds categories, images and objects to a `Builder`, which applies the
 config's class rules and packs them into `Annotations`. Finding the images and checking the geometry
@@ -14,7 +14,7 @@ To add a format:
    Geometry that you leave out must become a finding too.
 3. List that function in `READERS`, in `readers.py`. If a file's records may name their own split,
    see `SUBSET_READERS` there.
-4. Teach `recognise.format_of` how its files start, and take it out of `unsupported.py`.
+4. Teach `recognise.format_of` how its files start, and take it out of the unsupported formats there.
 5. Tell discovery how its files are laid out, in `discovery/layout.py`: in `MAY_HOLD_A_SPLIT` if one
    file may hold a whole split, and in `MAY_BE_PER_IMAGE` if each image may have its own. If it
    always has, add it to `ALWAYS_PER_IMAGE` in `label_files.py` too. If it does not say what a box's

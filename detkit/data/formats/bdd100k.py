@@ -4,13 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from detkit.config.schema import DataConfig
-from detkit.data.annotations import ImageEntry, Xywh
+from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder, Entry
-from detkit.data.formats.common.geometry_fields import unread_fields
 from detkit.data.formats.label_files import LabelFiles
 
-CORNERS = ("x1", "y1", "x2", "y2")
 CROWD_FLAGS = ("crowd", "ignored")
 # BDD100K's benchmarks score neither hits nor misses on these, for the class that each resembles.
 IGNORED_CLASSES = {"other person": "pedestrian", "other vehicle": "car", "trailer": "truck"}
@@ -18,9 +16,8 @@ IGNORED_CLASSES = {"other person": "pedestrian", "other vehicle": "car", "traile
 
 def read(labels: LabelFiles, builder: Builder) -> None:
     """Add the frames of one split's JSON files to `builder`."""
-    code = "unreadable_label_file" if len(labels.files) > 1 else "unreadable_file"
     for path in labels.files:
-        with builder.noting(code, path):
+        with builder.noting(labels.unreadable_code, path):
             document = values.read_json(path)
             frames = document["frames"] if isinstance(document, dict) else document
             for position, frame in enumerate(frames):
@@ -63,7 +60,8 @@ def _add_label(label: Any, number: int, image: ImageEntry, builder: Builder) -> 
     is_crowd = any(values.parse_flag(flags.get(flag), flag) for flag in CROWD_FLAGS)
     entry = Entry(id, image.id, None, segmentation=mask, iscrowd=is_crowd)
     if box:
-        entry.bbox = _parse_box(box)
+        x0, y0, x1, y1 = values.parse_fields(box, "x1", "y1", "x2", "y2")
+        entry.bbox = (x0, y0, x1 - x0 + 1, y1 - y0 + 1)  # a `box2d` includes its last column and row
 
     if name in IGNORED_CLASSES and not _has_rule(name, builder.config):
         builder.findings.add("ignored_class", f"{where}: {name!r} is ignored for {IGNORED_CLASSES[name]!r}")
@@ -72,17 +70,11 @@ def _add_label(label: Any, number: int, image: ImageEntry, builder: Builder) -> 
     entry.category_id = builder.category_named(name)  # last, so that a bad label adds no class
     builder.add_object(entry)
 
-    unread = unread_fields(label, read=("box2d", "poly2d", "rle"))
+    unread = values.unread_fields(label, read=("box2d", "poly2d", "rle"))
     if len(polygons) < len(lines):
         unread.append("poly2d")  # an open line
     for field in unread:
         builder.findings.add("unread_geometry", f"{where}: `{field}`")
-
-
-def _parse_box(box: Any) -> Xywh:
-    """A `box2d` includes its last column and row of pixels."""
-    x0, y0, x1, y1 = (values.parse_number(box.get(corner), corner) for corner in CORNERS)
-    return x0, y0, x1 - x0 + 1, y1 - y0 + 1
 
 
 def _has_rule(name: str, config: DataConfig) -> bool:

@@ -1,28 +1,33 @@
-"""COCO JSON, as the many tools that write it spell it."""
+"""Reads COCO JSON as the many tools that write it spell it, and writes it as the specification has it."""
 
+import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TextIO
 
 import msgspec
 
 from detkit.config.schema import DataConfig
-from detkit.data.annotations import ImageEntry, Xywh
+from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh
 from detkit.data.formats.common import values
-from detkit.data.formats.common.builder import NO_BOX, Builder, Entry
-from detkit.data.formats.common.coverage import Coverage
-from detkit.data.formats.common.geometry_fields import unread_fields
+from detkit.data.formats.common.builder import NO_BOX, Builder, Coverage, Entry, categories_by_image
 from detkit.data.formats.common.keypoint_table import distinct_names
 from detkit.data.formats.label_files import LabelFiles
-from detkit.data.formats.unsupported import PANOPTIC
+from detkit.data.formats.recognise import PANOPTIC
+from detkit.data.partial_labels import is_partial
+from detkit.files import AtomicWrite, atomic_write
+from detkit.outputs import starts_with
 from detkit.structures.category import Id
 from detkit.structures.keypoints import Skeleton
+from detkit.structures.masks import Polygons, Rle
 
 Row = dict[str, Any]
 READ_FIELDS = ("bbox", "segmentation", "keypoints")
 SURVEYED_ROWS = 2000  # the annotations, spread over the file, that show what else its tool writes
+
+OPENING = '{"info": {}, "licenses": []'
 
 
 class _LazyDocument(msgspec.Struct):
@@ -34,7 +39,7 @@ class _LazyDocument(msgspec.Struct):
 
 
 class _UprightAttributes(msgspec.Struct, gc=False):
-    """CVAT's attributes of a box that is not turned."""
+    """CVAT's attributes of a box that is not rotated."""
 
     rotation: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0
 
@@ -69,7 +74,7 @@ def read(labels: LabelFiles, builder: Builder) -> None:
     if any("segments_info" in row for row in surveyed):
         builder.findings.add("not_a_dataset", f"{path}: it is {PANOPTIC.name}; {PANOPTIC.fix}")
         return
-    for name in dict.fromkeys(name for row in surveyed for name in unread_fields(row, READ_FIELDS)):
+    for name in dict.fromkeys(name for row in surveyed for name in values.unread_fields(row, READ_FIELDS)):
         builder.findings.add("unread_geometry", f"{path}: `{name}` in its annotations")
 
     _add_categories(document.get("categories") or [], path, builder)
@@ -141,7 +146,7 @@ def _parse_skeleton(category: Row) -> Skeleton | None:
 
     names = distinct_names([values.parse_keypoint_name(name) for name in listed])
 
-    # Edges only serve for drawing, so those that make no sense are passed over.
+    # Edges only serve for drawing, so those that make no sense are skipped.
     pairs = list(_parse_edges(category.get("skeleton")))
     first_number = 0 if any(0 in pair for pair in pairs) else 1  # COCO itself counts from 1
     by_number: dict[Id, str] = dict(enumerate(names, first_number))
@@ -237,7 +242,7 @@ def _add_objects(rows: list[Any], angle_unit: float | None, builder: Builder) ->
 
 def _add_unusual_object(row: Any, position: str, angle_unit: float | None, builder: Builder) -> None:
     """Parse an annotation leniently, and add it. One that cannot be used becomes a finding."""
-    # Both follow the progress, so that a finding is as exact as it can be.
+    # Both are updated as the parsing goes on, so that a finding is as exact as it can be.
     code = "bad_entry"
     where = f"{builder.path}: {position}"
     try:
@@ -272,7 +277,7 @@ def _add_unusual_object(row: Any, position: str, angle_unit: float | None, build
 
 
 def _parse_box(row: Row, has_mask: bool, angle_unit: float | None, config: DataConfig) -> tuple[Xywh, float]:
-    """The box as written, and the radians by which it is turned about its centre."""
+    """The box as written, and the radians by which it is rotated about its centre."""
     if has_mask and not row.get("bbox"):
         return NO_BOX, 0
 
@@ -289,17 +294,17 @@ def _parse_box(row: Row, has_mask: bool, angle_unit: float | None, config: DataC
         angle = math.radians(_rotation_attribute(row))
 
     if has_mask and (angle or _has_five_numbers(row)):
-        return NO_BOX, angle  # the mask is already turned, and shows where the object is
+        return NO_BOX, angle  # the mask is already rotated, and shows where the object is
     if angle and config.coordinates == "fractions":
         raise ValueError("its box is rotated, and so must be in pixels, not in fractions")
     return box, angle
 
 
 def _rotation_attribute(row: Row) -> float:
-    """The degrees by which CVAT turns the box about its centre."""
+    """The degrees by which CVAT rotates the box about its centre."""
     attributes = row.get("attributes")
     if isinstance(attributes, dict):
-        with suppress(ValueError):  # none, or an attribute of the user's own, such as "left"
+        with suppress(ValueError):  # none, or a custom attribute, such as "left"
             return values.parse_number(attributes.get("rotation"), "rotation")
     return 0
 
@@ -309,3 +314,105 @@ def _parse_area(row: Row) -> float:
         return values.parse_number(row.get("area"), "area")
     except ValueError:
         return -1  # the builder measures it
+
+
+def write_coco(
+    annotations: Annotations, file_names: Sequence[str], path: Path, write: AtomicWrite = atomic_write
+) -> None:
+    """Write `annotations` to `path` as COCO JSON, with one of `file_names` for each image.
+
+    Objects are numbered from 1. Images keep their ids if all of those are integers.
+    """
+    image_ids = _new_image_ids(annotations)
+    with write(path) as temporary, temporary.open("w", encoding="ascii") as file:
+        file.write(OPENING)
+        write_section(file, "categories", category_rows(annotations.categories, annotations.skeleton))
+        write_section(file, "images", _image_rows(annotations, image_ids, file_names))
+        write_section(file, "annotations", _object_rows(annotations, image_ids))
+        file.write("}\n")
+
+
+def is_written_coco(path: Path) -> bool:
+    """Whether a file begins as those of `write_coco` do, with either system's line ends."""
+    return any(starts_with(path, f'{OPENING},{end}"categories": ['.encode()) for end in ("\n", "\r\n"))
+
+
+def write_section(file: TextIO, name: str, rows: Iterable[Row]) -> None:
+    """Write a list row by row, since there can be millions."""
+    file.write(f',\n"{name}": [')
+    separator = "\n"
+    for row in rows:
+        file.write(separator + json.dumps(row))
+        separator = ",\n"
+    file.write("\n]")
+
+
+def _new_image_ids(annotations: Annotations) -> dict[Id, Id]:
+    ids = [image.id for image in annotations.images]
+    if all(isinstance(id, int) for id in ids):
+        return {id: id for id in ids}
+    return {id: number for number, id in enumerate(ids, 1)}
+
+
+def category_rows(categories: dict[Id, str], skeleton: Skeleton) -> Iterator[Row]:
+    """The `categories` of a COCO file, from their names by id."""
+    edges = [[one + 1, other + 1] for one, other in skeleton.pairs()]  # COCO counts from 1
+    for id, name in categories.items():
+        row: Row = {"id": id, "name": name}
+        if skeleton.names:
+            row["keypoints"] = skeleton.names
+            row["skeleton"] = edges
+        if skeleton.mirrors:
+            row["keypoint_flip_map"] = skeleton.mirrors  # as detectron2 calls it
+        yield row
+
+
+def _image_rows(annotations: Annotations, ids: dict[Id, Id], names: Sequence[str]) -> Iterator[Row]:
+    present = categories_by_image(annotations) if is_partial(annotations) else {}
+    for position, (image, file_name) in enumerate(zip(annotations.images, names, strict=True)):
+        row: Row = {"id": ids[image.id], "file_name": file_name}
+        if image.size:
+            row["height"], row["width"] = image.size
+        if image.labelled is not None:
+            row |= _coverage_fields(image.labelled, present[position], annotations.categories)
+        yield row
+
+
+def _coverage_fields(labelled: frozenset[str], present: set[Id], categories: dict[Id, str]) -> Row:
+    """LVIS's two lists for an image that has objects of the categories `present`.
+
+    An image that is labelled for most classes lists only the others, since there can be thousands.
+    """
+    unlabelled = [id for id, name in categories.items() if name not in labelled]
+    if 2 * len(unlabelled) < len(categories):
+        return {"not_exhaustive_category_ids": unlabelled}
+    return {
+        "neg_category_ids": [id for id, name in categories.items() if name in labelled and id not in present],
+        "not_exhaustive_category_ids": [id for id in unlabelled if id in present],
+    }
+
+
+def _object_rows(annotations: Annotations, image_ids: dict[Id, Id]) -> Iterator[Row]:
+    for number, (image, entry) in enumerate(annotations.entries(), 1):
+        row: Row = {
+            "id": number,
+            "image_id": image_ids[image.id],
+            "category_id": entry.category,
+            "bbox": [round(value, 6) for value in entry.box],
+            "area": round(entry.area, 6),
+            "iscrowd": int(entry.crowd),
+        }
+        keypoints = entry.keypoints
+        if len(keypoints):
+            row["keypoints"] = keypoints.astype(float).round(3).ravel().tolist()
+            row["num_keypoints"] = int((keypoints[:, 2] > 0).sum())
+        row["segmentation"] = _segmentation(entry)
+        yield row
+
+
+def _segmentation(entry: ObjectEntry) -> object:
+    if isinstance(entry.mask, Polygons):
+        return [part.round(3).ravel().tolist() for part in entry.mask.parts]
+    if isinstance(entry.mask, Rle):
+        return entry.mask.encode(entry.mask.size)
+    return []

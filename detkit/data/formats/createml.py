@@ -4,25 +4,21 @@ from pathlib import Path
 from typing import Any
 
 from detkit.data.annotations import ImageEntry
-from detkit.data.formats.common import values
+from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder, Entry
-from detkit.data.formats.common.image_names import names_for
 from detkit.data.formats.label_files import LabelFiles
 
 # Apple's documents have the last spellings. Roboflow and labelImg write the first.
 IMAGE_KEYS = ("image", "imageURL", "imagefilename")
 OBJECT_KEYS = ("annotations", "annotation")
-COORDINATES = ("x", "y", "width", "height")  # x and y are the centre
 
 
 def read(labels: LabelFiles, builder: Builder) -> None:
     """Add the images of one split's JSON files, and their boxes, to `builder`."""
-    has_several_files = len(labels.files) > 1
     for path in labels.files:
-        with builder.noting("unreadable_label_file" if has_several_files else "unreadable_file", path):
-            document = values.read_json(path)
-            records = document if isinstance(document, list) else [document]
-            is_named_after_image = has_several_files and len(records) == 1
+        with builder.noting(labels.unreadable_code, path):
+            records = values.read_records(path)
+            is_named_after_image = len(labels.files) > 1 and len(records) == 1
             for position, record in enumerate(records, 1):
                 with builder.noting("bad_entry", f"{path}: entry {position}"):
                     _add_image(values.parse_object(record), path, is_named_after_image, builder)
@@ -32,7 +28,7 @@ def _add_image(record: dict[str, Any], path: Path, is_named_after_image: bool, b
     objects = _first_of(record, OBJECT_KEYS) or []
     if not isinstance(objects, list):
         raise ValueError("its annotations are not a list")
-    names = names_for(_first_of(record, IMAGE_KEYS))
+    names = values.image_names(_first_of(record, IMAGE_KEYS))
     if is_named_after_image:  # files get renamed with their images, and the name inside stays behind
         names.insert(0, f"{path.stem}.*")
 
@@ -44,8 +40,7 @@ def _add_image(record: dict[str, Any], path: Path, is_named_after_image: bool, b
 
 def _add_box(written: dict[str, Any], number: int, image: ImageEntry, builder: Builder) -> None:
     coordinates = values.parse_object(written["coordinates"])
-    x, y, width, height = (values.parse_number(coordinates.get(name), name) for name in COORDINATES)
-    box = (x - width / 2, y - height / 2, width, height)
+    box = outlines.to_xywh(values.parse_fields(coordinates, "x", "y", "width", "height"), "cxcywh")
 
     label = written.get("label")
     category_id = None if label in (None, "") else builder.category_named(values.parse_name(label))

@@ -11,13 +11,18 @@ import numpy as np
 from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder
-from detkit.data.formats.common.drawings import UNLABELLED, Drawing, Keypoint, add_drawings, parse_coordinate
-from detkit.data.formats.common.image_names import names_for
-from detkit.data.formats.common.xml_files import read_xml
+from detkit.data.formats.common.drawings import (
+    UNLABELLED,
+    Drawing,
+    Keypoint,
+    add_drawings,
+    parse_coordinates,
+    placed_mask,
+)
 from detkit.data.formats.label_files import LabelFiles
-from detkit.data.formats.unsupported import CVAT_VIDEO
+from detkit.data.formats.recognise import CVAT_VIDEO
 from detkit.data.limits import is_too_large
-from detkit.structures.masks import Bitmap, Rle, Size, Window
+from detkit.structures.masks import Rle, Size
 
 AREAS = ("box", "polygon", "ellipse", "mask")
 KEYPOINTS = ("skeleton", "points")
@@ -43,12 +48,12 @@ def read(labels: LabelFiles, builder: Builder) -> None:
 
 def subsets(path: Path) -> Iterator[str]:
     """Each image's subset. Only a project's export has them."""
-    for element in read_xml(path).findall("image"):
+    for element in values.read_xml(path).findall("image"):
         yield element.get("subset", "")
 
 
 def _read_root(path: Path) -> Element:
-    root = read_xml(path)
+    root = values.read_xml(path)
     if root.tag != "annotations":
         raise ValueError(f"its root is <{root.tag}>, not CVAT's <annotations>")
     if root.find("track") is not None:
@@ -66,7 +71,7 @@ def _add_labels(root: Element, path: Path, builder: Builder) -> None:
 
 
 def _add_image(element: Element, path: Path, builder: Builder) -> list[Drawing]:
-    names = names_for(element.get("name"))
+    names = values.image_names(element.get("name"))
     subset = element.get("subset")
     if subset:  # a project keeps each subset's images in a folder of that name
         names = [f"{subset}/{name}" for name in names]
@@ -98,7 +103,7 @@ def _objects(shapes: list[Shape]) -> list[list[Shape]]:
 
 
 def _objects_in_group(group: list[Shape]) -> list[list[Shape]]:
-    """A group's areas of one label are one object, but each box is an object of its own.
+    """A group's areas of one label are one object, but each box is a separate object.
 
     The group's keypoints belong to its object, whatever their label, if it has only one.
     """
@@ -125,20 +130,20 @@ def _draw(shapes: list[Shape], image: ImageEntry, builder: Builder) -> Drawing:
     drawing.is_crowd = any(_is_crowd(element) for _, element in shapes)
 
     for _, element in shapes:
-        (rotation,) = _numbers(element, "rotation") if element.get("rotation") else (0,)
+        (rotation,) = parse_coordinates(element, "rotation") if element.get("rotation") else (0,)
         angle = math.radians(rotation)  # clockwise, about the centre
         match element.tag:
             case "box":
-                x0, y0, x1, y1 = _numbers(element, "xtl", "ytl", "xbr", "ybr")
+                x0, y0, x1, y1 = parse_coordinates(element, "xtl", "ytl", "xbr", "ybr")
                 drawing.box = x0, y0, x1 - x0, y1 - y0
                 if rotation % 180:
-                    corners = outlines.turned_rectangle((x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0, angle)
+                    corners = outlines.rotated_rectangle((x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0, angle)
                     drawing.box = outlines.enclosing_box(corners)
                     builder.findings.add("turned_box", f"{builder.place(number, image.id)}: by {rotation:g}°")
             case "polygon":
                 drawing.polygons.append(_points(element).ravel().tolist())
             case "ellipse":
-                x, y, radius_x, radius_y = _numbers(element, "cx", "cy", "rx", "ry")
+                x, y, radius_x, radius_y = parse_coordinates(element, "cx", "cy", "rx", "ry")
                 drawing.polygons.append(outlines.ellipse(x, y, radius_x, radius_y, angle))
             case "mask":
                 drawing.painted.append(_painted_mask(element, image.size))
@@ -154,10 +159,6 @@ def _draw(shapes: list[Shape], image: ImageEntry, builder: Builder) -> Drawing:
 def _is_crowd(element: Element) -> bool:
     flags = [flag for flag in element.findall("attribute") if flag.get("name") in CROWD_ATTRIBUTES]
     return any(values.parse_flag(flag.text, "iscrowd") for flag in flags)
-
-
-def _numbers(element: Element, *names: str) -> list[float]:
-    return [parse_coordinate(element.get(name), name) for name in names]
 
 
 def _points(element: Element) -> np.ndarray:
@@ -180,10 +181,10 @@ def _keypoints(element: Element) -> Iterator[tuple[str, Keypoint]]:
 
 
 def _painted_mask(element: Element, size: Size | None) -> Rle:
-    """The runs go along the rows of the mask's own window, and the first is background."""
+    """The runs go along the rows of the mask's window, and the first is background."""
     if size is None:
         raise ValueError("a painted mask needs its image's width and height")
-    left, top = (round(corner) for corner in _numbers(element, "left", "top"))
+    left, top = (round(corner) for corner in parse_coordinates(element, "left", "top"))
     height, width = (values.parse_side(element.get(side), side) for side in ("height", "width"))
     if is_too_large(size) or is_too_large((height, width)):
         raise ValueError("its mask has too many pixels")
@@ -192,13 +193,8 @@ def _painted_mask(element: Element, size: Size | None) -> Rle:
     if not re.fullmatch(r"[\d,\s]+", written):
         raise ValueError("its rle is not a list of whole numbers")
     runs = [int(run) for run in written.replace(",", " ").split()]
-    if sum(runs) > height * width:
-        raise ValueError(f"its rle covers {sum(runs)} pixels, more than its {width} x {height}")
-    if sum(runs) < height * width:
-        raise ValueError(f"its rle covers only {sum(runs)} pixels of its {width} x {height}")
+    if sum(runs) != height * width:
+        raise ValueError(f"its rle covers {sum(runs)} pixels, not its {width} x {height}")
 
     is_foreground = np.arange(len(runs)) % 2 == 1
-    pixels = np.repeat(is_foreground, runs).reshape(height, width)
-    if not (-width < left < size[1] and -height < top < size[0]):
-        raise ValueError("its mask lies outside the image")
-    return Bitmap(left, top, pixels).within(Window(0, 0, size[1], size[0])).to_rle(size)
+    return placed_mask(np.repeat(is_foreground, runs).reshape(height, width), left, top, size)

@@ -1,4 +1,4 @@
-"""What discovery hands to a reader."""
+"""The label files of one split, as discovery hands them to a reader."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class LabelFiles:
     images: Mapping[Path, Path] = field(default_factory=dict)
     # The dataset's images that may be this split's: the last resort, if none is in a usual place.
     nearby_images: Sequence[Path] = field(default=(), repr=False)
-    # Of a file that puts its own records in splits, only this one's are read. None: all are.
+    # If a file assigns its records to splits, only those of this split are read. None reads all.
     subset: str | None = None
     # The entry of `data.train` or `data.val` that they were found in.
     dataset: str = ""
@@ -36,3 +36,8 @@ class LabelFiles:
         """Whether each file holds the labels of one image. BDD100K's folders have one for each video."""
         is_folder = len(self.files) > 1 and self.format != "bdd100k"
         return self.format in ALWAYS_PER_IMAGE or is_folder
+
+    @property
+    def unreadable_code(self) -> str:
+        """The kind of finding for a file that cannot be read."""
+        return "unreadable_label_file" if len(self.files) > 1 else "unreadable_file"

@@ -4,23 +4,19 @@ import base64
 import math
 from typing import Any
 
-import numpy as np
-from pycocotools import mask as codec
-
 from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder, Entry
-from detkit.data.formats.common.geometry_fields import unread_fields
+from detkit.data.formats.common.drawings import placed_mask, union
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.images.decoding import DECODE_ERRORS, decode
 from detkit.data.images.naming import image_names_for
-from detkit.data.limits import MAX_OUTLINE
 from detkit.data.mask_table import WrittenMask
-from detkit.structures.masks import Bitmap, Polygons, Rle, Size
+from detkit.structures.masks import Rle, Size
 
 RESERVED_LABELS = ("__ignore__", "_background_")
 SHAPES_WITHOUT_AREA = ("point", "points", "line", "linestrip")
-TURNED_BOXES = ("oriented_rectangle", "rotation")  # LabelMe's and X-AnyLabeling's, as four corners
+ROTATED_BOXES = ("oriented_rectangle", "rotation")  # LabelMe's and X-AnyLabeling's, as four corners
 POLYGONS = ("polygon", "quadrilateral")
 
 
@@ -51,9 +47,9 @@ def _add_objects(shapes: list[Any], image: ImageEntry, builder: Builder) -> None
                 builder.findings.add("not_an_object", f"{where}: a {kind} called {label!r}")
                 continue
 
-            if kind in TURNED_BOXES:
+            if kind in ROTATED_BOXES:
                 builder.findings.add("turned_box", f"{where}: its outline is its mask")
-            for name in unread_fields(shape, read=("points", "mask")):
+            for name in values.unread_fields(shape, read=("points", "mask")):
                 builder.findings.add("unread_geometry", f"{where}: `{name}`")
 
             group_id = shape.get("group_id")
@@ -79,29 +75,18 @@ def _mask(shapes: list[Any], size: Size | None) -> WrittenMask:
         return polygons
     if size is None:
         raise ValueError("a painted mask needs imageHeight and imageWidth")
-
-    parts = [np.reshape(polygon, (-1, 2)) for polygon in polygons if len(polygon) >= 6]
-    drawn = Polygons(tuple(parts))
-    if drawn.outline() > MAX_OUTLINE:
-        raise ValueError("its outline is too long")
-
-    painted = [shape for shape in shapes if _kind(shape) == "mask"]
-    encoded = [_painted_mask(shape, size).encode(size) for shape in painted]
-    if drawn.parts:
-        encoded.append(drawn.encode(size))
-    merged = codec.merge(encoded)
-    return values.parse_mask({"size": list(size), "counts": merged["counts"].decode()})
+    return union(polygons, [_painted_mask(shape, size) for shape in shapes if _kind(shape) == "mask"])
 
 
 def _polygon(shape: Any) -> list[float]:
     points = values.parse_points(shape["points"])
     kind = _kind(shape)
-    if kind == "rectangle" or (kind in TURNED_BOXES and len(points) == 2):
+    if kind == "rectangle" or (kind in ROTATED_BOXES and len(points) == 2):
         return outlines.rectangle(*points.min(0), *points.max(0))
     if kind == "circle":
         radius = math.dist(points[0], points[1])
         return outlines.ellipse(points[0, 0], points[0, 1], radius, radius)
-    if kind not in POLYGONS + TURNED_BOXES:
+    if kind not in POLYGONS + ROTATED_BOXES:
         raise ValueError(f"{kind!r} is not a shape that detkit knows")
     return points.ravel().tolist()
 
@@ -112,14 +97,5 @@ def _painted_mask(shape: Any, size: Size) -> Rle:
         picture = decode(base64.b64decode(shape["mask"]))
     except DECODE_ERRORS as error:
         raise ValueError(f"its painted mask cannot be decoded: {error}") from None
-    pixels = picture.pixels[..., 0] > 0
-
-    corner = values.parse_points(shape["points"])[0]
-    x0, y0 = int(corner[0]), int(corner[1])
-    height, width = size
-    rows = slice(max(-y0, 0), max(height - y0, 0))
-    columns = slice(max(-x0, 0), max(width - x0, 0))
-    inside = pixels[rows, columns]
-    if inside.size == 0:
-        raise ValueError("its painted mask lies outside the image")
-    return Bitmap(max(x0, 0), max(y0, 0), inside).to_rle(size)
+    left, top = values.parse_points(shape["points"])[0]
+    return placed_mask(picture.pixels[..., 0] > 0, int(left), int(top), size)

@@ -3,7 +3,8 @@
 In `masks/CLASS/image.png`, the folder names the class.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -12,13 +13,18 @@ import numpy as np
 from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common.builder import Builder, Entry
 from detkit.data.formats.label_files import LabelFiles
-from detkit.data.images.mask_background import BLACK, NEARLY_ALL, describe_colour, find_background, parse_colour
-from detkit.data.images.mask_pixels import Colour, MaskPixels, most_of_border, read_mask
+from detkit.data.images.mask_pixels import Colour, MaskPixels, is_same_colour, most_of_border, read_mask
 from detkit.data.images.naming import is_mask_folder, split_of, stem_of_mask
 from detkit.data.limits import MAX_OBJECTS
 from detkit.structures.masks import Rle
 
 MIN_BLOB_SHARE = 0.05  # of a value's largest blob; smaller ones are specks
+
+BLACK = (0, 0, 0)
+MAX_SAMPLED = 40  # masks, spread evenly over the set
+# Shares of the masks' borders. A road or a sea can take much of them, so it takes more to overrule 0.
+MOST = 0.6
+NEARLY_ALL = 0.9
 
 
 def read(labels: LabelFiles, builder: Builder) -> None:
@@ -32,7 +38,7 @@ def read(labels: LabelFiles, builder: Builder) -> None:
         with builder.noting("unreadable_label_file", path):
             mask = read_mask(path)
             objects = {id: rle for id, rle in _rles(mask.ids) if not mask.shows(id, background)}
-            _note_doubts(mask, objects, path, builder)
+            _note_ambiguities(mask, objects, path, builder)
 
             folder = path.parent
             class_name = builder.config.default_class
@@ -57,14 +63,16 @@ def read(labels: LabelFiles, builder: Builder) -> None:
 
 
 def _choose_background(labels: LabelFiles, builder: Builder) -> Colour:
-    if builder.config.mask_background is not None:
-        return parse_colour(builder.config.mask_background)
+    stated = builder.config.mask_background
+    if stated is not None:
+        red, green, blue = [stated] * 3 if isinstance(stated, int) else stated
+        return red, green, blue
 
-    colour, rival = find_background(labels.files)
+    colour, rival = _find_background(labels.files)
     if colour != BLACK:
-        builder.findings.add("mask_background", f"{labels.path}: the background is {describe_colour(colour)}")
+        builder.findings.add("mask_background", f"{labels.path}: the background is {_describe(colour)}")
     if rival:
-        example = f"{labels.path}: {describe_colour(rival)} lines most of the masks' borders"
+        example = f"{labels.path}: {_describe(rival)} lines most of the masks' borders"
         builder.findings.add("background_as_object", example)
     return colour
 
@@ -88,7 +96,7 @@ def _class_folders(labels: LabelFiles) -> dict[Path, Path | None]:
     classes = {folder for folder in nearest.values() if is_below_masks(folder)}
     # `masks/face_mask` is a class beside `masks/helmet`, but `masks/instances` alone is none.
     parents = {folder.parent for folder in classes if not is_mask_folder(folder.name)}
-    return {folder: own if own in classes and own.parent in parents else None for folder, own in nearest.items()}
+    return {folder: near if near in classes and near.parent in parents else None for folder, near in nearest.items()}
 
 
 def _without_splits(folder: Path) -> Path:
@@ -98,7 +106,7 @@ def _without_splits(folder: Path) -> Path:
     return folder
 
 
-def _note_doubts(mask: MaskPixels, objects: dict[int, Rle], path: Path, builder: Builder) -> None:
+def _note_ambiguities(mask: MaskPixels, objects: dict[int, Rle], path: Path, builder: Builder) -> None:
     """Add a finding for each way in which the objects may not be those that the user meant."""
     findings = builder.findings
     if mask.is_thresholded:
@@ -107,7 +115,7 @@ def _note_doubts(mask: MaskPixels, objects: dict[int, Rle], path: Path, builder:
     at_border, share = most_of_border(mask.ids)
     is_stated = builder.config.mask_background is not None
     if at_border in objects and share >= NEARLY_ALL and not is_stated:
-        colour = describe_colour(mask.colour_of(at_border))
+        colour = _describe(mask.colour_of(at_border))
         findings.add("background_as_object", f"{path}: {colour} lines its border")
 
     for id, rle in objects.items():
@@ -121,8 +129,8 @@ def _note_doubts(mask: MaskPixels, objects: dict[int, Rle], path: Path, builder:
 def _blobs(ids: np.ndarray, id: int, rle: Rle) -> np.ndarray:
     """The x, y, width, height and area of each connected piece of one id, [blobs, 5]."""
     x0, y0, x1, y1 = (int(bound) for bound in rle.extent())
-    is_own = (ids[y0:y1, x0:x1] == id).astype(np.uint8)
-    _, _, stats, _ = cv2.connectedComponentsWithStats(is_own)
+    is_object = (ids[y0:y1, x0:x1] == id).astype(np.uint8)
+    _, _, stats, _ = cv2.connectedComponentsWithStats(is_object)
     return stats[1:]  # without the background
 
 
@@ -154,8 +162,44 @@ def _rles(ids: np.ndarray) -> Iterator[tuple[int, Rle]]:
         raise ValueError(f"{fault}, so it is a picture and not a mask")
 
     spans_by_value = np.split(spans[order], first_spans[1:])
-    for value, own_spans in zip(distinct.tolist(), spans_by_value, strict=True):
-        runs = np.diff(own_spans.ravel(), prepend=0, append=ids.size)
+    for value, value_spans in zip(distinct.tolist(), spans_by_value, strict=True):
+        runs = np.diff(value_spans.ravel(), prepend=0, append=ids.size)
         if runs[-1] == 0:
             runs = runs[:-1]
         yield value, Rle(ids.shape[:2], runs)
+
+
+def _find_background(paths: Sequence[Path]) -> tuple[Colour, Colour | None]:
+    """The background's colour, which is not always 0, and another colour that might be it instead.
+
+    One mask is not enough, since an object may fill it. The background is what lines the borders of
+    most masks in a sample. Unreadable ones are skipped.
+    """
+    borders = []  # each mask's most common colour on its border, its share, and whether it may be a little off
+    has_black = False
+    has_objects = False
+    for path in paths[:: 1 + len(paths) // MAX_SAMPLED]:
+        with suppress(ValueError):
+            mask = read_mask(path)
+            id, share = most_of_border(mask.ids)
+            borders.append((mask.colour_of(id), share, mask.is_thresholded))
+            has_black |= not mask.ids.all()
+            has_objects |= bool(np.any(mask.ids != id))
+    if not has_objects:
+        return BLACK, None
+
+    def share_of(colour: Colour) -> float:
+        return sum(share for other, share, is_off in borders if is_same_colour(other, colour, is_off)) / len(borders)
+
+    colour = max((colour for colour, _, _ in borders), key=share_of)
+    if colour == BLACK or share_of(colour) < MOST:
+        return BLACK, None
+    if share_of(colour) >= NEARLY_ALL or not has_black:
+        return colour, None
+    return BLACK, colour
+
+
+def _describe(colour: Colour) -> str:
+    """A colour as `data.mask_background` takes it."""
+    red, green, blue = colour
+    return str(red) if red == green == blue else f"[{red},{green},{blue}]"

@@ -4,11 +4,21 @@ from pathlib import Path
 
 from detkit.config.schema import DataConfig, Format
 from detkit.data.findings import Findings
-from detkit.data.formats import bdd100k, coco, createml, cvat, labelme, mask_images, via, voc, yolo
+from detkit.data.formats import (
+    bdd100k,
+    coco,
+    createml,
+    cvat,
+    label_studio,
+    labelme,
+    mask_images,
+    tables,
+    via,
+    voc,
+    yolo,
+)
 from detkit.data.formats.common.builder import Builder
 from detkit.data.formats.label_files import BARE_BOXES, LabelFiles
-from detkit.data.formats.label_studio import reader as label_studio
-from detkit.data.formats.tables import reader as table
 
 READERS = {
     "coco": coco.read,
@@ -19,12 +29,12 @@ READERS = {
     "bdd100k": bdd100k.read,
     "masks": mask_images.read,
     "cvat": cvat.read,
-    "table": table.read,
+    "table": tables.read,
     "label_studio": label_studio.read,
     "createml": createml.read,
 }
 # For the formats whose records may name their own split.
-SUBSET_READERS = {"cvat": cvat.subsets, "table": table.subsets}
+SUBSET_READERS = {"cvat": cvat.subsets, "table": tables.subsets}
 
 
 def read_labels(labels: LabelFiles, config: DataConfig, findings: Findings, needs_keypoints: bool) -> Builder:
@@ -43,7 +53,7 @@ def read_labels(labels: LabelFiles, config: DataConfig, findings: Findings, need
 
 
 def subsets_of(format: Format, path: Path) -> list[str]:
-    """The splits in which a file puts its own records, as it spells them, for `LabelFiles.subset`.
+    """The splits to which a file assigns its records, as it spells them, for `LabelFiles.subset`.
 
     "" is among them if only some records name one. The list is empty if none does, or if the file
     cannot be read, which `read_labels` reports.

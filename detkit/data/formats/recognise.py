@@ -1,23 +1,152 @@
-"""Tells a label file's format from how it starts."""
+"""Detects a label file's format from how it starts.
+
+That includes the formats that detkit does not read, so that it can name them and say how to convert them.
+"""
 
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from detkit.config.schema import Format
-from detkit.data.formats import unsupported
-from detkit.data.formats.common.image_names import is_image_name
-from detkit.data.formats.tables.sheet import Sheet, find_sheet
-from detkit.data.formats.unsupported import UnsupportedFormat
+from detkit.data.formats.common import values
+from detkit.data.formats.table_layout import Sheet, find_sheet
 from detkit.files import decode_text
+
+
+class UnsupportedFormat(NamedTuple):
+    """A format that detkit does not read. The error names it, so that it is not mistaken for a damaged file."""
+
+    name: str
+    fix: str
+
+
+TABLE = "a CSV table with the columns filename, class, xmin, ymin, xmax, ymax"
+AS_TABLE = f"write its boxes as {TABLE}"
+AS_COCO = "convert it to COCO JSON"
+
+PANOPTIC = UnsupportedFormat(
+    "COCO panoptic (`segments_info`)",
+    "use the dataset's instances_*.json, or make one with panopticapi's panoptic2detection_coco_format.py",
+)
+CVAT_VIDEO = UnsupportedFormat(
+    "CVAT for video",
+    "export the task as `CVAT for images` or `COCO`, and save its images too",
+)
+TFRECORD = UnsupportedFormat(
+    "TFRecord",
+    "give the XML or CSV files that it was made from, with the images, or download the dataset as COCO",
+)
+WORKBOOK = UnsupportedFormat("a spreadsheet workbook", "if it holds boxes, save that sheet as CSV")
+GEOJSON = UnsupportedFormat("GeoJSON", f"{AS_COCO}, with coordinates in each image's pixels")
+JSON_LINES = UnsupportedFormat("a JSON Lines manifest", f"{AS_COCO}, or {AS_TABLE}")
+
+BY_SUFFIX = {
+    ".tfrecord": TFRECORD,
+    ".tfrecords": TFRECORD,
+    ".record": TFRECORD,
+    ".xlsx": WORKBOOK,
+    ".xls": WORKBOOK,
+    ".ods": WORKBOOK,
+    ".geojson": GEOJSON,
+    ".parquet": UnsupportedFormat("Parquet", f"save its images as files, and {AS_TABLE}"),
+}
+
+BY_XML_ROOT = {
+    "HRSC_Image": UnsupportedFormat("HRSC2016's XML", AS_TABLE),
+    "ASAP_Annotations": UnsupportedFormat("ASAP's XML", f"cut the slides into tiles, and {AS_COCO}"),
+    "PcGts": UnsupportedFormat("PAGE XML", AS_COCO),
+}
+# For roots that other files have too: a tag that must follow.
+BY_XML_TAGS = {
+    ("dataset", "images"): UnsupportedFormat("dlib's imglab XML", AS_TABLE),
+    ("sequence", "target_list"): UnsupportedFormat("UA-DETRAC's XML", AS_TABLE),
+}
+
+# The marks that a JSON file must all have, as `_json_marks` spells them.
+BY_JSON_MARKS = {
+    ('description"ISAT"',): UnsupportedFormat("ISAT", "export it as COCO with ISAT's own converter"),
+    ("item1{", "bounding_box"): UnsupportedFormat(
+        "DeepFashion2's JSON for each image",
+        "convert it with deepfashion2_to_coco.py, from DeepFashion2's repository",
+    ),
+    ("objects[", "classTitle"): UnsupportedFormat(
+        "Supervisely's own JSON",
+        "export the project with Supervisely's app `Export to COCO`",
+    ),
+    ("objects[", "imgHeight"): UnsupportedFormat(
+        "Cityscapes' JSON",
+        "convert it with MMDetection's tools/dataset_converters/cityscapes.py, which writes COCO",
+    ),
+    ("items[", "categories{"): UnsupportedFormat("Datumaro", "export it as COCO, from CVAT or with `datum convert`"),
+    ("asset{", "regions["): UnsupportedFormat("VoTT's JSON", "export the project from VoTT as CSV or Pascal VOC"),
+    ("item{", "slots["): UnsupportedFormat("V7's Darwin JSON", "export the dataset from V7 as COCO"),
+    ("project{", "metadata{", "xy["): UnsupportedFormat("VIA 3", f"{AS_COCO}, or {AS_TABLE}"),
+    ("annotations[", "bbox_mode"): UnsupportedFormat(
+        "detectron2's list of dataset dicts",
+        "write it as COCO with detectron2's `convert_to_coco_json`",
+    ),
+    ("instances[", "metadata{"): UnsupportedFormat("SuperAnnotate's JSON", AS_COCO),
+    ("captures[", "sequence"): UnsupportedFormat("Unity Perception's JSON", AS_COCO),
+    ("boundingBoxes",): UnsupportedFormat("Edge Impulse's JSON", AS_TABLE),
+    ('type"FeatureCollection"',): GEOJSON,
+}
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".manifest", ".odgt")
+JSON_LINES_GEOMETRY = re.compile(r'(?i)(box|boxes|annotations|polygon)"\s*:\s*[\[{]|<loc\d')
+
+# By a column's name, for a table that has no boxes.
+BY_COLUMN = {
+    "region_shape_attributes": UnsupportedFormat("VIA's CSV", "export the annotations from VIA as JSON"),
+    "original_width": UnsupportedFormat("Label Studio's CSV", "export the project as JSON or COCO"),
+    "encodedpixels": UnsupportedFormat(
+        "a table of run lengths (`EncodedPixels`)",
+        "draw each image's masks into a PNG under masks/, with a value for each object",
+    ),
+}
+
+_NUMBER = r"-?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
+_PIXELS = r"(?:[2-9]|[1-9]\d+)(?:\.\d*)?"  # too large for YOLO's fractions
+_HAS_PIXELS = rf"(?=.*[ ,]{_PIXELS}[ ,])"
+_IMAGE = r".+\.(?:jpe?g|png|bmp|tiff?|webp)"
+
+# What every line of a text file must look like, with single spaces between its words.
+_ROWS = {
+    rf"(?:imagesource|gsd):.*|{_HAS_PIXELS}(?:{_NUMBER} ){{8}}[^\W\d]\S*(?: \d)?": UnsupportedFormat(
+        "DOTA",
+        "convert it with Ultralytics' `convert_dota_to_yolo_obb`, whose output detkit reads",
+    ),
+    r"(?:-?\d+,){4}[01],\d+,[0-2],[0-2],?": UnsupportedFormat(
+        "VisDrone",
+        f"{AS_TABLE}; its rows begin with left, top, width and height, and the sixth number is the class",
+    ),
+    rf"\d+, ?-?\d+(?:, ?{_NUMBER}){{2}}{_HAS_PIXELS}(?:, ?{_NUMBER}){{5,6}},?": UnsupportedFormat(
+        "MOT or VisDrone video tracks",
+        f"{AS_TABLE}; its rows begin with the frame, the track, left, top, width and height",
+    ),
+    rf"{_HAS_PIXELS}(?:-?\d+, ?){{8}}.*[^\d, ].*": UnsupportedFormat("ICDAR's text boxes", AS_TABLE),
+    rf"[^\W\d]\S*(?: {_NUMBER}){{14}}": UnsupportedFormat(
+        "KITTI",
+        f"{AS_TABLE}; each row's fifth to eighth values are these corners",
+    ),
+    rf"{_IMAGE}(?: (?:{_NUMBER},){{4}}\d+)*": UnsupportedFormat(
+        "Keras YOLO's list of images with boxes (Roboflow's `_annotations.txt`)",
+        f"download the dataset as COCO or YOLOv8, or {AS_TABLE}",
+    ),
+    rf"{_IMAGE}|\d+|(?:\d+ ){{9}}\d": UnsupportedFormat("WIDER FACE", AS_TABLE),
+    rf"[^\W\d][^\d:=]*(?: {_NUMBER}){{4}}": UnsupportedFormat(
+        "rows of a class name and four numbers, as the OIDv4 toolkit writes them",
+        f"{AS_TABLE}; YOLO's rows begin with the class's number instead",
+    ),
+}
+BY_ROWS = {re.compile(pattern): format for pattern, format in _ROWS.items()}
 
 Recognised = Format | UnsupportedFormat | None
 
 # How much of a file is looked at.
 HEAD_BYTES = {".json": 1 << 18, ".xml": 1 << 16, ".txt": 1 << 12, ".csv": 1 << 14, ".tsv": 1 << 14}
-HEAD_BYTES |= dict.fromkeys(unsupported.JSON_LINES_SUFFIXES, 1 << 14)
-LABEL_SUFFIXES = frozenset({*HEAD_BYTES, *unsupported.BY_SUFFIX})  # in lower case
+HEAD_BYTES |= dict.fromkeys(JSON_LINES_SUFFIXES, 1 << 14)
+LABEL_SUFFIXES = frozenset({*HEAD_BYTES, *BY_SUFFIX})  # in lower case
 
 JSON_MARK = re.compile(r'"(\w+)"\s*:\s*([\[{]|"\w{1,20}")?')
 XML_ROOT = re.compile(r"(?s)<!--.*?(?:-->|$)|<(?:\w+:)?(\w+)")
@@ -35,8 +164,8 @@ def format_of(path: Path) -> Recognised:
     try:
         if suffix not in LABEL_SUFFIXES or not path.is_file():
             return None
-        if suffix in unsupported.BY_SUFFIX:
-            return unsupported.BY_SUFFIX[suffix]
+        if suffix in BY_SUFFIX:
+            return BY_SUFFIX[suffix]
 
         with path.open("rb") as file:
             content = file.read(HEAD_BYTES[suffix])
@@ -48,15 +177,15 @@ def format_of(path: Path) -> Recognised:
         if suffix == ".json":
             format = _json_format(head)
             if format == "coco" and is_cut and _ends_as_panoptic(path):
-                return unsupported.PANOPTIC
+                return PANOPTIC
             return format
     except (OSError, UnicodeError):
         return None
 
     if suffix == ".xml":
         return _xml_format(head)
-    if suffix in unsupported.JSON_LINES_SUFFIXES:
-        return unsupported.JSON_LINES if unsupported.JSON_LINES_GEOMETRY.search(head) else None
+    if suffix in JSON_LINES_SUFFIXES:
+        return JSON_LINES if JSON_LINES_GEOMETRY.search(head) else None
 
     lines = [line for line in head.splitlines() if line.strip()]
     if is_cut and len(lines) > 1:
@@ -64,7 +193,7 @@ def format_of(path: Path) -> Recognised:
     return _text_format(lines) if suffix == ".txt" else _table_format(lines) or _rows_format(lines)
 
 
-def json_marks(text: str) -> set[str]:
+def _json_marks(text: str) -> set[str]:
     """The keys in a piece of JSON: each alone, and with the bracket or the word that follows it.
 
     `{"images": [], "type": "a"}` has the marks `images`, `images[`, `type` and `type"a"`.
@@ -74,15 +203,15 @@ def json_marks(text: str) -> set[str]:
 
 
 def _json_format(head: str) -> Recognised:
-    marks = json_marks(head)
+    marks = _json_marks(head)
     is_list = head.lstrip().startswith("[")
     if "segments_info[" in marks:
-        return unsupported.PANOPTIC
+        return PANOPTIC
     # First, since a COCO file may have any of the other formats' words among its attributes.
     if not is_list and ("images[" in marks or {"annotations[", "image_id"} <= marks):
         return "coco"
 
-    for required, format in unsupported.BY_JSON_MARKS.items():
+    for required, format in BY_JSON_MARKS.items():
         if marks.issuperset(required):
             return format
     if _is_label_studio(marks, is_list):
@@ -121,7 +250,7 @@ def _ends_as_panoptic(path: Path) -> bool:
     """A large file's images fill its head, but its annotations then reach nearly to its end."""
     with path.open("rb") as file:
         file.seek(-HEAD_BYTES[".json"], os.SEEK_END)
-        return "segments_info[" in json_marks(decode_text(file.read(), errors="ignore"))
+        return "segments_info[" in _json_marks(decode_text(file.read(), errors="ignore"))
 
 
 def _xml_format(head: str) -> Recognised:
@@ -133,12 +262,12 @@ def _xml_format(head: str) -> Recognised:
     inner = set(tags)
     if root == "annotations":
         if "track" in inner and "image" not in inner:
-            return unsupported.CVAT_VIDEO
+            return CVAT_VIDEO
         return "cvat" if inner & {"version", "meta", "image"} else None
-    for (known_root, tag), format in unsupported.BY_XML_TAGS.items():
+    for (known_root, tag), format in BY_XML_TAGS.items():
         if root == known_root and tag in inner:
             return format
-    return unsupported.BY_XML_ROOT.get(root)
+    return BY_XML_ROOT.get(root)
 
 
 def _text_format(lines: list[str]) -> Recognised:
@@ -161,9 +290,9 @@ def _rows_format(lines: list[str]) -> UnsupportedFormat | None:
     """The format that all of a text file's first lines fit."""
     rows = [" ".join(line.split()) for line in lines[:SAMPLED_LINES]]
     # A list of images fits some of the patterns, but it has no numbers.
-    if not any(THREE_NUMBERS.search(row) and not is_image_name(row) for row in rows):
+    if not any(THREE_NUMBERS.search(row) and not values.is_image_name(row) for row in rows):
         return None
-    for pattern, format in unsupported.BY_ROWS.items():
+    for pattern, format in BY_ROWS.items():
         if all(pattern.fullmatch(row) for row in rows):
             return format
     return None
@@ -175,7 +304,7 @@ def _table_format(lines: list[str]) -> Recognised:
         return None if _holds_detections(sheet) else "table"
 
     top = "\n".join(lines[:SAMPLED_LINES]).lower()
-    return next((format for name, format in unsupported.BY_COLUMN.items() if name in top), None)
+    return next((format for name, format in BY_COLUMN.items() if name in top), None)
 
 
 def _has_numbers(sheet: Sheet) -> bool:

@@ -63,7 +63,7 @@ def _add_image(row: Any, path: Path, builder: Builder) -> list[_Region]:
 def _class_attribute(regions: list[_Region], builder: Builder) -> str | None:
     """The attribute that holds the class, since VIA's users name their attributes themselves.
 
-    It is empty if the regions have no attributes, and None if the choice is in doubt.
+    It is empty if the regions have no attributes, and None if the choice is ambiguous.
     """
     used = [name for region in regions for name, value in region.attributes.items() if value]
     names = list(dict.fromkeys(used))
@@ -79,10 +79,10 @@ def _class_attribute(regions: list[_Region], builder: Builder) -> str | None:
             builder.findings.add("unnamed_classes", example)
         return ""
 
-    doubt = f"it has {abridge(names)}"
+    reason = f"it has {abridge(names)}"
     if chosen:
-        doubt = f"no region has {chosen!r}; {suggest(chosen, names)}"
-    builder.findings.add("ambiguous_class_attribute", f"{builder.path}: {doubt}")
+        reason = f"no region has {chosen!r}; {suggest(chosen, names)}"
+    builder.findings.add("ambiguous_class_attribute", f"{builder.path}: {reason}")
     return None
 
 
@@ -120,19 +120,16 @@ def _parse_class(value: object) -> str | None:
 
 
 def _polygon(shape: Any) -> list[float]:
-    def numbers(*names: str) -> list[float]:
-        return [values.parse_number(shape.get(name), name) for name in names]
-
     match _kind(shape):
         case "rect":
-            x, y, width, height = numbers("x", "y", "width", "height")
+            x, y, width, height = values.parse_fields(shape, "x", "y", "width", "height")
             return outlines.rectangle(x, y, x + width, y + height)
         case "circle":
-            return outlines.ellipse(*numbers("cx", "cy", "r", "r"))
+            return outlines.ellipse(*values.parse_fields(shape, "cx", "cy", "r", "r"))
         case "ellipse" if "theta" in shape:
-            return outlines.ellipse(*numbers("cx", "cy", "rx", "ry", "theta"))
+            return outlines.ellipse(*values.parse_fields(shape, "cx", "cy", "rx", "ry", "theta"))
         case "ellipse":
-            return outlines.ellipse(*numbers("cx", "cy", "rx", "ry"))
+            return outlines.ellipse(*values.parse_fields(shape, "cx", "cy", "rx", "ry"))
         case "polygon" | "polyline":
             xs, ys = shape["all_points_x"], shape["all_points_y"]
             if len(xs) != len(ys):

@@ -16,14 +16,12 @@ from xml.etree.ElementTree import Element
 from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder, Entry
-from detkit.data.formats.common.geometry_fields import ANGLE_NAME, SHAPE_NAME
-from detkit.data.formats.common.xml_files import read_xml
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.images.naming import image_names_for
 from detkit.structures.category import Id
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
-TURNED_BOX = ("cx", "cy", "w", "h", "angle")
+ROTATED_BOX = ("cx", "cy", "w", "h", "angle")
 NUMBERED_COORDINATE = re.compile(r"([xy])(\d{1,9})")
 
 
@@ -35,7 +33,7 @@ class _Object:
     image_id: Id
     name: str
     polygons: list[list[float]]
-    corners: Sequence[float] = ()  # of the box before it is turned; empty if the polygons stand for it
+    corners: Sequence[float] = ()  # of the box before it is rotated; empty if only polygons are given
     angle: float = 0  # in radians
     is_pixel_box: bool = False  # it is a <bndbox>, which may count from 1
 
@@ -56,7 +54,7 @@ def read(labels: LabelFiles, builder: Builder) -> None:
 
 
 def _parse_xml(path: Path) -> Element:
-    root = read_xml(path)
+    root = values.read_xml(path)
     for element in root.iter():
         element.tag = element.tag.lower()
     if root.tag != "annotation":
@@ -86,7 +84,7 @@ def _parse_objects(root: Element, image: ImageEntry, builder: Builder) -> list[_
                 builder.findings.add("unread_geometry", f"{where}: <{tag}>")
 
     for child in root:
-        is_shape = SHAPE_NAME.search(child.tag) and len(child) and _has_numbers(child)
+        is_shape = values.SHAPE_NAME.search(child.tag) and len(child) and _has_numbers(child)
         if is_shape and child.find(".//object") is None:
             builder.findings.add("unread_geometry", f"{image.source}: <{child.tag}>, outside any <object>")
     return objects
@@ -104,7 +102,7 @@ def _parse_object(element: Element, number: int, image_id: Id) -> _Object:
             x, y, width, height = outlines.enclosing_box(polygons.pop())
             one.corners = (x, y, x + width, y + height)
     elif box.tag == "robndbox":
-        x, y, width, height, one.angle = _parse_numbers(box, TURNED_BOX)
+        x, y, width, height, one.angle = _parse_numbers(box, ROTATED_BOX)
         one.corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
     else:
         one.corners = _parse_numbers(box, CORNERS)
@@ -137,10 +135,10 @@ def _parse_numbers(element: Element, tags: tuple[str, ...]) -> list[float]:
 
 
 def _rotation_attribute(element: Element) -> float:
-    """The degrees by which CVAT turns the box about its centre."""
+    """The degrees by which CVAT rotates the box about its centre."""
     for attribute in element.iterfind("attributes/attribute"):
         if (attribute.findtext("name") or "").strip() == "rotation":
-            with suppress(ValueError):  # an attribute of the user's own, such as "left"
+            with suppress(ValueError):  # a custom attribute, such as "left"
                 return values.parse_number(attribute.findtext("value"), "rotation")
     return 0
 
@@ -173,8 +171,8 @@ def _unread_tags(element: Element) -> list[str]:
 
     unread = []
     for child in others:
-        is_shape = SHAPE_NAME.search(child.tag) and _has_numbers(child)
-        is_angle = ANGLE_NAME.search(child.tag) and re.search("[1-9]", child.text or "")
+        is_shape = values.SHAPE_NAME.search(child.tag) and _has_numbers(child)
+        is_angle = values.ANGLE_NAME.search(child.tag) and re.search("[1-9]", child.text or "")
         if is_shape or is_angle:
             unread.append(child.tag)
     return list(dict.fromkeys(unread))

@@ -149,11 +149,11 @@ def _keypoint_names(listed: object, classes: dict[Id, str], shape: tuple[int, in
     numbers = {name: number for number, name in classes.items()}
 
     names = {}
-    for key, own in by_class.items():
-        if not isinstance(own, list) or len(own) != shape[0]:
+    for key, keypoints in by_class.items():
+        if not isinstance(keypoints, list) or len(keypoints) != shape[0]:
             raise ValueError(f"`kpt_names` of class {key} is not a list of {shape[0]} names, as `kpt_shape` says")
         id = values.parse_id(key, "a class in `kpt_names`")
-        names[numbers.get(id, id) if isinstance(id, str) else id] = tuple(map(values.parse_keypoint_name, own))
+        names[numbers.get(id, id) if isinstance(id, str) else id] = tuple(map(values.parse_keypoint_name, keypoints))
     return names
 
 

@@ -3,22 +3,24 @@
 import base64
 import io
 import json
+import math
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from detkit.config.input import InputConfig
-from detkit.data.images.bands import count_tiff_bands, is_tiff, tiff_bands
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
 from detkit.errors import DataError
 from detkit.files import read_text
 from detkit.structures.masks import Size
 
-# What a missing or damaged image can raise. `reason` words them for the user.
+# What a missing or damaged image can raise. `reason` describes them to the user.
 DECODE_ERRORS = (
     OSError,
     ValueError,
@@ -36,6 +38,10 @@ UPRIGHT = 1
 QUARTER_TURNS = (5, 6, 7, 8)  # they swap height and width
 HORIZONTAL_FLIPS = (2, 3, 6, 7)
 VERTICAL_FLIPS = (3, 4, 7, 8)
+
+MAX_VALUES = 2 << 30  # height x width x bands
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in either byte order
+ALPHA_KINDS = (1, 2)  # among a TIFF's ExtraSamples
 
 
 class Picture(NamedTuple):
@@ -99,7 +105,7 @@ def decode(content: bytes, upright: bool = True, bands: int = 3) -> Picture:
 
     Args:
         upright: whether to apply the EXIF orientation.
-        bands: with 3, any image is converted to RGB. Any other number must be the file's own.
+        bands: with 3, any image is converted to RGB. Any other number must equal the file's.
     """
     if _needs_tifffile(content, bands):
         pixels = tiff_bands(content)
@@ -137,7 +143,7 @@ def stored_pixels_of(image: Image.Image, config: InputConfig) -> np.ndarray:
 
 
 def white_of(is_float: bool, white_level: float | None) -> float:
-    """The value of 16-bit or float pixels that becomes 255: `white_level`, or the type's own."""
+    """The value of 16-bit or float pixels that becomes 255: `white_level`, or the dtype's default."""
     if white_level:
         return white_level
     return 1.0 if is_float else 65535.0
@@ -200,7 +206,7 @@ def open_image(content: bytes) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow and OpenCV both turn it as they read it
+    if image.format == "TIFF":  # Pillow and OpenCV both rotate it as they read it
         return UPRIGHT
     tag = image.getexif().get(ExifTags.Base.Orientation)
     if isinstance(tag, int) and 1 <= tag <= 8:
@@ -250,3 +256,54 @@ def _rgb_of_16_bits(content: bytes, image: Image.Image) -> np.ndarray:
     if bgr is None:
         raise ValueError("its 16-bit colours cannot be decoded")
     return bgr[..., ::-1]
+
+
+def is_tiff(content: bytes) -> bool:
+    """Whether a file's bytes start as a TIFF's do."""
+    return content[:4] in TIFF_SIGNATURES
+
+
+def tiff_bands(content: bytes) -> np.ndarray:
+    """Decode a TIFF's first image to [H, W, bands], in the dtype that it is stored in.
+
+    The bands may be samples, planes or pages.
+    """
+    with _first_image(content) as series:
+        if series.size > MAX_VALUES:
+            raise ValueError("it has too many pixels; cut it into tiles")
+        stored = series.asarray()
+        spatial_axes = [series.axes.index("Y"), series.axes.index("X")]
+        pixels = np.moveaxis(stored, spatial_axes, [0, 1])
+
+    height, width = pixels.shape[:2]
+    return np.ascontiguousarray(pixels.reshape(height, width, -1))
+
+
+def count_tiff_bands(content: bytes) -> int:
+    """Count a TIFF's bands from its header, without those that it calls alpha."""
+    with _first_image(content) as series:
+        axes = zip(series.axes, series.shape, strict=True)
+        bands = math.prod(length for axis, length in axes if axis not in "YX")
+        alpha_bands = sum(kind in ALPHA_KINDS for kind in series.keyframe.extrasamples)
+        return bands - alpha_bands
+
+
+def viewable(pixels: np.ndarray) -> np.ndarray:
+    """Turn [H, W, bands] into [H, W, 3] for display: the first three bands, repeated if fewer."""
+    bands = pixels.shape[2]
+    if bands == 3:
+        return pixels
+    return np.ascontiguousarray(pixels[..., np.arange(3) % bands])
+
+
+@contextmanager
+def _first_image(content: bytes) -> Iterator[Any]:
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(io.BytesIO(content)) as file:
+            yield file.series[0]
+    except (ValueError, MemoryError):
+        raise
+    except Exception as error:  # a damaged file makes tifffile and its codecs raise nearly anything
+        raise ValueError(f"{type(error).__name__}: {error}") from None

@@ -71,7 +71,7 @@ def split_of(name: str) -> str | None:
 
 
 def plain_split_of(name: str) -> str | None:
-    """The split that a name stands for beyond doubt: `instances_test2017.json`, but not `test_tube`."""
+    """The split that a name stands for unambiguously: `instances_test2017.json`, but not `test_tube`."""
     words = telling_words(name)
     is_only_split = all(map(split_of, words))
     has_no_other_meaning = bool({"val", "trainval"}.intersection(words))

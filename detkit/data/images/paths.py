@@ -35,7 +35,7 @@ def roots_for(annotation_file: Path, chosen: Path | None) -> list[Path]:
     general = _with_image_folders(homes)
     general += _subfolders(general, lambda name: name in SUBSETS)
 
-    # In `annotations/day/x.json` or `day.json`, the name `day` tells which images are meant.
+    # In `annotations/day/x.json` or `day.json`, the name `day` says which images are meant.
     names = [annotation_file.name, folder.name] if label_root == folder.parent else [annotation_file.name]
     split = next(filter(None, map(split_of, names)), None)
     if not split:
@@ -44,10 +44,10 @@ def roots_for(annotation_file: Path, chosen: Path | None) -> list[Path]:
         namesakes.sort(key=lambda root: root.name not in (folder.name, annotation_file.stem))
         return general + _with_image_folders(namesakes) + _of_enclosing_split(general, homes[-1])
 
-    own = _subfolders(general, lambda name: split_of(name) == split)
+    of_split = _subfolders(general, lambda name: split_of(name) == split)
     # With train2014 and train2017 side by side, the one in the file's name comes first.
-    own.sort(key=lambda root: root.name not in annotation_file.name)
-    return _with_image_folders(own) + general
+    of_split.sort(key=lambda root: root.name not in annotation_file.name)
+    return _with_image_folders(of_split) + general
 
 
 def roots_beside(labels: Path, chosen: Path | None, are_masks: bool = False) -> list[Path]:
@@ -154,8 +154,8 @@ def _mirrored_folders(labels: Path, label_root: Path, chosen: Path | None) -> li
         homes = [home for home in siblings if split_of(home.name) in allowed_splits]
         homes = [home for home in homes if home != label_root]
         # Of `day_images` and `night_images`, only one is for `day_labels`.
-        own_words = telling_words(label_root.name)
-        namesakes = [home for home in homes if own_words and telling_words(home.name) == own_words]
+        label_words = telling_words(label_root.name)
+        namesakes = [home for home in homes if label_words and telling_words(home.name) == label_words]
         homes = sorted(namesakes or homes, key=lambda home: _digits(home.name) != _digits(label_root.name))
 
     inner = labels.relative_to(label_root).parts

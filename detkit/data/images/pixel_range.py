@@ -1,4 +1,4 @@
-"""Holds 16-bit and float pixels against their white level, for images that no dataset check has seen."""
+"""Compares 16-bit and float pixels with their white level, for images that no dataset check has seen."""
 
 import logging
 from pathlib import Path

@@ -7,7 +7,7 @@ import pytest
 from pycocotools import mask as codec
 
 from detkit.api.check import inspect
-from detkit.data.formats.common.outlines import turned_rectangle
+from detkit.data.formats.common.outlines import rotated_rectangle
 from tests.data.writers import write_text
 from tests.helpers import write_image
 
@@ -16,7 +16,7 @@ ANGLE = math.atan2(3, 4)
 DEGREES = math.degrees(ANGLE)
 UPRIGHT = [22, 19, 20, 10]
 ENCLOSING = [21, 14, 22, 20]
-OUTLINE = turned_rectangle(32, 24, 20, 10, ANGLE)
+OUTLINE = rotated_rectangle(32, 24, 20, 10, ANGLE)
 BNDBOX = "<bndbox><xmin>23</xmin><ymin>20</ymin><xmax>42</xmax><ymax>29</ymax></bndbox>"
 
 
@@ -60,7 +60,7 @@ def points_xml(*points):
 
 
 def test_a_positive_angle_turns_clockwise_on_screen():
-    assert turned_rectangle(0, 0, 4, 2, math.pi / 2) == [1, -2, 1, 2, -1, 2, -1, -2]
+    assert rotated_rectangle(0, 0, 4, 2, math.pi / 2) == [1, -2, 1, 2, -1, 2, -1, -2]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from detkit.api.check import inspect
 from detkit.config.load import load_config
 from detkit.config.schema import DataConfig
 from detkit.data.findings import Findings
-from detkit.data.formats.common.outlines import turned_rectangle
+from detkit.data.formats.common.outlines import rotated_rectangle
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.formats.readers import read_labels
-from detkit.data.formats.yolo.columns import Columns, columns_of
+from detkit.data.formats.yolo import Columns, columns_of
 from detkit.data.formats.yolo_settings import read_name_list, read_yaml
 from detkit.data.merge import merge
 from tests.data.writers import write_text
@@ -187,7 +187,7 @@ def test_polygons_can_be_stated(tmp_path):
 
 
 def test_turned_boxes_are_enclosed_and_reported(tmp_path):
-    corners = np.reshape(turned_rectangle(32, 24, 20, 10, np.arctan2(3, 4)), (4, 2)) / (64, 48)
+    corners = np.reshape(rotated_rectangle(32, 24, 20, 10, np.arctan2(3, 4)), (4, 2)) / (64, 48)
     write_rows(tmp_path, "0 " + " ".join(map(str, corners.ravel())))
     np.testing.assert_allclose(inspect(tmp_path).repaired["train"].objects.boxes, [[21, 14, 22, 20]], atol=1e-4)
     assert findings(tmp_path)["turned_box"]["count"] == 1

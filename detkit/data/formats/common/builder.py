@@ -1,13 +1,16 @@
-"""The one way from a reader's categories, images and objects to `Annotations`."""
+"""Collects the categories, images and objects that a reader finds, and packs them into `Annotations`."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,14 +19,13 @@ from detkit.config.schema import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry, Objects, Xywh, place_of
 from detkit.data.findings import Findings
 from detkit.data.formats.common import outlines, values
-from detkit.data.formats.common.coverage import Coverage, fill_in_labelled
 from detkit.data.formats.common.keypoint_table import KeypointTable
 from detkit.data.limits import is_too_large
 from detkit.data.mask_table import GrowingTable, WrittenMask, pack_masks
 from detkit.structures.category import Id
 from detkit.structures.masks import Size
 
-NO_BOX = (np.nan,) * 4  # the mask's extent stands in for it
+NO_BOX = (np.nan,) * 4  # the mask's extent is used instead
 CHUNK_SIZE = 2048  # objects that are packed into arrays at a time
 UNLISTED = -1  # the position of an image or a category that the file does not list
 
@@ -41,12 +43,23 @@ class Entry(msgspec.Struct, gc=False):
     keypoints: Any = ()  # as written in the file
 
 
+class Coverage(NamedTuple):
+    """The categories that one image was labelled for, as LVIS states them.
+
+    An image counts as labelled for the categories that it has objects of, and for those that are
+    `absent`. It does not count as labelled for those that are `incomplete`.
+    """
+
+    absent: tuple[Id, ...] | None  # LVIS's `neg_category_ids`. None: all that it has no objects of
+    incomplete: tuple[Id, ...]  # LVIS's `not_exhaustive_category_ids`
+
+
 class Builder:
     """Collects one split's categories, images and objects, and packs them into `Annotations`.
 
     Add an object after its image and its category, and call `finish` at the end. The config's rules
-    that keep, drop and rename classes are applied on the way. What cannot be taken becomes a
-    finding. Geometry is checked elsewhere, once the images' sizes are known.
+    that keep, drop and rename classes are applied on the way. A record that cannot be used
+    becomes a finding. Geometry is checked elsewhere, once the images' sizes are known.
 
     Args:
         path: the label file, or the folder of the label files, for messages.
@@ -72,7 +85,7 @@ class Builder:
         self.coverages: dict[Id, Coverage] = {}  # by image id, where the file limits an image's labels
 
         self._pending: list[tuple[Entry, int, int]] = []  # with the image's and category's position
-        self._pending_angles: dict[int, float] = {}  # of the turned boxes, by position in `_pending`
+        self._pending_angles: dict[int, float] = {}  # of the rotated boxes, by position in `_pending`
         self._chunks: list[Objects] = []
         self._masks = GrowingTable()
         self.keypoints = KeypointTable()
@@ -111,7 +124,7 @@ class Builder:
         """The id of the class `name`, which is added if new. For formats without class ids."""
         name = unicodedata.normalize("NFC", name)
         if name not in self._ids_by_name:
-            id = self._free_category_id()
+            id = next(id for id in count(len(self._listed_names) + 1) if id not in self._category_positions)
             self._listed_names[id] = name
             self._ids_by_name[name] = id
             self._apply_rules(id, name, by_id=False)
@@ -142,7 +155,7 @@ class Builder:
     def add_object(self, entry: Entry, angle: float = 0) -> None:
         """Add an object, unless its image is unusable or a rule drops its class.
 
-        If its box is turned about its centre, by `angle` radians, the box that encloses it is used.
+        If its box is rotated about its centre, by `angle` radians, the box that encloses it is used.
         """
         image = self._image_positions.get(entry.image_id, UNLISTED)
         if image is None:
@@ -154,7 +167,7 @@ class Builder:
 
         category = self._category_positions.get(entry.category_id, UNLISTED)
         if category == UNLISTED:
-            category = self._settle_unlisted_category(entry, self.images[image])
+            category = self._resolve_unlisted_category(entry, self.images[image])
         if category is None:
             return
         if entry.keypoints and not self._add_keypoints(entry):
@@ -190,18 +203,14 @@ class Builder:
         self._note_coverages(whole)
 
         is_shapeless = np.isnan(objects.boxes[:, 0])
-        self.findings.add_each(
-            "bad_box",
-            is_shapeless,
-            lambda row: f"{whole.place(row)}: it has neither box nor mask",
-        )
+        self.findings.add_each("bad_box", is_shapeless, lambda row: f"{whole.place(row)}: it has neither box nor mask")
         is_usable = [self._image_positions[image.id] is not None for image in self.images]
         return whole.with_objects(~is_shapeless).with_images(is_usable)
 
     def _note_coverages(self, annotations: Annotations) -> None:
         if not self.coverages or self.config.labelled_classes == "all":
             return
-        fill_in_labelled(annotations, self.coverages)
+        _fill_in_labelled(annotations, self.coverages)
 
         class_count = len(annotations.first_ids())
         sets = [image.labelled for image in self.images if image.labelled is not None]
@@ -210,7 +219,7 @@ class Builder:
             self.findings.add("federated_labels", f"{self.path}: {partial_count} of {len(self.images)} images")
 
     def _note_similar_names(self) -> None:
-        """Where people type each object's class, `Cat` or `cat.` beside `cat` is usually a slip."""
+        """Where people type each object's class, `Cat` or `cat.` beside `cat` is usually a typo."""
         first_spellings: dict[str, str] = {}
         for name in dict.fromkeys(self._categories.values()):
             plain = unicodedata.normalize("NFKC", name).casefold().strip(" .,;")
@@ -261,8 +270,8 @@ class Builder:
             self._category_positions[id] = len(self._categories)
             self._categories[id] = new_name
 
-    def _settle_unlisted_category(self, entry: Entry, image: ImageEntry) -> int | None:
-        """The category position that the config gives an object whose own is not listed, if any."""
+    def _resolve_unlisted_category(self, entry: Entry, image: ImageEntry) -> int | None:
+        """For an object whose category is not listed: the position that the config's rules give it, if any."""
         id = entry.category_id
         default_class = self.config.default_class
         default_id = self._ids_by_name.get(default_class or "")
@@ -282,16 +291,9 @@ class Builder:
         self.findings.add(code, f"{place_of(entry.id, image)} has {category}")
         return None
 
-    def _free_category_id(self) -> int:
-        id = len(self._listed_names) + 1
-        while id in self._category_positions:
-            id += 1
-        return id
-
     def _pack_pending(self) -> None:
         """Turn the pending objects into one chunk of arrays."""
-        pending = self._pending
-        self._pending = []
+        pending, self._pending = self._pending, []
         entries = [entry for entry, _, _ in pending]
 
         masks, measures = pack_masks([entry.segmentation for entry in entries])
@@ -305,7 +307,7 @@ class Builder:
         boxes = as_xywh(written_boxes, self.box_format)
         while self._pending_angles:
             row, angle = self._pending_angles.popitem()
-            boxes[row] = _enclosing_turned(boxes[row], angle)
+            boxes[row] = _enclosing_rotated(boxes[row], angle)
         boxes = np.where(np.isnan(boxes), as_xywh(measures.extent, "xyxy"), boxes)
         is_stray_click = np.isnan(boxes[:, 0]) & measures.lost_parts
         boxes[is_stray_click] = 0  # an empty box, not a missing one
@@ -336,26 +338,56 @@ class Builder:
 def as_xywh(boxes: np.ndarray, format: str | None) -> np.ndarray:
     """Convert boxes [N, 4] from a `data.box_format` to x, y, width, height. None means xywh."""
     boxes = boxes.clip(-1e15, 1e15)  # so that areas stay finite
-    first, second = np.split(boxes, 2, axis=1)
-    match format:
-        case "xyxy":
-            return np.hstack([first, second - first])
-        case "yxyx":
-            return np.hstack([first[:, ::-1], (second - first)[:, ::-1]])
-        case "cxcywh":
-            return np.hstack([first - second / 2, second])
-    return np.hstack([first, second])
+    return np.column_stack(outlines.to_xywh(boxes.T, format))
 
 
-def _enclosing_turned(box: np.ndarray, angle: float) -> Xywh:
-    """The upright box around an xywh `box` [4] that is turned about its centre."""
+def _enclosing_rotated(box: np.ndarray, angle: float) -> Xywh:
+    """The upright box around an xywh `box` [4] that is rotated about its centre."""
     x, y, width, height = box.tolist()
     if not (width >= 0 and height >= 0):  # a missing or a bad box, which is dealt with later
         return x, y, width, height
-    corners = outlines.turned_rectangle(x + width / 2, y + height / 2, width, height, angle)
+    corners = outlines.rotated_rectangle(x + width / 2, y + height / 2, width, height, angle)
     return outlines.enclosing_box(corners)
 
 
 def _id_array(ids: list[Id]) -> np.ndarray:
     fits_int64 = all(type(id) is int and abs(id) < 2**63 for id in ids)
     return np.array(ids, np.int64 if fits_int64 else object)
+
+
+def _fill_in_labelled(annotations: Annotations, coverages: Mapping[Id, Coverage]) -> None:
+    """Set `labelled` in the images that have a coverage, which is given by image id."""
+    categories = annotations.categories
+    category_counts = Counter(categories.values())
+
+    @cache  # so that images share their sets
+    def names_within(ids: frozenset[Id]) -> frozenset[str]:
+        """If several categories are merged into one class, the image must be labelled for all of them."""
+        counts = Counter(categories[id] for id in ids if id in categories)
+        return frozenset(name for name, found in counts.items() if found == category_counts[name])
+
+    @cache
+    def names_without(ids: frozenset[Id]) -> frozenset[str] | None:
+        names = {categories[id] for id in ids if id in categories}
+        return frozenset(category_counts.keys() - names) if names else None
+
+    present = categories_by_image(annotations)
+    for position, image in enumerate(annotations.images):
+        coverage = coverages.get(image.id)
+        if coverage is None:
+            continue
+        incomplete = frozenset(coverage.incomplete)
+        if coverage.absent is None:
+            image.labelled = names_without(incomplete)
+        else:
+            image.labelled = names_within(frozenset([*coverage.absent, *present[position]]) - incomplete)
+
+
+def categories_by_image(annotations: Annotations) -> dict[int, set[Id]]:
+    """The ids of the categories that have objects, by the image's position."""
+    ids = list(annotations.categories)
+    objects = annotations.objects
+    present: dict[int, set[Id]] = defaultdict(set)
+    for image, category in zip(objects.image.tolist(), objects.category.tolist(), strict=True):
+        present[image].add(ids[category])
+    return present

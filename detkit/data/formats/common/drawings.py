@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from typing import Any
 
 import numpy as np
 from pycocotools import mask as codec
@@ -13,9 +13,8 @@ from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import NO_BOX, Builder, Entry
 from detkit.data.limits import MAX_OUTLINE
 from detkit.data.mask_table import MAX_COORDINATE, WrittenMask
-from detkit.structures.category import Id
 from detkit.structures.keypoints import Skeleton
-from detkit.structures.masks import Polygons, Rle
+from detkit.structures.masks import Bitmap, Polygons, Rle, Size, Window
 
 Keypoint = tuple[float, float, int]  # x, y and COCO's visibility
 UNLABELLED: Keypoint = (0, 0, 0)
@@ -42,16 +41,27 @@ class Drawing:
         self.keypoints[name] = keypoint
 
 
-def parse_coordinate(value: object, name: str) -> float:
-    """Parse a number of a shape that may be turned, which a vast one would not survive."""
-    number = values.parse_number(value, name)
-    if abs(number) > MAX_COORDINATE:
-        raise ValueError(f"{name} is {number:g}")
-    return number
+def parse_coordinates(record: Any, *names: str) -> list[float]:
+    """As `values.parse_fields`, for a shape that may be rotated, where a huge number would overflow."""
+    numbers = []
+    for name in names:
+        number = values.parse_number(record.get(name), name)
+        if abs(number) > MAX_COORDINATE:
+            raise ValueError(f"{name} is {number:g}")
+        numbers.append(number)
+    return numbers
+
+
+def placed_mask(pixels: np.ndarray, left: int, top: int, size: Size) -> Rle:
+    """A painted window of bool [h, w] as a mask of the whole image, without what lies outside it."""
+    height, width = pixels.shape
+    if not (-width < left < size[1] and -height < top < size[0]):
+        raise ValueError("its painted mask lies outside the image")
+    return Bitmap(left, top, pixels).within(Window(0, 0, size[1], size[0])).to_rle(size)
 
 
 def add_drawings(drawings: Sequence[Drawing], builder: Builder) -> None:
-    """Add a split's objects. They come all at once, since together they tell a class's keypoints."""
+    """Add all of a split's objects at once, since a class has every keypoint that any of its objects has."""
     keypoint_names: dict[str | None, dict[str, Keypoint]] = defaultdict(dict)
     for drawing in drawings:
         keypoint_names[drawing.class_name] |= drawing.keypoints
@@ -59,7 +69,7 @@ def add_drawings(drawings: Sequence[Drawing], builder: Builder) -> None:
     for drawing in drawings:
         where = builder.place(drawing.number, drawing.image.id)
         with builder.noting("bad_mask", where):
-            mask = _union(drawing.polygons, drawing.painted)
+            mask = union(drawing.polygons, drawing.painted)
             box = drawing.box or (NO_BOX if mask else _box_around_keypoints(drawing))
             if box is None:
                 builder.findings.add("not_an_object", f"{where}: it shows nothing")
@@ -69,22 +79,18 @@ def add_drawings(drawings: Sequence[Drawing], builder: Builder) -> None:
             entry = Entry(drawing.number, drawing.image.id, category_id, box, mask, iscrowd=drawing.is_crowd)
             if drawing.keypoints:
                 names = tuple(keypoint_names[drawing.class_name])
-                entry.keypoints = _listed_keypoints(drawing, names, category_id, builder)
+                builder.keypoints.declare(category_id, Skeleton(names))
+                entry.keypoints = [number for name in names for number in drawing.keypoints.get(name, UNLABELLED)]
             builder.add_object(entry)
 
 
-def _listed_keypoints(drawing: Drawing, names: tuple[str, ...], category: Id | None, builder: Builder) -> list[float]:
-    builder.keypoints.declare(category, Skeleton(names))
-    return list(chain.from_iterable(drawing.keypoints.get(name, UNLABELLED) for name in names))
-
-
 def _box_around_keypoints(drawing: Drawing) -> Xywh | None:
-    labelled = [(x, y) for x, y, visibility in drawing.keypoints.values() if visibility]
-    return outlines.enclosing_box(list(chain.from_iterable(labelled))) if labelled else None
+    labelled = [number for x, y, visibility in drawing.keypoints.values() if visibility for number in (x, y)]
+    return outlines.enclosing_box(labelled) if labelled else None
 
 
-def _union(polygons: list[list[float]], painted: list[Rle]) -> WrittenMask:
-    """Polygons stay polygons, unless some of the object is painted."""
+def union(polygons: list[list[float]], painted: list[Rle]) -> WrittenMask:
+    """One object's shapes as one mask: its polygons, or an RLE if some of it is painted."""
     painted = [rle for rle in painted if rle.area()]
     if not painted:
         return polygons

@@ -13,7 +13,7 @@ from detkit.structures.keypoints import Skeleton
 
 
 class KeypointTable:
-    """The keypoints of a split's objects. Classes may list different ones, which meet by name."""
+    """The keypoints of a split's objects. Classes may list different ones, which are matched by name."""
 
     def __init__(self) -> None:
         self._skeletons: dict[Id | None, Skeleton] = {}
@@ -46,7 +46,7 @@ class KeypointTable:
 
     def finish(self, objects: int) -> tuple[Skeleton, np.ndarray]:
         """The joint skeleton of the categories that have keypoints, and float32 [objects, P, 3]."""
-        used = (own for category, own in self._skeletons.items() if category in self._by_category)
+        used = (skeleton for category, skeleton in self._skeletons.items() if category in self._by_category)
         skeleton = Skeleton.union(used)
 
         table = np.zeros((objects, len(skeleton.names), 3), np.float32)

@@ -1,6 +1,7 @@
-"""The shapes of drawing tools, as polygons: flat lists x, y, x, y, ..."""
+"""The shapes of drawing tools as boxes, and as polygons: flat lists x, y, x, y, ..."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,17 +11,35 @@ ELLIPSE_POINTS = 64
 CURVE_POINTS = 12
 
 
+def to_xywh(box: Sequence[Any] | np.ndarray, format: str | None) -> tuple[Any, Any, Any, Any]:
+    """Convert four numbers, or four arrays, from a `data.box_format` to x, y, width, height. None means xywh."""
+    first, second, third, fourth = box
+    match format:
+        case "xyxy":
+            return first, second, third - first, fourth - second
+        case "yxyx":
+            return second, first, fourth - second, third - first
+        case "cxcywh":
+            return first - third / 2, second - fourth / 2, third, fourth
+    return first, second, third, fourth
+
+
+def rotated(polygon: Sequence[float] | np.ndarray, angle: float, x: float = 0, y: float = 0) -> np.ndarray:
+    """Rotate a polygon about the origin, clockwise on screen by `angle` radians, and move it by (x, y). Flat."""
+    # As complex numbers x + iy, which a product rotates.
+    points = np.array(polygon, np.float64).ravel().view(complex)
+    return (points * np.exp(1j * angle) + complex(x, y)).view(np.float64)
+
+
 def rectangle(x0: float, y0: float, x1: float, y1: float) -> list[float]:
     """The polygon of the box with these corners."""
     return [x0, y0, x1, y0, x1, y1, x0, y1]
 
 
-def turned_rectangle(x: float, y: float, width: float, height: float, angle: float) -> list[float]:
-    """The polygon of a box around the centre (x, y), turned clockwise on screen by `angle` radians."""
-    # As complex numbers x + iy, which a product rotates.
-    upright = np.array(rectangle(-width / 2, -height / 2, width / 2, height / 2)).view(complex)
-    corners = upright * np.exp(1j * angle) + complex(x, y)
-    return corners.view(np.float64).round(9).tolist()  # so that a quarter turn is exact
+def rotated_rectangle(x: float, y: float, width: float, height: float, angle: float) -> list[float]:
+    """The polygon of a box around the centre (x, y), rotated clockwise on screen by `angle` radians."""
+    corners = rotated(rectangle(-width / 2, -height / 2, width / 2, height / 2), angle, x, y)
+    return corners.round(9).tolist()  # so that a quarter turn is exact
 
 
 def enclosing_box(polygon: Sequence[float]) -> Xywh:
@@ -33,10 +52,8 @@ def enclosing_box(polygon: Sequence[float]) -> Xywh:
 def ellipse(x: float, y: float, radius_x: float, radius_y: float, angle: float = 0) -> list[float]:
     """The polygon of an ellipse around (x, y), rotated by `angle` radians."""
     steps = np.linspace(0, 2 * np.pi, ELLIPSE_POINTS, endpoint=False)
-    # As complex numbers x + iy, which a product rotates.
-    upright = radius_x * np.cos(steps) + 1j * radius_y * np.sin(steps)
-    points = upright * np.exp(1j * angle) + complex(x, y)
-    return points.view(np.float64).tolist()
+    upright = np.column_stack([radius_x * np.cos(steps), radius_y * np.sin(steps)])
+    return rotated(upright, angle, x, y).tolist()
 
 
 def with_curves(points: np.ndarray, is_control: list[bool]) -> list[float]:

@@ -1,4 +1,4 @@
-"""The values inside label files, as the many tools that write them spell them.
+"""Reads label files, and parses their values as the many tools that write them spell them.
 
 Every fault raises ValueError, with a message that can follow the name of the file or the record.
 Where a parser takes a `name`, that is what its message calls the value.
@@ -6,16 +6,21 @@ Where a parser takes a `name`, that is what its message calls the value.
 
 import json
 import math
+import re
 import reprlib
 import unicodedata
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import msgspec
 import numpy as np
 
 from detkit.data.annotations import Xywh
+from detkit.data.formats.common import values
+from detkit.data.images.naming import IMAGE_SUFFIXES
 from detkit.data.limits import is_too_large
 from detkit.data.mask_table import WrittenMask
 from detkit.files import decode_text
@@ -26,6 +31,15 @@ MSGSPEC_ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 UNKNOWN_SIDE = {"None", "", "0", "0.0"}
 TRUE_SPELLINGS = {"1", "1.0", "true"}
 FALSE_SPELLINGS = {"0", "0.0", "false", "none", ""}
+
+XML_DECLARATION = r"(?s)^\s*(<\?xml.*?\?>)?"  # the parser refuses a malformed one, or space before it
+
+# Tools add custom fields to every format, so unread geometry is recognised by the words in a field's name.
+SHAPE_NAME = re.compile(
+    r"(?i)box|poly|point|kpt|landmark|joints|seg[ms]|mask|contour|obb|quad|circle|ellipse|bezier|cuboid"
+    r"|^(part|line|rle|graph|lm|pt)$"
+)
+ANGLE_NAME = re.compile(r"(?i)^(angle|rotation|theta)$")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -68,6 +82,27 @@ def decode_json(content: bytes) -> Any:
         raise ValueError("its lists or objects are nested too deeply") from None
 
 
+def read_records(path: Path) -> list[Any]:
+    """Read a JSON file that holds a list of records, or just one."""
+    document = read_json(path)
+    return document if isinstance(document, list) else [document]
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    """The root element of an XML file, with no namespace in any tag."""
+    text = decode_text(values.read_bytes(path))
+    if "<!ENTITY" in text:
+        raise ValueError("it defines XML entities, which can expand without bound")
+    try:
+        root = ElementTree.fromstring(re.sub(XML_DECLARATION, "", text, count=1))
+    except ElementTree.ParseError as error:
+        raise ValueError(f"not valid XML, or cut short: {error}") from None
+
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]
+    return root
+
+
 def parse_object(value: Any) -> dict[str, Any]:
     """Return `value` if it is a JSON object."""
     if not isinstance(value, dict):
@@ -83,7 +118,7 @@ def parse_name(value: object) -> str:
 def parse_keypoint_name(value: object) -> str:
     """Parse a keypoint's name.
 
-    Keypoints meet by name, so spaces around it or another encoding of its accents must not make a
+    Keypoints are matched by name, so spaces around it or another encoding of its accents must not make a
     second one.
     """
     return _encodable(unicodedata.normalize("NFC", str(value).strip()))
@@ -111,6 +146,11 @@ def parse_number(value: Any, name: str) -> float:
     if isinstance(value, bool) or not math.isfinite(number):
         raise _bad(name, value)
     return number
+
+
+def parse_fields(record: Any, *names: str) -> list[float]:
+    """Parse these fields of a JSON object, or these attributes of an XML element, as finite numbers."""
+    return [parse_number(record.get(name), name) for name in names]
 
 
 def parse_side(value: object, name: str) -> int:
@@ -203,6 +243,37 @@ def parse_keypoints(value: object) -> list[float]:
     if numbers.shape[1:] not in ((), (3,)):
         raise _bad("keypoints", value)
     return numbers.ravel().tolist()
+
+
+def is_image_name(text: str) -> bool:
+    """Whether the text ends like an image's file name or URL."""
+    _, dot, suffix = _without_query(text).rpartition(".")
+    return (dot + suffix).lower() in IMAGE_SUFFIXES
+
+
+def image_names(written: object) -> list[str]:
+    """The names to look for, for `Builder.new_image`."""
+    if not isinstance(written, str) or not written.strip():
+        raise ValueError("the image's name is missing")
+    name = _without_query(written.strip())
+    return [name] if is_image_name(name) else [f"{name}.*", name]
+
+
+def unread_fields(fields: Mapping[str, Any], read: Collection[str]) -> list[str]:
+    """The names of those `fields` of a JSON object that hold a shape or an angle, and are not `read`."""
+    unread = []
+    for name, value in fields.items():
+        if name in read or not value:
+            continue
+        is_shape = isinstance(value, list | dict) and SHAPE_NAME.search(name)
+        is_angle = isinstance(value, int | float) and ANGLE_NAME.search(name)
+        if is_shape or is_angle:
+            unread.append(name)
+    return unread
+
+
+def _without_query(text: str) -> str:
+    return text.partition("?")[0] if re.match(r"\w+://", text) else text
 
 
 def _parse_numbers(value: object, name: str) -> np.ndarray:

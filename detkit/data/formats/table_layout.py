@@ -1,10 +1,16 @@
-"""Tells what a table's columns hold: from their names, or else from the cells of a row."""
+"""Finds the table of boxes in a CSV or TSV file, and works out what each column holds.
 
+No standard names the columns. They are recognised by their header or, without one, by their cells.
+"""
+
+import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
 
-from detkit.data.formats.common.image_names import is_image_name
+from detkit.data.formats.common import values
 
 # Names are compared as `plain` spells them. In each group, the likeliest comes first.
 IMAGE = re.compile(r"(image|img|photo|picture|frame|file)s?(file)?(name|path|url|uri)?s?|(gcs)?(file)?path|fname|url")
@@ -25,7 +31,7 @@ CLASSES = (
     re.compile(r"(class|label|category)(id|index|idx)|cls"),
 )
 
-# Each way to write a box: its `data.box_format`, and its four columns. None leaves it in doubt.
+# Each way to write a box: its `data.box_format`, and its four columns. None means that it is ambiguous.
 BOXES: tuple[tuple[str | None, str], ...] = (
     ("xyxy", "xmin ymin xmax ymax"),
     ("xyxy", "minx miny maxx maxy"),
@@ -47,6 +53,9 @@ BOXES: tuple[tuple[str | None, str], ...] = (
 )
 QUADRILATERALS = ("x0 y0 x1 y1 x2 y2 x3 y3", "x1 y1 x2 y2 x3 y3 x4 y4")
 NUMBER = re.compile(r"[-+]?(\d[\d.,'\s]*|\.\d+)([eE][-+]?\d+)?")
+
+SEPARATORS = ",;\t| "
+HEADER_ROWS = 30  # the header is looked for in this many rows that are not empty
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", without_unit).replace("centre", "center")
 
 
-def from_header(header: Sequence[str], first_row: Sequence[str]) -> Columns | None:
+def _from_header(header: Sequence[str], first_row: Sequence[str]) -> Columns | None:
     """The columns that `header` names, or None if it names no box."""
     names = [plain(name) for name in header]
     columns = _find_box(names)
@@ -103,7 +112,7 @@ def from_header(header: Sequence[str], first_row: Sequence[str]) -> Columns | No
     )
 
 
-def from_row(row: Sequence[str]) -> Columns | None:
+def _from_row(row: Sequence[str]) -> Columns | None:
     """The columns of a table without a header, if `row` is laid out as a known tool's are."""
     kinds = "".join(_kind_of(cell) for cell in row).rstrip("-")
 
@@ -131,7 +140,7 @@ def _kind_of(cell: str) -> str:
     """i for an image's name, n for a number, t for other text, and - for an empty cell."""
     if not cell:
         return "-"
-    if is_image_name(cell):
+    if values.is_image_name(cell):
         return "i"
     return "n" if NUMBER.fullmatch(cell) else "t"
 
@@ -158,8 +167,8 @@ def _find_box(names: list[str]) -> Columns | None:
 
 
 def _find_image(free: dict[int, str], first_row: Sequence[str]) -> int | None:
-    """A column that holds file names is surer than one that is only called like it."""
-    with_files = [position for position, cell in enumerate(first_row) if is_image_name(cell)]
+    """A column that holds file names is preferred to one that only has a fitting name."""
+    with_files = [position for position, cell in enumerate(first_row) if values.is_image_name(cell)]
     named = _all_named(IMAGE, free)
     both = [position for position in named if position in with_files]
     candidates = [*both, *with_files, *named, *_all_named(IMAGE_ID, free)]
@@ -182,3 +191,87 @@ def _all_named(pattern: re.Pattern[str], names: dict[int, str]) -> tuple[int, ..
 
 def _first_named(pattern: re.Pattern[str], names: dict[int, str]) -> int | None:
     return next(iter(_all_named(pattern, names)), None)
+
+
+class Row(NamedTuple):
+    """A row that is not empty. Its cells have no spaces around them."""
+
+    line: int  # in the file, from 1
+    cells: list[str]
+
+    def cell(self, position: int | None) -> str:
+        """The cell in a column, or "" if the table lacks the column or the row ends before it."""
+        return self.cells[position] if position is not None and position < len(self.cells) else ""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table of boxes within a file's `lines`."""
+
+    lines: Sequence[str]
+    separator: str
+    columns: Columns
+    first_line: int  # of the rows, from 1
+    unknown_header: tuple[str, ...] = ()  # a header with unknown names; the columns were inferred from the rows
+
+    def rows(self) -> Iterator[Row]:
+        """The rows below the header. Raises ValueError if the text cannot be split into cells."""
+        header = list(self.columns.names)
+        for row in _split(self.lines, self.separator, strict=True):
+            # Tables that were joined end to end repeat their header.
+            if row.line >= self.first_line and row.cells != header:
+                yield row
+
+
+def find_sheet(lines: Sequence[str]) -> Sheet | None:
+    """The table of boxes in `lines`, by the separator with which its columns make sense."""
+    for separator in SEPARATORS:
+        try:
+            top = list(islice(_split(lines, separator), HEADER_ROWS))
+        except ValueError:
+            continue
+        sheet = _with_header(lines, separator, top) or _without_header(lines, separator, top)
+        if sheet:
+            return sheet
+    return None
+
+
+def _with_header(lines: Sequence[str], separator: str, top: list[Row]) -> Sheet | None:
+    for index, row in enumerate(top):
+        below = top[index + 1].cells if index + 1 < len(top) else []
+        columns = _from_header(row.cells, below[: len(row.cells)])
+        # A title may have the word "boxes" in it, but it has no column for the image.
+        if columns and (len(columns.box) > 1 or (separator != " " and columns.image is not None)):
+            return Sheet(lines, separator, columns, row.line + 1)
+    return None
+
+
+def _without_header(lines: Sequence[str], separator: str, top: list[Row]) -> Sheet | None:
+    with_images = [row for row in top if any(values.is_image_name(cell) for cell in row.cells)]
+    for row in with_images:  # the first ones may show no object
+        columns = _from_row(row.cells)
+        if columns is None:
+            continue
+
+        first_line = with_images[0].line
+        above = [other.cells for other in top if other.line < first_line]
+        headers = [cells for cells in above if len(cells) == len(row.cells) and all(cells)]
+        if headers:
+            return Sheet(lines, separator, replace(columns, box_format=None), first_line, tuple(headers[-1]))
+        return Sheet(lines, separator, columns, first_line)
+    return None
+
+
+def _split(lines: Sequence[str], separator: str, strict: bool = False) -> Iterator[Row]:
+    """Unless it is `strict`, a stray quote swallows the rows below it."""
+    ended_lines = (line.replace("\0", "") + "\n" for line in lines)
+    reader = csv.reader(ended_lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for written in reader:
+            cells = [cell.strip() for cell in written]
+            if any(cells):
+                yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {line} has a stray quote, or a cell that is too long: {error}") from None

@@ -1,4 +1,4 @@
-"""`Annotations` as the text of Ultralytics' label files and of its data.yaml."""
+"""Writes `Annotations` as the text of Ultralytics' label files and of its data.yaml."""
 
 import logging
 import re
@@ -98,7 +98,7 @@ def _label_texts(annotations: Annotations, task: Task) -> list[str]:
         if not entry.crowd:
             values = _polygon(entry, image.size) if task == "segment" else _box(entry, image.size, task == "pose")
             lines[position].append(f"{numbers[entry.category]} {' '.join(f'{value:.6f}' for value in values)}\n")
-    return ["".join(own) for own in lines]
+    return ["".join(rows) for rows in lines]
 
 
 def _settings_text(splits: Mapping[str, Annotations], task: Task) -> str:
