@@ -7,21 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from detkit.api.evaluate import split_named
+from detkit.api.load import torch_detector
 from detkit.config.resolver import DataPaths
-from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
 from detkit.data.preparation import read_truth
-from detkit.engine.device import move_to_device, warn_of_unseen_gpu
 from detkit.errors import DataError, abridge
+from detkit.evaluation.evaluator import require_a_shared_class
 from detkit.evaluation.outcomes import rows_by_value
-from detkit.evaluation.split_scorer import require_a_shared_class
 from detkit.files import new_run_folder
-from detkit.inference.runner import RunnerSettings
-from detkit.inference.tta import DetectorWithTTA
+from detkit.inference.backend import ImageDetector, unlabelled
 from detkit.labelling.evidence import LOWEST_SCORE, Evidence, audit_views
 from detkit.labelling.suspects import Suspect, find_suspects
-from detkit.models.detector import Detector
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.outputs import Output, job_name
 from detkit.progress import progress_bar
@@ -66,11 +63,10 @@ def audit(
     if unknown := [category.name for category in truth.classes() if category.name not in class_names]:
         log.warning("the model does not know these classes, so only their duplicates are found: %s", abridge(unknown))
 
-    warn_of_unseen_gpu(config.device)
-    move_to_device(model, config.device)
+    detector = torch_detector(model, config, audit_views(config, model.classes))
     images = Dataset(truth, (), config.model.input)
     with sharing_the_cores(model.device):
-        evidence = list(_evidence(model, config, truth, images, weights.threshold or FALLBACK_THRESHOLD))
+        evidence = list(_evidence(detector, truth, images, weights.threshold or FALLBACK_THRESHOLD))
     suspects = find_suspects(evidence, class_names)
 
     rows = list(_rows(suspects, truth))
@@ -80,14 +76,11 @@ def audit(
     return rows
 
 
-def _evidence(
-    model: Detector, config: Config, truth: Annotations, images: Dataset, threshold: float
-) -> Iterator[Evidence]:
-    detect = DetectorWithTTA(model, audit_views(config, model.classes), RunnerSettings.of(config))
+def _evidence(detector: ImageDetector, truth: Annotations, images: Dataset, threshold: float) -> Iterator[Evidence]:
     rows_by_image = rows_by_value(truth.objects.image, len(images))
-    for index in progress_bar("auditing", range(len(images)), unit="image"):
-        found = detect(images.sample(index), LOWEST_SCORE)
-        yield Evidence.of(truth, index, rows_by_image[index], found, threshold)
+    indices = progress_bar("auditing", range(len(images)), unit="image")
+    for found in detector((unlabelled(images.sample(index).image) for index in indices), LOWEST_SCORE):
+        yield Evidence.of(truth, found.index, rows_by_image[found.index], found.prediction, threshold)
 
 
 def _rows(suspects: list[Suspect], truth: Annotations) -> Iterator[dict[str, Any]]:

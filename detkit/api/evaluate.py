@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detkit.api.load import ONNX_PACKAGES, onnx_predictor_of, require_packages
+from detkit.api.load import onnx_detector, open_onnx
 from detkit.config.load import load_config
 from detkit.config.resolver import DataPaths
 from detkit.config.schema import Config, DataConfig
@@ -25,7 +25,7 @@ from detkit.engine.device import describe_device, move_to_device, warn_of_unseen
 from detkit.engine.metrics.writers import read_rows
 from detkit.errors import DataError, DetkitError, abridge, suggest
 from detkit.evaluation.evaluation import Evaluation
-from detkit.evaluation.evaluator import Evaluator, evaluate_predictor
+from detkit.evaluation.evaluator import Evaluator, SplitEvaluator
 from detkit.evaluation.metrics import Metrics
 from detkit.evaluation.results_file import score_results_file
 from detkit.models.detector import Detector, DetectorLike
@@ -43,7 +43,7 @@ class _Scored(NamedTuple):
     evaluation: Evaluation
     truth: Annotations
     config: Config
-    own_images: Source | None = None  # of a user's Dataset, whose images have no files
+    custom_images: Source | None = None  # of a user's Dataset, whose images have no files
 
 
 @public
@@ -62,7 +62,7 @@ def evaluate(
     `data` is an annotation file, a folder for its validation split, or a Dataset as in `train`; by
     default it is the one that the model was trained with. `split` chooses "train" or "test" of a
     folder instead. `report` is an HTML page to write.
-    Returns COCO's figures by kind, such as `result["bbox"]["AP50"]`.
+    Returns COCO's metrics by kind, such as `result["bbox"]["AP50"]`.
     """
     split = split_named(split, data) if split else "val"
     page = Path(report).expanduser() if report else None
@@ -103,16 +103,16 @@ def _score_model(
 ) -> _Scored:
     """Rank 0 reads the weights and the labels, and all ranks share the images."""
     model, settings, truth = world.from_main(lambda: model_and_truth(checkpoint, data, config, overrides, split))
-    own_images = _own_images(data, truth, settings)
+    custom_images = _custom_images(data, truth, settings)
     world.begin("the evaluation")
     if world.is_main:
         warn_of_unseen_gpu(settings.device)
     move_to_device(model, settings.device, world)
-    images = own_images or Dataset(truth, (), settings.model.input)
+    images = custom_images or Dataset(truth, (), settings.model.input)
     with sharing_the_cores(model.device):
         evaluator = Evaluator(model, truth, images, settings, world)
         log.info("detecting on %s in %s", describe_device(model.device), evaluator.settings.precision)
-        return _Scored(evaluator(), truth, settings, own_images)
+        return _Scored(evaluator(), truth, settings, custom_images)
 
 
 def _score_onnx(
@@ -124,16 +124,13 @@ def _score_onnx(
     world: World,
 ) -> _Scored:
     """Every rank reads the file, and rank 0 the labels."""
-    require_packages(ONNX_PACKAGES, "an ONNX file")
-    from detkit.onnx.restoring import restore_onnx
-
-    model, settings, trained_on = restore_onnx(path, overrides, config, () if is_dataset(data) else data)
+    model, settings, trained_on = open_onnx(path, overrides, config, () if is_dataset(data) else data)
     truth = world.from_main(lambda: _truth_for(model, path, data, settings, trained_on, split))
-    own_images = _own_images(data, truth, settings)
+    custom_images = _custom_images(data, truth, settings)
     world.begin("the evaluation")
-    predictor = onnx_predictor_of(model, settings, world)
-    images = own_images or Dataset(truth, (), settings.model.input)
-    return _Scored(evaluate_predictor(predictor, truth, images, world), truth, settings, own_images)
+    images = custom_images or Dataset(truth, (), settings.model.input)
+    evaluator = SplitEvaluator(onnx_detector(model, settings, world), truth, images, world)
+    return _Scored(evaluator(), truth, settings, custom_images)
 
 
 def _score_results(
@@ -150,7 +147,7 @@ def _score_results(
         settings = load_config(config or CHECK_CONFIG, overrides, data)
         truth = read_truth(settings, labels_only=True, split=split)
     evaluation = score_results_file(Path(detections).expanduser(), truth, settings)
-    return _Scored(evaluation, truth, settings, _own_images(data, truth, settings))
+    return _Scored(evaluation, truth, settings, _custom_images(data, truth, settings))
 
 
 def model_and_truth(
@@ -162,8 +159,7 @@ def model_and_truth(
 ) -> tuple[Detector, Config, Annotations]:
     """Open trained weights, and read the labels to score them on."""
     model, settings, weights = restore(checkpoint, overrides, config, () if is_dataset(data) else data)
-    trained_on = weights.config.data
-    return model, settings, _truth_for(model, checkpoint, data, settings, trained_on, split)
+    return model, settings, _truth_for(model, checkpoint, data, settings, weights.config.data, split)
 
 
 def _truth_for(
@@ -203,7 +199,7 @@ def truth_in_files(
     return read_truth(settings, was_trained_on=was_split, split=split)
 
 
-def _own_images(data: DataPaths | DatasetLike, truth: Annotations, settings: Config) -> Source | None:
+def _custom_images(data: DataPaths | DatasetLike, truth: Annotations, settings: Config) -> Source | None:
     """The images of `data`, if it is a Dataset. Its labels were checked as `truth` was read."""
     if not is_dataset(data):
         return None
@@ -221,8 +217,8 @@ def _write_report(page: Path, scored: _Scored, checkpoint: str | Path | None, de
     facts["Scored on"] = scored.truth.describe()
 
     def pixels(index: int) -> np.ndarray:
-        if scored.own_images:
-            return scored.own_images.sample(index).image
+        if scored.custom_images:
+            return scored.custom_images.sample(index).image
         path = scored.truth.images[index].path
         return read_image(path or Path(), scored.config.model.input)
 

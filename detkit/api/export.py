@@ -2,25 +2,22 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from detkit.api.evaluate import truth_in_files
-from detkit.api.load import ONNX_PACKAGES, predictor_of, require_packages
+from detkit.api.load import ONNX_PACKAGES, require_packages, threshold_for
 from detkit.config.resolver import DataPaths
 from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
 from detkit.distributed.world import World
+from detkit.engine.device import move_to_device
 from detkit.errors import DataError, DetkitError
-from detkit.evaluation.evaluator import evaluate_predictor
+from detkit.evaluation.evaluator import SplitEvaluator, require_a_shared_class
 from detkit.evaluation.metrics import Metrics
-from detkit.evaluation.split_scorer import require_a_shared_class
 from detkit.evaluation.table import KIND_NAMES
 from detkit.inference.pixels import ImageLike
-from detkit.inference.predictor import Predictor
-from detkit.inference.runner import RunnerSettings
+from detkit.inference.predictor import assemble
 from detkit.outputs import Output, job_name
 from detkit.public import public
 from detkit.structures.threshold import checked_threshold
@@ -61,22 +58,26 @@ def export(
     _require_fitting_options(input_size is not None, batch, half, int8, data)
     require_packages([*ONNX_PACKAGES, "onnxscript"], "exporting")
     require_packages(INT8_PACKAGES if int8 else (), "--int8")
-    from detkit.onnx.exporting import exported_model, is_export_of
+    from detkit.onnx.exporting import exported_model
     from detkit.onnx.file import serialised
     from detkit.onnx.shape import FixedShape
 
     shape = None if input_size is None else FixedShape.checked(input_size, batch)
     on_the_cpu = [*(text for text in overrides if not text.startswith("device=")), "device=cpu"]
     restored = restore(checkpoint, on_the_cpu, data=data)
-    predictor = _plain_predictor(restored, overrides, threshold)
-    trained_on = restored.checkpoint.config.data
+    move_to_device(restored.model, "cpu")
+    if threshold is None:
+        threshold = threshold_for(restored.checkpoint, restored.config, overrides)
+    threshold = checked_threshold(threshold)
+    if restored.config.inference.has_tta:
+        log.warning("the file leaves out test-time augmentation; for a flip, run it in detkit with inference.flip=true")
 
-    # Whatever can be refused is, before the slow part.
-    output = Output(out.parent, job_name("export", checkpoint), partial(is_export_of, predictor))
+    # Refuse what can be refused before the slow part.
+    output = Output(out.parent, job_name("export", checkpoint))
     output.claim([out])
     splits = _splits_for_int8(checkpoint, data, restored) if int8 else None
 
-    model = exported_model(predictor, trained_on, images, shape, half, for_tensorrt=bool(shape) and not int8)
+    model = exported_model(restored, threshold, images, shape, half, for_tensorrt=bool(shape) and not int8)
     if splits:
         model = _in_int8(model, *splits)
     output.write_bytes(out, serialised(model))
@@ -93,15 +94,6 @@ def _require_fitting_options(is_fixed: bool, batch: int, half: bool, int8: bool,
         raise DetkitError("only --int8 needs a dataset", "--data", "leave it out, or check on an --image")
 
 
-def _plain_predictor(restored: Restored, overrides: Sequence[str], threshold: float | None) -> Predictor:
-    """What the file is checked against: one view, in eager mode, in float32."""
-    predictor = predictor_of(restored, overrides)
-    if predictor.tta:
-        log.warning("the file leaves out test-time augmentation: inference.flip and inference.scales have no effect")
-    threshold = predictor.threshold if threshold is None else checked_threshold(threshold)
-    return replace(predictor, threshold=threshold, settings=RunnerSettings("off", "fp32"), tta=None)
-
-
 def _splits_for_int8(checkpoint: str | Path, data: DataPaths, restored: Restored) -> tuple[Annotations, Annotations]:
     """The training split to calibrate on, and the validation split to score on."""
     if not restored.config.data.train:
@@ -115,13 +107,13 @@ def _splits_for_int8(checkpoint: str | Path, data: DataPaths, restored: Restored
 
 def _in_int8(model: "ExportedModel", train: Annotations, val: Annotations) -> "ExportedModel":
     """Quantise a model, and say what that does to its AP. Single detections change too much to compare."""
-    from detkit.onnx.predictor import OnnxPredictor
+    from detkit.onnx.backend import OnnxBackend
     from detkit.onnx.quantisation import quantised
     from detkit.onnx.runtimes import OpenVino
 
     def metrics_of(model: "ExportedModel") -> Metrics:
-        predictor = OnnxPredictor.of(model, OpenVino(model.graph), model.threshold)
-        return evaluate_predictor(predictor, val, Dataset(val, (), model.config.input), World()).metrics
+        detector = assemble(OnnxBackend(model, OpenVino(model.graph)))
+        return SplitEvaluator(detector, val, Dataset(val, (), model.config.input), World())().metrics
 
     log.info("calibrating int8 on %s", train.path)
     in_int8 = quantised(model, Dataset(train, (), model.config.input))

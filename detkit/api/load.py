@@ -3,27 +3,31 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
+from detkit.config.resolver import DataPaths
 from detkit.config.schema import Config
 from detkit.config.yaml_reader import read_overrides
 from detkit.distributed.world import World
 from detkit.engine.device import choose_device, move_to_device, warn_of_unseen_gpu
 from detkit.errors import ConfigError, DetkitError, RunError, abridge
-from detkit.inference.predictor import Predictor, inference_batch_size
+from detkit.inference.backend import ImageDetector, TorchBackend, inference_batch_size
+from detkit.inference.predictor import Predictor, assemble
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.views import TTASettings
+from detkit.models.detector import Detector
 from detkit.public import public
-from detkit.weights.restoring import Restored, restore
+from detkit.weights.file import Checkpoint
+from detkit.weights.restoring import restore
 from detkit.weights.sources import is_onnx
 
 if TYPE_CHECKING:
     from detkit.onnx.file import ExportedModel
+    from detkit.onnx.restoring import RestoredOnnx
 
 log = logging.getLogger(__name__)
 
@@ -42,28 +46,43 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, device: str | torch
     if device is not None:
         overrides = [*overrides, f"device={json.dumps(str(device))}"]
     if is_onnx(path):
-        return _load_onnx(path, overrides)
-    return predictor_of(restore(path, overrides), overrides)
+        exported, config, _ = open_onnx(path, overrides)
+        threshold = config.model.box_head.score_threshold if _states_a_threshold(overrides) else exported.threshold
+        return Predictor(onnx_detector(exported, config), threshold)
+
+    model, config, checkpoint = restore(path, overrides)
+    threshold = threshold_for(checkpoint, config, overrides)
+    return Predictor(torch_detector(model, config, TTASettings.of(config, model.classes)), threshold)
 
 
-def predictor_of(restored: Restored, overrides: Sequence[str]) -> Predictor:
-    """Move restored weights to their device, and give them their threshold."""
-    model, config, checkpoint = restored
-    threshold = config.model.box_head.score_threshold
-    if checkpoint.threshold is not None and not _states_a_threshold(overrides):
-        threshold = checkpoint.threshold
-        _warn_of_other_scores(config, checkpoint.config, threshold)
+def threshold_for(checkpoint: Checkpoint, config: Config, overrides: Sequence[str]) -> float:
+    """The stored score threshold, unless the user states one or the weights have none."""
+    if checkpoint.threshold is None or _states_a_threshold(overrides):
+        return config.model.box_head.score_threshold
+    _warn_of_other_scores(config, checkpoint.config, checkpoint.threshold)
+    return checkpoint.threshold
 
+
+def torch_detector(model: Detector, config: Config, tta: TTASettings | None) -> ImageDetector:
+    """Move a model to the config's device, ready to detect."""
     warn_of_unseen_gpu(config.device)
     move_to_device(model, config.device)
-    batch_size = inference_batch_size(config, model.device)
-    tta = TTASettings.of(config, model.classes)
-    return Predictor(model, threshold, batch_size, RunnerSettings.of(config), tta)
+    return assemble(TorchBackend(model, RunnerSettings.of(config), inference_batch_size(config, model.device)), tta)
 
 
-def onnx_predictor_of(model: "ExportedModel", config: Config, world: World | None = None) -> Predictor:
+def open_onnx(
+    path: str | Path, overrides: Sequence[str], config: str | Path | None = None, data: DataPaths = None
+) -> "RestoredOnnx":
+    """As `restore`, for an ONNX file. Raises a DetkitError if the packages for that are missing."""
+    require_packages(ONNX_PACKAGES, "an ONNX file")
+    from detkit.onnx.restoring import restore_onnx
+
+    return restore_onnx(path, overrides, config, data)
+
+
+def onnx_detector(model: "ExportedModel", config: Config, world: World | None = None) -> ImageDetector:
     """Start the config's runtime for an exported model."""
-    from detkit.onnx.predictor import OnnxPredictor
+    from detkit.onnx.backend import OnnxBackend
     from detkit.onnx.runtimes import CPU, RUNTIMES, TensorRt
 
     runtime = RUNTIMES[config.inference.runtime or ("openvino" if model.is_int8 else "onnxruntime")]
@@ -81,23 +100,13 @@ def onnx_predictor_of(model: "ExportedModel", config: Config, world: World | Non
     elif config.device not in ("auto", "cpu"):
         fix = "leave it out, or set inference.runtime=tensorrt"
         raise ConfigError(f"detkit runs {runtime.NAME} on the CPU only", "device", fix)
-    return OnnxPredictor.of(model, runtime(model.graph, device), model.threshold)
+    return assemble(OnnxBackend(model, runtime(model.graph, device)), TTASettings.of(config, model.classes))
 
 
 def require_packages(names: Sequence[str], purpose: str) -> None:
     """Raise a DetkitError unless these packages of an extra are installed."""
     if missing := [name for name in names if not find_spec(name)]:
         raise DetkitError(f"{purpose} needs {abridge(missing)}", fix=f"pip install {' '.join(names)}")
-
-
-def _load_onnx(path: str | Path, overrides: Sequence[str]) -> Predictor:
-    require_packages(ONNX_PACKAGES, "an ONNX file")
-    from detkit.onnx.restoring import restore_onnx
-
-    model, config, _ = restore_onnx(path, overrides)
-    if _states_a_threshold(overrides):
-        model = replace(model, threshold=config.model.box_head.score_threshold)
-    return onnx_predictor_of(model, config)
 
 
 def _states_a_threshold(overrides: Sequence[str]) -> bool:

@@ -13,19 +13,26 @@ import numpy as np
 from detkit.api.load import load
 from detkit.errors import DataError, abridge, printable
 from detkit.files import new_run_folder
+from detkit.inference.backend import helper_threads, map_ahead, unlabelled
 from detkit.inference.inputs import find_inputs
-from detkit.inference.overlap import helper_threads, map_ahead
 from detkit.inference.predictions import Prediction
 from detkit.inference.predictor import Predictor
 from detkit.inference.video import REENCODE, Video, is_video, open_video
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.outputs import job_name
 from detkit.progress import progress_bar
-from detkit.results.coco_results import result_rows
-from detkit.results.folder import ResultsFolder, Wanted
-from detkit.results.prelabels import DOUBTFUL_SCORE, expected_mistakes, label_rows
-from detkit.results.records import Place, Record, Records
-from detkit.structures.instances import Instances, Sample
+from detkit.results import (
+    DOUBTFUL_SCORE,
+    ExtraFiles,
+    Place,
+    Record,
+    Records,
+    ResultsFolder,
+    expected_mistakes,
+    label_rows,
+    result_rows,
+)
+from detkit.structures.instances import Sample
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +69,7 @@ def predict(
     """
     path = Path(out).expanduser() if out else new_run_folder("predict")
     job = job_name("predict", checkpoint, *inputs)
-    folder = ResultsFolder(path, job, find_inputs(inputs), Wanted(overlays, coco, csv))
+    folder = ResultsFolder(path, job, find_inputs(inputs), ExtraFiles(overlays, coco, csv))
     if tile is not None:
         overrides = [*overrides, f"model.input.tiles.size={tile}"]
     predictor = load(checkpoint, overrides)
@@ -106,7 +113,7 @@ class _Job:
         def finish(found: tuple[Sample, Prediction]) -> Record:
             sample, prediction = found
             place = Place(self._image_ids[sample.name], sample.name)
-            if self._folder.wanted.overlays:
+            if self._folder.extras.overlays:
                 self._folder.write_overlay(sample.name, self._kept(prediction).draw(sample.image))
             return self._record(place, sample, prediction)
 
@@ -118,7 +125,7 @@ class _Job:
 
     def _read_image(self, name: str) -> Sample | None:
         try:
-            return Sample(name, self._predictor.pixels(self._folder.files[name]), Instances.of())
+            return unlabelled(self._predictor.pixels(self._folder.files[name]), name)
         except DataError as error:
             self._leave_out(name, error)
             return None
@@ -136,7 +143,7 @@ class _Job:
     def _predict_video(self, name: str, video: Video) -> None:
         """Frames have one size, so they come out of the predictor in their order."""
         first_id = self._last_id + 1
-        has_overlay = self._folder.wanted.overlays
+        has_overlay = self._folder.extras.overlays
 
         def finish(found: tuple[Sample, Prediction]) -> tuple[int, Record, np.ndarray | None]:
             sample, prediction = found
@@ -145,7 +152,7 @@ class _Job:
             return number, self._record(Place(first_id + number, name, number), sample, prediction), picture
 
         frames = progress_bar(name, video.frames(), total=video.stated_frames or None, unit="frame")
-        samples = (Sample(str(number), self._predictor.pixels(rgb), Instances.of()) for number, rgb in frames)
+        samples = (unlabelled(self._predictor.pixels(rgb), str(number)) for number, rgb in frames)
         with ExitStack() as stack:
             writer = stack.enter_context(closing(self._folder.overlay_video(name, video.rate))) if has_overlay else None
             for number, record, picture in map_ahead(finish, self._detect(samples), self._threads):
@@ -157,7 +164,7 @@ class _Job:
     def _detect(self, samples: Iterator[Sample]) -> Iterator[tuple[Sample, Prediction]]:
         """For a dataset, also what is under the threshold: that shows where the model is unsure."""
         threshold = self._result.threshold
-        if self._folder.wanted.coco:
+        if self._folder.extras.coco:
             threshold = min(threshold, DOUBTFUL_SCORE)
         return self._predictor.stream(samples, threshold)
 
@@ -165,8 +172,8 @@ class _Job:
         return prediction.above(self._result.threshold)
 
     def _record(self, place: Place, sample: Sample, prediction: Prediction) -> Record:
-        wanted = self._folder.wanted
-        if wanted.coco:
+        extras = self._folder.extras
+        if extras.coco:
             self._folder.add_to_dataset(place, sample.image)
 
         kept = self._kept(prediction)
@@ -174,8 +181,8 @@ class _Job:
             place,
             sample.size,
             results=result_rows(place, kept, self._predictor.model.classes),
-            table=kept.rows() if wanted.csv else [],
-            labels=label_rows(kept) if wanted.coco else [],
+            table=kept.rows() if extras.csv else [],
+            labels=label_rows(kept) if extras.coco else [],
             expected_mistakes=expected_mistakes(prediction.scores, self._result.threshold),
         )
 

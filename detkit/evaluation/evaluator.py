@@ -1,9 +1,10 @@
-"""Runs a model over a split and scores it."""
+"""Runs a detector over a split and scores it."""
 
+import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,32 +12,135 @@ import torch
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.loading.batches import EvaluationBatches
-from detkit.data.loading.collate import collate
 from detkit.data.loading.dataset import Source
-from detkit.data.loading.loader import load
-from detkit.data.transforms.resize import resize
-from detkit.data.transforms.tiles import tile_windows
 from detkit.distributed.world import World
+from detkit.errors import DataError, abridge
 from detkit.evaluation.evaluation import Evaluation
-from detkit.evaluation.scoring import score
-from detkit.evaluation.split_scorer import ImagePrediction, ImageResults, Losses, SplitScorer, mean_losses
-from detkit.inference.overlap import helper_threads, map_ahead
-from detkit.inference.predictions import Prediction, predictions_of
-from detkit.inference.predictor import Predictor, inference_batch_size
-from detkit.inference.runner import Runner, RunnerSettings
-from detkit.inference.tiling import TiledImage
-from detkit.inference.tta import DetectorWithTTA
+from detkit.evaluation.metrics import Kind
+from detkit.evaluation.scoring import CocoResult, score
+from detkit.inference.backend import (
+    Found,
+    ImageDetector,
+    Losses,
+    TorchBackend,
+    helper_threads,
+    inference_batch_size,
+    map_ahead,
+    mean_losses,
+)
+from detkit.inference.predictor import assemble
+from detkit.inference.runner import RunnerSettings
 from detkit.inference.views import TTASettings
 from detkit.memory import using_device
-from detkit.models.detector import Detector
-from detkit.structures.batch import Batch, Detections
-from detkit.structures.instances import Instances, Sample
+from detkit.models.detector import Detector, DetectorLike
+from detkit.progress import progress_bar
+
+log = logging.getLogger(__name__)
 
 
-class Evaluator:
-    """Scores a model on one split. Call it on every rank, for an `Evaluation`.
+@dataclass(frozen=True)
+class ImageResults:
+    """One image's detections in COCO's format, as they are sent to rank 0."""
 
-    `truth` is the split's ground truth, and `images` gives its images in the same order.
+    index: int  # its position in the split
+    results: list[CocoResult]
+    has_detections: bool  # also if all are of other classes than the ground truth's
+    best_score: float
+    losses: Losses
+
+
+class SplitEvaluator:
+    """Scores a detector on one split. Call it on every rank, for an `Evaluation`.
+
+    `truth` is the split's ground truth, and `images` gives its images in the same order. The model's
+    classes are matched with the ground truth's categories by name, whatever their order and ids.
+    """
+
+    def __init__(
+        self, detector: ImageDetector, truth: Annotations, images: Source, world: World, workers: int | None = 0
+    ) -> None:
+        model = detector.model
+        self.world = world
+        self._detector = detector
+        self._workers = workers
+        self._category_ids = truth.first_ids()
+        self._truth = truth.with_categories(self._category_ids).with_skeleton(model.config.skeleton)
+        self._kinds = _kinds_to_score(model, self._truth)
+        _warn_of_unscored_keypoints(model, truth, self._kinds)
+        require_a_shared_class(model, truth)
+
+        self._threshold = model.config.box_head.score_threshold
+        # Only the losses read the labels' masks.
+        needs_masks = detector.is_training and model.config.mask_head is not None
+        self._batches = EvaluationBatches(
+            images, model.config.input, detector.batch_size, len(model.classes), needs_masks
+        )
+
+    def __call__(self) -> Evaluation:
+        """Each rank detects in its share of the batches, which may be none. Rank 0 scores them all.
+
+        Every rank gets the metrics, losses and threshold, but only rank 0 has the `outcomes`.
+        """
+        world = self.world
+        positions = np.arange(len(self._batches))[world.rank :: world.size]
+        count = sum(len(self._batches.indices[position]) for position in positions)
+        with self._detecting():
+            own_results = self._results_in(positions, self._threshold, self._workers)
+            progress = progress_bar("evaluating", own_results, total=count, leave=False, disable=not world.is_main)
+            results_by_rank = world.gather(list(progress))
+
+        evaluation = Evaluation()
+        if world.is_main:
+            evaluation = self._score([image for share in results_by_rank for image in share])
+        summary = world.from_main(lambda: replace(evaluation, outcomes=None))
+        return evaluation if world.is_main else summary
+
+    @contextmanager
+    def _detecting(self) -> Iterator[None]:
+        with using_device(self._detector.model.device):
+            yield
+
+    def _results_in(self, positions: np.ndarray, threshold: float, workers: int | None) -> Iterator[ImageResults]:
+        """The results for each image of the batches at `positions`."""
+        found = self._detector.in_split(self._batches, positions, threshold, workers, self.world.local_size)
+        return map_ahead(self._results_of, found, helper_threads(self._detector.model))
+
+    def _results_of(self, image: Found) -> ImageResults:
+        """Paste and encode the masks, and drop the classes that the ground truth does not have."""
+        image_id = self._truth.images[image.index].id
+        prediction = image.prediction
+
+        results = []
+        for name, row in zip(prediction.names, prediction.coco_rows(), strict=True):
+            if name in self._category_ids:
+                result = CocoResult(
+                    image=image_id,
+                    category=self._category_ids[name],
+                    score=row["score"],
+                    box=row["bbox"],
+                    mask=row.get("segmentation"),
+                    keypoints=row.get("keypoints"),
+                )
+                results.append(result)
+        return ImageResults(image.index, results, len(prediction) > 0, prediction.best_score, image.losses)
+
+    def _score(self, images: list[ImageResults]) -> Evaluation:
+        images = sorted(images, key=lambda image: image.index)
+        indices = [image.index for image in images]
+        assert indices == list(range(len(self._truth.images))), "each image is scored once"
+
+        results = [result for image in images for result in image.results]
+        if not results:
+            _warn_of_no_detections(images)
+
+        model = self._detector.model
+        evaluation = Evaluation.of(self._truth, results, self._kinds, model.config)
+        class_names = tuple(category.name for category in model.classes)
+        return replace(evaluation, losses=mean_losses([image.losses for image in images]), class_names=class_names)
+
+
+class Evaluator(SplitEvaluator):
+    """Scores a PyTorch model as `config` says.
 
     For a model that is still training, pass the precision that it is `trained_in`. Its validation
     losses are then computed too. `free_memory` is called if a single image does not fit.
@@ -52,51 +156,28 @@ class Evaluator:
         trained_in: str | None = None,
         free_memory: Callable[[], bool] | None = None,
     ) -> None:
-        self.model = model
-        self.world = world
-        self._config = config
-        self._is_training = trained_in is not None
-
         settings = RunnerSettings.of(config)
         if trained_in:
             settings = settings.in_training(trained_in, model.device)
         self.settings = settings.resolved(model.device, world)
+        self.model = model
+        self._is_compiled = bool(trained_in and config.train.compile)
 
-        self._scorer = SplitScorer(model, truth, world)
-        self._runner = Runner(model, self.settings, self._is_training, free_memory)
-        tta = TTASettings.of(config, model.classes)
-        self._tta = DetectorWithTTA(model, tta, self.settings, free_memory) if tta else None
-        self._batch_size = inference_batch_size(config, model.device)
-        # With tiles or several views, images are loaded one by one, and a batch is from one image.
-        images_per_batch = 1 if model.config.input.tiles or self._tta else self._batch_size
-        self._batches = EvaluationBatches(
-            images, model.config.input, images_per_batch, len(model.classes), bool(model.mask_head)
+        backend = TorchBackend(
+            model, self.settings, inference_batch_size(config, model.device), bool(trained_in), free_memory
         )
+        detector = assemble(backend, TTASettings.of(config, model.classes))
+        super().__init__(detector, truth, images, world, config.data.workers)
 
     @property
     def inputs(self) -> int:
         """How many images or tiles go through the model in an evaluation. Each view counts."""
-        sizes = self._batches.source.sizes.tolist()
-        tiles = self.model.config.input.tiles
-        views = len(self._tta.settings.views) if self._tta else 1
-        if not tiles:
-            return views * len(sizes)
-        return views * sum(len(tile_windows((height, width), tiles)) for height, width in sizes)
+        return sum(self._detector.passes((height, width)) for height, width in self._batches.source.sizes.tolist())
 
     @property
     def batches_per_rank(self) -> int:
         """How many batches like that of `rehearse` the busiest rank takes in an evaluation."""
         return math.ceil(len(self._batches) / self.world.size)
-
-    def __call__(self) -> Evaluation:
-        """Each rank detects in its share of the batches. The result is as `SplitScorer` gives it."""
-        world = self.world
-        positions = np.arange(len(self._batches))[world.rank :: world.size]
-        image_count = sum(len(self._batches.indices[position]) for position in positions)
-
-        threshold = self.model.config.box_head.score_threshold
-        with using_device(self.model.device):
-            return self._scorer(self._results_in(positions, threshold, self._config.data.workers), image_count)
 
     def rehearse(self) -> None:
         """Take one batch through detection, masks and scoring, to show a fault before training.
@@ -112,101 +193,60 @@ class Evaluator:
         """
         was_training = self.model.training
         positions = np.linspace(0, len(self._batches) - 1, batches).astype(int)
-        self._score_batches(positions, self.model.config.box_head.score_threshold)
+        self._score_batches(positions, self._threshold)
         self.model.train(was_training)
 
     def _score_batches(self, positions: np.ndarray, threshold: float) -> None:
-        with using_device(self.model.device):
+        with self._detecting():
             images = list(self._results_in(positions, threshold, workers=0))
         results = [result for image in images for result in image.results]
-        truth = self._scorer.truth
-        is_scored = np.isin(np.arange(len(truth.images)), [image.index for image in images])
-        score(truth.with_images(is_scored), results, self._scorer.kinds)
+        is_scored = np.isin(np.arange(len(self._truth.images)), [image.index for image in images])
+        score(self._truth.with_images(is_scored), results, self._kinds)
 
-    def _results_in(self, positions: np.ndarray, threshold: float, workers: int | None) -> Iterator[ImageResults]:
-        """The results for each image of the batches at `positions`."""
+    @contextmanager
+    def _detecting(self) -> Iterator[None]:
         self.model.eval()
-        if self._tta:
-            predictions = self._predict_with_tta(self._tta, positions, threshold)
-        elif self.model.config.input.tiles:
-            predictions = self._predict_in_tiles(positions, threshold)
-        else:
-            predictions = self._predict_in_batches(positions, threshold, workers)
-        return map_ahead(self._scorer.results_of, predictions, helper_threads(self.model))
-
-    def _predict_in_batches(
-        self, positions: np.ndarray, threshold: float, workers: int | None
-    ) -> Iterator[ImagePrediction]:
-        batches = load(self._batches, positions, self.model.device, workers, self.world.local_size)
-        with closing(batches):  # or after an error, its traceback would keep the workers alive
-            for batch, position in zip(batches, positions, strict=True):
-                indices = self._batches.indices[position]
-                size_rows = self._batches.source.sizes[indices].tolist()
-                sizes = [(height, width) for height, width in size_rows]
-
-                detections, losses = self._detect(batch, threshold)
-                predictions = predictions_of(self.model, detections, batch, sizes)
-                for index, prediction in zip(indices, predictions, strict=True):
-                    yield ImagePrediction(index, prediction, losses)
-
-    def _predict_in_tiles(self, positions: np.ndarray, threshold: float) -> Iterator[ImagePrediction]:
-        for position in positions:
-            (index,) = self._batches.indices[position]
-            prediction, losses = self._predict_tiled_image(index, threshold)
-            yield ImagePrediction(index, prediction, losses)
-
-    def _predict_tiled_image(self, index: int, threshold: float) -> tuple[Prediction, Losses]:
-        tiled = TiledImage(self.model, self._batches.sample(index))
-        predictions: list[Prediction] = []
-        losses_by_batch = []
-        for batch, sizes in tiled.batches(self._batch_size):
-            detections, losses = self._detect(batch, threshold)
-            predictions += predictions_of(self.model, detections, batch, sizes)
-            losses_by_batch.append(losses)
-        return tiled.merge(predictions), mean_losses(losses_by_batch)
-
-    def _predict_with_tta(
-        self, predict: DetectorWithTTA, positions: np.ndarray, threshold: float
-    ) -> Iterator[ImagePrediction]:
-        for position in positions:
-            (index,) = self._batches.indices[position]
-            sample = self._batches.sample(index)
-            with self._uncompiled():
-                prediction = predict(sample, threshold)
-            yield ImagePrediction(index, prediction, self._plain_losses(sample))
-
-    def _plain_losses(self, sample: Sample) -> Losses:
-        """If the model is still training, its losses on an image without test-time augmentation."""
-        model = self.model
-        if not self._is_training:
-            return {}
-
-        batches: Iterable[Batch]
-        if model.config.input.tiles:
-            batches = (batch for batch, _ in TiledImage(model, sample).batches(self._batch_size))
-        else:
-            batches = [collate([resize(sample, model.config.input)], len(model.classes)).to(model.device)]
-        # No score is above 1, so the mask and keypoint heads have next to nothing to detect.
-        return mean_losses([self._detect(batch, threshold=1.0)[1] for batch in batches])
-
-    def _detect(self, batch: Batch, threshold: float) -> tuple[Detections, Losses]:
-        """The detections, and if the model is still training, its losses."""
-        with self._uncompiled():
-            detections, losses = self._runner(batch, threshold)
-        return detections, {name: float(value) for name, value in losses.items()}
-
-    def _uncompiled(self) -> AbstractContextManager[Any]:
-        """Validation has too many shapes to compile."""
-        if self._is_training and self._config.train.compile:
-            return torch.compiler.set_stance("force_eager")
-        return nullcontext()
+        # Validation has too many shapes to compile.
+        with super()._detecting(), torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext():
+            yield
 
 
-def evaluate_predictor(predictor: Predictor, truth: Annotations, images: Source, world: World) -> Evaluation:
-    """As an Evaluator, for a model that can only be reached through its Predictor, such as an ONNX file."""
-    scorer = SplitScorer(predictor.model, truth, world)
-    indices = range(world.rank, len(images), world.size)
-    samples = (Sample(str(index), images.sample(index).image, Instances.of()) for index in indices)
-    found = predictor.stream(samples, predictor.model.config.box_head.score_threshold)
-    results = (scorer.results_of(ImagePrediction(int(sample.name), prediction)) for sample, prediction in found)
-    return scorer(results, len(indices))
+def _warn_of_no_detections(images: Sequence[ImageResults]) -> None:
+    best_score = max(image.best_score for image in images)
+    if any(image.has_detections for image in images):
+        log.warning("there are no detections to score, so AP is 0: all are of classes that the labels lack")
+    elif best_score:
+        log.warning("there are no detections to score, so AP is 0; the highest score was %.3f", best_score)
+    else:  # an ONNX file does not give the scores under its threshold
+        log.warning("there are no detections to score, so AP is 0")
+
+
+def _kinds_to_score(model: DetectorLike, truth: Annotations) -> list[Kind]:
+    """`truth` must already have the model's skeleton."""
+    kinds: list[Kind] = ["bbox"]
+    if model.config.mask_head and truth.has_masks():
+        kinds.append("segm")
+    if truth.has_keypoints():
+        kinds.append("keypoints")
+    return kinds
+
+
+def _warn_of_unscored_keypoints(model: DetectorLike, truth: Annotations, kinds: Sequence[Kind]) -> None:
+    if "keypoints" in kinds:
+        missing = [name for name in model.config.keypoint_names if name not in truth.skeleton.names]
+        if missing:
+            log.warning("%s lacks the model's keypoints %s, so they are not scored", truth.path, abridge(missing))
+    elif model.config.keypoint_head:
+        log.warning("%s has none of the model's keypoints, so they are not scored", truth.path)
+
+
+def require_a_shared_class(model: DetectorLike, truth: Annotations) -> None:
+    """Raise a DataError if the labels have none of the model's classes."""
+    model_names = [category.name for category in model.classes]
+    data_names = list(truth.first_ids())
+    if set(model_names).isdisjoint(data_names):
+        raise DataError(
+            f"the model's classes ({abridge(model_names)}) are not the data's ({abridge(data_names)})",
+            truth.path,
+            "score the data that the model was trained for, or set data.rename_classes.DATA_NAME=MODEL_NAME",
+        )

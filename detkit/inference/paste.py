@@ -1,48 +1,66 @@
 """Pastes a mask's grid of probabilities onto its box, as a box-local bitmap."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from detkit.structures.masks import Bitmap, Size
+from detkit.structures.masks import Bitmap, Size, Window
 
 Style = Literal["exact", "torchvision"]
 
 
-def paste(probabilities: np.ndarray, box: np.ndarray, size: Size, style: Style) -> Bitmap:
-    """Resize a mask head's output to its box, bilinearly, and keep the pixels of at least 0.5.
+class GridMask(NamedTuple):
+    """A mask that is still to be pasted. Call it for its Bitmap."""
 
-    `probabilities` are [M, M], and `box` is float32 [4] in an image of `size`.
-    """
-    cells = len(probabilities)
-    height, width = size
-    top, row_weights = _interpolation_weights(box[1], box[3], height, cells, style)
-    left, column_weights = _interpolation_weights(box[0], box[2], width, cells, style)
-    resized = row_weights @ probabilities @ column_weights.T
-    return Bitmap(left, top, resized >= 0.5)
+    probabilities: np.ndarray  # [M, M], on a grid over the box
+    box: np.ndarray  # float32 [4]
+    size: Size  # the image's
+    style: Style
+
+    def __call__(self) -> Bitmap:
+        """Resize the grid to its box, bilinearly, and keep the pixels of at least 0.5."""
+        window = self.window()
+        return Bitmap(window.x0, window.y0, self.resized(window) >= 0.5)
+
+    def window(self) -> Window:
+        """The pixels that the mask can reach: at least one, and all of them inside the image."""
+
+        def reach(axis: int, image_side: int) -> tuple[int, int]:
+            start, cell_size = self._cells(axis)
+            first = min(max(math.floor(start), 0), image_side - 1)
+            end = start + len(self.probabilities) * cell_size
+            return first, min(max(math.ceil(end), first + 1), image_side)
+
+        (x0, x1), (y0, y1) = reach(0, self.size[1]), reach(1, self.size[0])
+        return Window(x0, y0, x1, y1)
+
+    def resized(self, window: Window) -> np.ndarray:
+        """The probabilities at the pixels of `window`, float32 [h, w]. They are 0 beyond the grid."""
+
+        def weights(axis: int, first: int, stop: int) -> np.ndarray:
+            start, cell_size = self._cells(axis)
+            in_cells = (np.arange(first, stop) + 0.5 - start) / cell_size - 0.5
+            distances = np.abs(in_cells[:, None] - np.arange(len(self.probabilities)))
+            return (1 - distances).clip(min=0).astype(np.float32)  # [pixels, M]
+
+        return weights(1, window.y0, window.y1) @ self.probabilities @ weights(0, window.x0, window.x1).T
+
+    def _cells(self, axis: int) -> tuple[float, float]:
+        """Along x (0) or y (1): where the first cell starts, and the size of a cell."""
+        low, high = self.box[axis], self.box[axis + 2]
+        cells = len(self.probabilities)
+        if self.style == "torchvision":
+            return _torchvision_grid(low, high, cells)
+        return float(low), float(high - low) / cells
 
 
-def _interpolation_weights(
-    low: np.float32, high: np.float32, image_side: int, cells: int, style: Style
-) -> tuple[int, np.ndarray]:
-    """Along one axis: the first pixel that the mask can reach, and the weights [pixels, cells]."""
-    if style == "torchvision":
-        start, cell_size = _torchvision_grid(low, high, cells)
-    else:
-        start = float(low)
-        cell_size = float(high - low) / cells
-    end = start + cells * cell_size
-
-    # At least one pixel, and all of them inside the image.
-    first = min(max(math.floor(start), 0), image_side - 1)
-    stop = min(max(math.ceil(end), first + 1), image_side)
-
-    pixel_centres = np.arange(first, stop) + 0.5
-    in_cells = (pixel_centres - start) / cell_size - 0.5
-    distances = np.abs(in_cells[:, None] - np.arange(cells))
-    weights = (1 - distances).clip(min=0)
-    return first, weights.astype(np.float32)
+def mean_mask(masks: Sequence[GridMask], weights: np.ndarray, box: np.ndarray) -> Bitmap:
+    """Average the probabilities of masks whose boxes differ, pixel by pixel within `box`, and keep those of 0.5."""
+    window = masks[0]._replace(box=box).window()
+    mean = np.average([mask.resized(window) for mask in masks], axis=0, weights=weights)
+    return Bitmap(window.x0, window.y0, mean >= 0.5)
 
 
 def _torchvision_grid(low: np.float32, high: np.float32, cells: int) -> tuple[float, float]:

@@ -1,8 +1,12 @@
-"""Turns each kind of image that a user may pass to a Predictor into one kind of array."""
+"""Turns each kind of image that a user may pass to a Predictor into one kind of array, and keeps the latest."""
 
 import os
+import threading
+import weakref
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +16,12 @@ from torch import Tensor
 from detkit.config.input import InputConfig
 from detkit.data.images.decoding import DECODE_ERRORS, has_16_bits, read_content, read_stored_pixels, stored_pixels_of
 from detkit.data.images.pixel_range import OVERSHOOT, TWELVE_BITS, checked_uint8
-from detkit.errors import DataError
+from detkit.errors import DataError, DetkitError
 
 ImageLike = str | Path | Image.Image | np.ndarray | Tensor
 FIX = "give a file, a Pillow image, an array [H, W, {bands}] or a tensor [{bands}, H, W], uint8 or floats from 0 to 1"
+
+MOST_BYTES = 256 << 20
 
 
 def as_pixels(image: ImageLike, config: InputConfig) -> np.ndarray:
@@ -82,3 +88,48 @@ def _refuse_lost_low_bytes(image: Image.Image, pixels: np.ndarray) -> None:
         if has_16_bits(read_content(Path(file)), image):
             what = "Pillow has kept only the high bytes of this 16-bit image, which are nearly black"
             raise DataError(what, file, "give the file's path, and set model.input.white_level")
+
+
+class HeldImage:
+    """Call it for the pixels, uint8 [H, W, bands], until `RecentImages` has taken them away."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self.pixels: np.ndarray | None = pixels
+
+    def __call__(self) -> np.ndarray:
+        pixels = self.pixels
+        if pixels is None:
+            what = f"this prediction's image is gone: only the last {MOST_BYTES >> 20} MiB of images are kept"
+            raise DetkitError(what, fix="give the image again, as in found.plot(image)")
+        return pixels
+
+
+class RecentImages:
+    """Holds the images that came as pixels, not as files, so that their Predictions can draw themselves.
+
+    It keeps within MOST_BYTES, or the Predictions of a long video would keep all its frames. Threads may share it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._held: deque[tuple[weakref.ref[HeldImage], int]] = deque()  # oldest first, with their bytes
+        self._bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecentImages, ()  # a lock cannot be pickled
+
+    def hold(self, pixels: np.ndarray) -> HeldImage:
+        """Keep a copy, since a camera's loop fills the same array again. The newest is always kept."""
+        image = HeldImage(pixels.copy())
+        with self._lock:
+            self._held.append((weakref.ref(image), pixels.nbytes))
+            self._bytes += pixels.nbytes
+            while self._bytes > MOST_BYTES and len(self._held) > 1:
+                self._release_oldest()
+        return image
+
+    def _release_oldest(self) -> None:
+        reference, size = self._held.popleft()
+        self._bytes -= size
+        if image := reference():
+            image.pixels = None

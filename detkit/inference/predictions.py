@@ -6,7 +6,6 @@ import html
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -16,7 +15,7 @@ from PIL import Image
 from detkit.config.input import InputConfig
 from detkit.drawing.picture import Mark, Picture, as_data_uri, class_colour
 from detkit.errors import DataError, DetkitError
-from detkit.inference.paste import paste
+from detkit.inference.paste import GridMask
 from detkit.inference.pixels import ImageLike, as_pixels
 from detkit.models.detector import DetectorLike
 from detkit.structures.batch import Batch, Detections
@@ -72,6 +71,7 @@ class Prediction:
     """The N objects found in one image, by falling score, in the pixels of the original image.
 
     An index gives a Prediction of some of them: `found[0]`, `found[:5]`, `found[found.scores > 0.8]`.
+    Like a list, it is false if it is empty.
     """
 
     size: Size  # the image's height and width
@@ -88,18 +88,8 @@ class Prediction:
     def __len__(self) -> int:
         return len(self.boxes)
 
-    def __bool__(self) -> bool:
-        """True even without objects, since programs tell a Prediction from None by `if found`."""
-        return True
-
     def __getitem__(self, index: Index) -> Prediction:
-        return self.take(_positions(index, len(self)))
-
-    def __iter__(self) -> Iterator[Prediction]:
-        return (self.take(np.array([row])) for row in range(len(self)))
-
-    def take(self, rows: np.ndarray) -> Prediction:
-        """A Prediction of just the objects at the integer positions `rows`, in that order."""
+        rows = _positions(index, len(self))
         return replace(
             self,
             boxes=self.boxes[rows],
@@ -109,6 +99,9 @@ class Prediction:
             masks=None if self.masks is None else self.masks[rows],
             keypoints=None if self.keypoints is None else self.keypoints[rows],
         )
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return (self[row] for row in range(len(self)))
 
     def above(self, threshold: float) -> Prediction:
         """A Prediction of just the objects that score more than `threshold`."""
@@ -266,7 +259,8 @@ def prediction_of(
     """Scale the detections of one `image`, which are on the CPU, from its `resized_size` to its own `size`."""
     limits = _as_corners(size)
     scale = limits / _as_corners(resized_size)
-    all_boxes = np.minimum(detections.boxes[image].numpy() * scale, limits)
+    scaled = detections.boxes[image].numpy() * scale
+    all_boxes = np.minimum(scaled, limits)
     all_scores = detections.scores[image].numpy()
 
     has_area = (all_boxes[:, 2:] > all_boxes[:, :2]).all(1)
@@ -278,9 +272,9 @@ def prediction_of(
     mask_head = model.config.mask_head
     if mask_head and detections.masks is not None:
         grids = detections.masks[image].numpy()[keep]
-        mask_boxes = boxes.copy()  # the caller may change `boxes` before a mask is pasted
-        pairs = zip(grids, mask_boxes, strict=True)
-        masks = Masks((partial(paste, grid, box, size, mask_head.paste) for grid, box in pairs), size)
+        # A box on a larger canvas can pass the image by more than rounding. Its grid must stay where it is.
+        mask_boxes = np.where(scaled > limits + 0.1, scaled, all_boxes)[keep]
+        masks = Masks((GridMask(*pair, size, mask_head.paste) for pair in zip(grids, mask_boxes, strict=True)), size)
 
     keypoints = None
     if detections.keypoints is not None:

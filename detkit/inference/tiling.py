@@ -1,56 +1,220 @@
-"""Cuts a large image into tiles to detect in, and puts their predictions together again."""
+"""Detects in a large image tile by tile, and merges the objects that several tiles have seen.
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+1. A detection that a tile's edge cuts is dropped if another tile sees all of it, and more.
+2. Detections in two tiles are one object if they agree in the part that both tiles see.
+3. An object is its best detection, plus what the others add beyond that one's tile.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, combinations
+from typing import NamedTuple
 
 import numpy as np
 
-from detkit.data.loading.collate import collate
+from detkit.config.input import InputConfig, TilesConfig
 from detkit.data.transforms.tiles import tile_windows, tiles_of
-from detkit.inference.predictions import Prediction
-from detkit.models.detector import DetectorLike
+from detkit.inference.backend import Found, ImageDetector, mean_losses
+from detkit.inference.fusion import after_nms, box_iou, surest_keypoints
+from detkit.inference.predictions import Masks, Prediction
 from detkit.progress import progress_bar
-from detkit.structures.batch import Batch
 from detkit.structures.instances import Sample
-from detkit.structures.masks import Size
+from detkit.structures.masks import Bitmap, Size, Window
+
+UNSCALED = InputConfig(tiles=TilesConfig(scale=1))  # the back end resizes each tile
+SAME_IOU = 0.5
+EDGE = 0.005  # of a tile's side: a box that ends this near to the edge may go on beyond it
+_INWARD = np.array([1, 1, -1, -1])  # the direction in which x0, y0, x1 and y1 shrink a box
 
 
-class TiledImage:
-    """One image as overlapping tiles, for a model that has `input.tiles`.
+class Tiled(ImageDetector):
+    """Runs `detector` on overlapping tiles of each image. An image's losses are the mean of its tiles'."""
 
-    Predict on each of its `batches` or `pixels`, and hand all the tiles' predictions to `merge`.
+    def __init__(self, detector: ImageDetector, config: TilesConfig) -> None:
+        self.model = detector.model
+        self.is_training = detector.is_training
+        self._detector = detector
+        self._config = config
+
+    def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
+        box_head = self.model.config.box_head
+        # A piece of an object may score under the threshold, and still belong to it.
+        tile_threshold = min(threshold, box_head.score_threshold)
+        for index, sample in enumerate(samples):
+            windows = tile_windows(sample.size, self._config)
+            tiles = tiles_of(sample, windows, UNSCALED)
+            progress = progress_bar("tiles", tiles, total=len(windows), leave=False, delay=3)
+            by_tile = self._detector.in_order(progress, tile_threshold)
+
+            merged = merge_tiles([tile.prediction for tile in by_tile], windows, sample.size, box_head.nms_iou)
+            yield Found(index, merged.above(threshold), mean_losses([tile.losses for tile in by_tile]))
+
+    def passes(self, size: Size) -> int:
+        return sum(self._detector.passes(window.size) for window in tile_windows(size, self._config))
+
+
+class _Link(NamedTuple):
+    """Two detections that may be one object, by their rows among all tiles' detections."""
+
+    rank: float  # lowest for the surest pair
+    first: int
+    second: int
+
+
+def merge_tiles(found: Sequence[Prediction], windows: Sequence[Window], size: Size, nms_iou: float) -> Prediction:
+    """One Prediction for an image of `size`, from one for each window, in that window's pixels."""
+    if len(found) == 1:
+        return found[0]
+
+    views = _views(windows, size)
+    by_tile = []
+    for tile, (prediction, window) in enumerate(zip(found, windows, strict=True)):
+        in_image = _in_image_pixels(prediction, window, size)
+        by_tile.append(_without_cut_copies(in_image, tile, views))
+
+    detections = _concatenate(by_tile)
+    tile_of_row = np.repeat(np.arange(len(by_tile)), [len(part.boxes) for part in by_tile])
+    groups = _group(_links(by_tile, windows), tile_of_row)
+
+    view_of_row = views[tile_of_row]
+    objects = [_contributing_rows(group, detections, view_of_row) for group in groups]
+    return after_nms(_fuse(detections, objects), nms_iou)
+
+
+def _views(windows: Sequence[Window], size: Size) -> np.ndarray:
+    """The box in which each tile sees objects uncut, [tiles, 4].
+
+    It ends a margin before the tile's edge, except at the image's border, where it has no end.
     """
+    height, width = size
+    tile_boxes = np.array(windows, np.float32)
+    margin = max(2, EDGE * max(windows[0].size))
 
-    def __init__(self, model: DetectorLike, sample: Sample) -> None:
-        assert model.config.input.tiles
-        self._model = model
-        self._sample = sample
-        self._windows = tile_windows(sample.size, model.config.input.tiles)
+    is_at_border = tile_boxes == (0, 0, width, height)
+    endless = (-np.inf, -np.inf, np.inf, np.inf)
+    return np.where(is_at_border, endless, tile_boxes + margin * _INWARD)
 
-    def batches(self, batch_size: int) -> Iterator[tuple[Batch, list[Size]]]:
-        """Each batch of tiles on the model's device, with the tiles' sizes before resizing."""
-        tiles = tiles_of(self._sample, self._windows, self._model.config.input)
-        progress = progress_bar("tiles", tiles, total=len(self._windows), leave=False, delay=3)
-        remaining = iter(progress)
 
-        tile_size = self._windows[0].size
-        while samples := list(islice(remaining, batch_size)):
-            batch = collate(samples, len(self._model.classes))
-            yield batch.to(self._model.device), [tile_size] * len(samples)
+def _is_inside(boxes: np.ndarray, views: np.ndarray) -> np.ndarray:
+    """Both [..., 4] -> bool [...]."""
+    return ((boxes - views) * _INWARD >= 0).all(-1)
 
-    def pixels(self) -> Iterator[np.ndarray]:
-        """Each tile before resizing, uint8 [h, w, bands]."""
-        for x0, y0, x1, y1 in progress_bar("tiles", self._windows, total=len(self._windows), leave=False, delay=3):
-            yield self._sample.image[y0:y1, x0:x1]
 
-    def tile_threshold(self, threshold: float) -> float:
-        """The threshold in each tile. A piece of an object may score low, and still belong to it."""
-        return min(threshold, self._model.config.box_head.score_threshold)
+def _in_image_pixels(prediction: Prediction, window: Window, size: Size) -> Prediction:
+    x, y = window.x0, window.y0
+    boxes = prediction.boxes + np.array([x, y, x, y], np.float32)
 
-    def merge(self, predictions: Sequence[Prediction]) -> Prediction:
-        """The whole image's Prediction, from one for each tile in the order of `batches`."""
-        # Imported here because it needs torchvision, which takes seconds to import.
-        from detkit.inference.seams import merge_tiles
+    masks = None
+    if prediction.masks is not None:
+        masks = Masks((partial(_moved_mask, make, x, y) for make in prediction.masks.makers), size)
 
-        nms_iou = self._model.config.box_head.nms_iou
-        return merge_tiles(predictions, self._windows, self._sample.size, nms_iou)
+    keypoints = None
+    if prediction.keypoints is not None:
+        keypoints = prediction.keypoints + np.array([x, y, 0], np.float32)
+
+    return replace(prediction, size=size, boxes=boxes, masks=masks, keypoints=keypoints)
+
+
+def _moved_mask(make: Callable[[], Bitmap], x: int, y: int) -> Bitmap:
+    return make().moved(x, y)
+
+
+def _without_cut_copies(prediction: Prediction, tile: int, views: np.ndarray) -> Prediction:
+    """Keep the detections that this tile sees uncut, and those that no tile does."""
+    in_view = _is_inside(prediction.boxes[:, None], views)  # [N, tiles]
+    return prediction[in_view[:, tile] | ~in_view.any(1)]
+
+
+def _concatenate(parts: Sequence[Prediction]) -> Prediction:
+    makers = [make for part in parts if part.masks for make in part.masks.makers]
+    keypoints = [part.keypoints for part in parts if part.keypoints is not None]
+    return Prediction(
+        size=parts[0].size,
+        boxes=np.concatenate([part.boxes for part in parts]),
+        scores=np.concatenate([part.scores for part in parts]),
+        labels=np.concatenate([part.labels for part in parts]),
+        names=[name for part in parts for name in part.names],
+        masks=None if parts[0].masks is None else Masks(makers, parts[0].size),
+        best_score=max(part.best_score for part in parts),
+        keypoints=np.concatenate(keypoints) if keypoints else None,
+        skeleton=parts[0].skeleton,
+    )
+
+
+def _links(by_tile: Sequence[Prediction], windows: Sequence[Window]) -> Iterator[_Link]:
+    """The pairs of one class that agree in the region which both of their tiles cover."""
+    tile_boxes = np.array(windows, np.float32)
+    first_row = [0, *accumulate(len(part.boxes) for part in by_tile)]
+    occupied_tiles = [tile for tile, part in enumerate(by_tile) if len(part.boxes)]
+
+    for tile, other_tile in combinations(occupied_tiles, 2):
+        low = np.maximum(tile_boxes[tile, :2], tile_boxes[other_tile, :2])
+        high = np.minimum(tile_boxes[tile, 2:], tile_boxes[other_tile, 2:])
+        if not (low < high).all():
+            continue
+
+        one, other = by_tile[tile], by_tile[other_tile]
+        shared = np.tile(low, 2), np.tile(high, 2)
+        iou = box_iou(one.boxes.clip(*shared), other.boxes.clip(*shared))
+        rank = -iou * np.minimum.outer(one.scores, other.scores)
+        is_same_class = one.labels[:, None] == other.labels
+        for row, column in np.argwhere((iou > SAME_IOU) & is_same_class):
+            yield _Link(rank[row, column], first_row[tile] + row, first_row[other_tile] + column)
+
+
+def _group(links: Iterable[_Link], tile_of_row: np.ndarray) -> list[list[int]]:
+    """Each object's rows, joining the surest links first. Two detections of one tile are never joined."""
+    group_of_row = [[row] for row in range(len(tile_of_row))]
+    for link in sorted(links):
+        one, other = group_of_row[link.first], group_of_row[link.second]
+        if set(tile_of_row[one]).isdisjoint(tile_of_row[other]):
+            joined = one + other
+            for row in joined:
+                group_of_row[row] = joined
+    return [group for row, group in enumerate(group_of_row) if group[0] == row]
+
+
+def _contributing_rows(group: list[int], detections: Prediction, view_of_row: np.ndarray) -> list[int]:
+    """The group's best detection, followed by those that reach beyond its tile's view."""
+    best, *others = sorted(group, key=lambda row: -detections.scores[row])
+    beyond = [row for row in others if not _is_inside(detections.boxes[row], view_of_row[best])]
+    return [best, *beyond]
+
+
+def _fuse(detections: Prediction, objects: Sequence[list[int]]) -> Prediction:
+    """One detection for each object's rows. Its score and class are the first row's."""
+    best = detections[[rows[0] for rows in objects]]
+
+    enclosing = [_enclosing_box(detections.boxes[rows]) for rows in objects]
+    boxes = np.array(enclosing, np.float32).reshape(-1, 4)
+
+    masks = None
+    if detections.masks is not None:
+        makers = detections.masks.makers
+        masks = Masks((partial(_union, [makers[row] for row in rows]) for rows in objects), detections.size)
+
+    keypoints = None
+    if detections.keypoints is not None:
+        keypoints = np.empty_like(detections.keypoints[: len(objects)])
+        for index, rows in enumerate(objects):
+            keypoints[index] = surest_keypoints(detections.keypoints[rows])
+
+    return replace(best, boxes=boxes, masks=masks, keypoints=keypoints)
+
+
+def _enclosing_box(boxes: np.ndarray) -> np.ndarray:
+    """[N, 4] -> [4]."""
+    return np.concatenate([boxes[:, :2].min(0), boxes[:, 2:].max(0)])
+
+
+def _union(makers: Sequence[Callable[[], Bitmap]]) -> Bitmap:
+    pieces = [make() for make in makers]
+    extents = np.array([piece.extent() for piece in pieces])
+    window = Window(*_enclosing_box(extents).tolist())
+
+    pixels = np.zeros(window.size, bool)
+    for piece in pieces:
+        x0, y0, x1, y1 = piece.moved(-window.x0, -window.y0).extent()
+        pixels[y0:y1, x0:x1] |= piece.pixels
+    return Bitmap(window.x0, window.y0, pixels)

@@ -1,27 +1,27 @@
-"""Test-time augmentation (TTA): detects in flipped and scaled views of an image, and fuses them.
-
-each view -> backbone, RPN, box head -> fused boxes -> each view's mask and keypoint heads -> mean
-"""
+"""Test-time augmentation (TTA): detects in flipped and scaled views of an image, and fuses the results."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from detkit.data.images.input_size import resized_size, scaled_size
+from detkit.data.loading.collate import collate
 from detkit.fast.precision import autocast
+from detkit.inference.backend import Found, ImageDetector, Losses, TorchBackend
 from detkit.inference.detection import is_all_finite
 from detkit.inference.fitting import MemoryFitter
-from detkit.inference.fusion import Votes, match_views
-from detkit.inference.predictions import Prediction, predictions_of
-from detkit.inference.runner import OVERFLOW_WARNING, RunnerSettings
-from detkit.inference.tiling import TiledImage
-from detkit.inference.views import TTASettings, ViewMapping
+from detkit.inference.fusion import Votes, after_nms, match_views, surest_keypoints
+from detkit.inference.paste import GridMask, mean_mask
+from detkit.inference.predictions import Masks, Prediction, predictions_of
+from detkit.inference.runner import OVERFLOW_WARNING
+from detkit.inference.views import TTASettings, View, ViewMapping
 from detkit.memory import using_device
 from detkit.models.detector import Detector
 from detkit.models.roi_heads.foreground import compact
@@ -41,6 +41,98 @@ log = logging.getLogger(__name__)
 VOTE_THRESHOLD = 0.05
 
 
+class Augmented(ImageDetector):
+    """Runs `backend` on all views of one image at a time, and fuses the views' final detections.
+
+    The back end must keep a view's scale, and so cannot be one that resizes every image to one size.
+    """
+
+    def __init__(self, backend: ImageDetector, settings: TTASettings) -> None:
+        self.model = backend.model
+        self.is_training = backend.is_training
+        self.settings = settings
+        self._backend = backend
+
+    def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
+        for index, sample in enumerate(samples):
+            yield Found(index, self._predict(sample.image, threshold), self._losses(sample))
+
+    def passes(self, size: Size) -> int:
+        return len(self.settings.views)
+
+    def _losses(self, sample: Sample) -> Losses:
+        """If the model is still training, its losses on the plain image."""
+        if not self.is_training:
+            return {}
+        # No score is above 1, so the mask and keypoint heads have next to nothing to detect.
+        return self._backend.in_order([sample], threshold=1.0)[0].losses
+
+    def _vote_threshold(self, threshold: float) -> float:
+        return min(threshold, self.model.config.box_head.score_threshold, VOTE_THRESHOLD)
+
+    def _predict(self, pixels: np.ndarray, threshold: float) -> Prediction:
+        config = self.model.config
+        size = (pixels.shape[0], pixels.shape[1])
+        views = self.settings.views
+        samples = (view.of(pixels, scaled_size(size, view.scale, config.input), config.input) for view in views)
+        results = self._backend.in_order(samples, self._vote_threshold(threshold))
+        by_view = [self._mapped_back(found.prediction, view, size) for found, view in zip(results, views, strict=True)]
+
+        fused = _fused(by_view, [category.name for category in self.model.classes]).above(threshold)
+        return after_nms(fused, config.box_head.nms_iou, config.box_head.agnostic_nms)[: config.box_head.max_detections]
+
+    def _mapped_back(self, found: Prediction, view: View, size: Size) -> Prediction:
+        """A view's objects in the pixels of the image, with left and right swapped back. Their names are not."""
+        mapping = ViewMapping.of(view, torch.tensor(found.size), torch.tensor(size), self.settings.swap_sides)
+
+        def mapped(method: Callable[[Tensor], Tensor], values: np.ndarray) -> np.ndarray:
+            return method(torch.from_numpy(values)).numpy()
+
+        grids = [
+            GridMask(mapped(mapping.masks, grid), mapped(mapping.boxes_from_view, box), size, style)
+            for grid, box, _, style in _grids(found)
+        ]
+        masks = None if found.masks is None else Masks(grids, size)
+        keypoints = None if found.keypoints is None else mapped(mapping.keypoints_from_view, found.keypoints)
+        boxes = mapped(mapping.boxes_from_view, found.boxes).clip(0, np.array(size[::-1] * 2, np.float32))
+        labels = mapped(mapping.labels, found.labels)
+        return replace(found, size=size, boxes=boxes, labels=labels, masks=masks, keypoints=keypoints)
+
+
+def _fused(by_view: Sequence[Prediction], class_names: Sequence[str]) -> Prediction:
+    """Each object that any view has found. Its mask and keypoints come from those views."""
+    first = by_view[0]
+    votes = match_views(by_view)
+    boxes = votes.fused_boxes()
+    scores = votes.fused_scores()
+    voters = [[(view, row) for view, row in enumerate(rows) if row >= 0] for rows in votes.rows.tolist()]
+
+    masks = None
+    if first.masks is not None:
+        grids = [_grids(found) for found in by_view]
+        makers = [
+            partial(mean_mask, [grids[view][row] for view, row in pairs], weights[weights > 0], box)
+            for pairs, weights, box in zip(voters, votes.scores, boxes, strict=True)
+        ]
+        masks = Masks(makers, first.size)
+
+    keypoints = None
+    if first.keypoints is not None:
+        points = [np.asarray(found.keypoints) for found in by_view]
+        keypoints = np.empty((len(voters), *first.keypoints.shape[1:]), np.float32)
+        for index, pairs in enumerate(voters):
+            keypoints[index] = surest_keypoints(np.stack([points[view][row] for view, row in pairs]))
+
+    names = [class_names[label] for label in votes.labels]
+    best_score = float(scores.max(initial=0))
+    return Prediction(first.size, boxes, scores, votes.labels, names, masks, best_score, keypoints, first.skeleton)
+
+
+def _grids(found: Prediction) -> list[GridMask]:
+    """A back end's masks, none of which is pasted yet."""
+    return cast(list[GridMask], found.masks.makers) if found.masks else []
+
+
 class _Pass(NamedTuple):
     """One view on its way through the model."""
 
@@ -50,55 +142,31 @@ class _Pass(NamedTuple):
     detections: Detections  # the box head's, mapped to the first view
 
 
-class DetectorWithTTA:
-    """Predicts on one image at a time, from all of its views. `free_memory` is as for a MemoryFitter."""
+class AugmentedInModel(Augmented):
+    """TTA inside a PyTorch model, where every view has a say in every mask, even a view that missed the object.
 
-    def __init__(
-        self,
-        model: Detector,
-        settings: TTASettings,
-        runner_settings: RunnerSettings,
-        free_memory: Callable[[], bool] | None = None,
-    ) -> None:
-        self.model = model
-        self.settings = settings
-        self._runner_settings = runner_settings
-        self._fitter = MemoryFitter(model, free_memory)
+    each view -> backbone, RPN, box head -> fused boxes -> each view's mask and keypoint heads -> mean
+    """
+
+    model: Detector
+    _backend: TorchBackend
+
+    def __init__(self, backend: TorchBackend, settings: TTASettings) -> None:
+        super().__init__(backend, settings)
+        self._fitter = MemoryFitter(backend.model, backend.free_memory)
         self._has_overflowed = False
-
-    def __call__(self, sample: Sample, threshold: float) -> Prediction:
-        """Find the objects whose fused score is above `threshold`, in tiles if the model has them."""
-        if not self.model.config.input.tiles:
-            return self._predict(sample.image, threshold)
-
-        tiled = TiledImage(self.model, sample)
-        tile_threshold = min(threshold, self.model.config.box_head.score_threshold)
-        predictions = [self._predict(pixels, tile_threshold) for pixels in tiled.pixels()]
-        return tiled.merge(predictions).above(threshold)
-
-    @torch.no_grad()
-    def by_view(self, pixels: np.ndarray, threshold: float = VOTE_THRESHOLD) -> list[Prediction]:
-        """Each view's own boxes for an image or a tile, uint8 [H, W, bands], before they are fused.
-
-        They are mapped back to the image's pixels and sides, ready for `match_views`.
-        """
-        device = self.model.device
-        with fast_products(device), autocast(device, self._runner_settings.dtype(device)):
-            passes = self._passes(pixels, threshold)
-        return self._predictions_of(passes, (pixels.shape[0], pixels.shape[1]))
 
     def _predict(self, pixels: np.ndarray, threshold: float) -> Prediction:
         device = self.model.device
-        work = partial(self._predict_in, self._runner_settings.dtype(device), pixels, threshold)
+        work = partial(self._predict_in, self._backend.settings.dtype(device), pixels, threshold)
         with using_device(device):
             return self._fitter.one_image(work, f"{len(self.settings.views)} views, for test-time augmentation")
 
     @torch.no_grad()
     def _predict_in(self, dtype: torch.dtype, pixels: np.ndarray, threshold: float) -> Prediction:
         model = self.model
-        vote_threshold = min(threshold, model.config.box_head.score_threshold, VOTE_THRESHOLD)
         with fast_products(model.device), autocast(model.device, dtype):
-            passes = self._passes(pixels, vote_threshold)
+            passes = self._passes(pixels, self._vote_threshold(threshold))
             detections = self._detections(passes, threshold)
 
         if dtype != torch.float32 and not _is_finite(passes, detections):
@@ -114,31 +182,28 @@ class DetectorWithTTA:
     def _passes(self, pixels: np.ndarray, threshold: float) -> list[_Pass]:
         """Take each view as far as the box head."""
         model = self.model
+        config = model.config.input
+        size = (pixels.shape[0], pixels.shape[1])
         views = self.settings.views
-        swap_sides = self.settings.swap_sides
-        batches = [view.batch(pixels, model.config.input).to(model.device) for view in views]
-        labels = torch.from_numpy(swap_sides.new_labels).to(model.device)
-        keypoints = torch.from_numpy(swap_sides.keypoint_order).to(model.device)
+        # Each view is resized from the image's own pixels, so a larger one shows more detail.
+        samples = (view.of(pixels, resized_size(size, config, view.scale), config) for view in views)
+        batches = [collate([sample], classes=0).to(model.device) for sample in samples]
 
         passes = []
         for view, batch in zip(views, batches, strict=True):
             pyramid = model.features(batch)
             found = model.box_detections(pyramid, batch, threshold)
-            mapping = ViewMapping(batch.sizes[0], batches[0].sizes[0], view.is_flipped, labels, keypoints)
+            mapping = ViewMapping.of(view, batch.sizes[0], batches[0].sizes[0], self.settings.swap_sides)
             found = replace(found, boxes=mapping.boxes_from_view(found.boxes), labels=mapping.labels(found.labels))
             passes.append(_Pass(batch, mapping, pyramid, found))
         return passes
 
-    def _predictions_of(self, passes: Sequence[_Pass], size: Size) -> list[Prediction]:
-        """Each view's boxes, in an image of `size`."""
-        first = passes[0].batch
-        return [predictions_of(self.model, one.detections, first, [size])[0] for one in passes]
-
     def _detections(self, passes: Sequence[_Pass], threshold: float) -> Detections:
         """The fused objects with their masks and keypoints, in the first view's pixels."""
         model = self.model
-        height, width = passes[0].batch.sizes[0].tolist()
-        votes = match_views(self._predictions_of(passes, (height, width)))
+        first = passes[0].batch
+        height, width = first.sizes[0].tolist()
+        votes = match_views([predictions_of(model, one.detections, first, [(height, width)])[0] for one in passes])
         # Without any vote, the first view's empty slots still show how near the model has come.
         detections = self._select(votes, threshold) if len(votes.labels) else passes[0].detections
 
@@ -150,7 +215,7 @@ class DetectorWithTTA:
         return rescore(detections, threshold) if model.config.rescores else detections
 
     def _select(self, votes: Votes, threshold: float) -> Detections:
-        """Hold the fused boxes to the threshold, NMS and `max_detections`, as the box head's are."""
+        """Apply the threshold, NMS and `max_detections` to the fused boxes, as the box head does to its own."""
         model = self.model
         classes = len(model.classes)
         boxes = torch.from_numpy(votes.fused_boxes()).to(model.device)

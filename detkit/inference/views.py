@@ -12,14 +12,12 @@ from torch import Tensor
 
 from detkit.config.input import InputConfig
 from detkit.config.schema import Config
-from detkit.data.images.input_size import resized_size
 from detkit.data.images.scaling import scale_exactly
-from detkit.data.loading.collate import collate
 from detkit.data.transforms.flip import SideSwap, flip
-from detkit.structures.batch import Batch
+from detkit.inference.backend import unlabelled
 from detkit.structures.category import Category
-from detkit.structures.instances import Instances, Sample
-from detkit.structures.masks import Window
+from detkit.structures.instances import Sample
+from detkit.structures.masks import Size, Window
 
 
 class View(NamedTuple):
@@ -28,15 +26,10 @@ class View(NamedTuple):
     scale: float = 1  # a factor on the input size
     is_flipped: bool = False  # left to right
 
-    def batch(self, pixels: np.ndarray, config: InputConfig) -> Batch:
-        """The image, uint8 [H, W, bands], as a batch of one.
-
-        It is resized from its own pixels, so a larger view shows more detail.
-        """
-        height, width = resized_size((pixels.shape[0], pixels.shape[1]), config, self.scale)
-        resized = scale_exactly(pixels, (height, width), Window(0, 0, width, height), config)
-        sample = Sample("", resized, Instances.of())
-        return collate([flip(sample) if self.is_flipped else sample], classes=0)
+    def of(self, pixels: np.ndarray, size: Size, config: InputConfig) -> Sample:
+        """The image, uint8 [H, W, bands], resized to `size` and mirrored if the view is flipped."""
+        sample = unlabelled(scale_exactly(pixels, size, Window(0, 0, size[1], size[0]), config))
+        return flip(sample) if self.is_flipped else sample
 
 
 @dataclass(frozen=True)
@@ -72,6 +65,12 @@ class ViewMapping:
     mirrored_labels: Tensor  # int64 [K]: what a flip makes of each label
     mirrored_keypoints: Tensor  # int64 [P]: likewise
 
+    @classmethod
+    def of(cls, view: View, size: Tensor, first_size: Tensor, swap_sides: SideSwap) -> ViewMapping:
+        labels = torch.from_numpy(swap_sides.new_labels).to(size.device)
+        keypoints = torch.from_numpy(swap_sides.keypoint_order).to(size.device)
+        return cls(size, first_size, view.is_flipped, labels, keypoints)
+
     def boxes_to_view(self, boxes: Tensor) -> Tensor:
         """Boxes [..., 4] in the first view's pixels -> in this view's."""
         return self._mirror(boxes * self._scale)
@@ -79,6 +78,14 @@ class ViewMapping:
     def boxes_from_view(self, boxes: Tensor) -> Tensor:
         """The inverse of `boxes_to_view`."""
         return self._mirror(boxes) / self._scale
+
+    def keypoints_from_view(self, keypoints: Tensor) -> Tensor:
+        """Keypoints [N, P, 3] in this view's pixels and order -> in the first view's."""
+        x, y, confidence = keypoints.unbind(-1)
+        if self.is_flipped:
+            x = self.size[1] - x
+        mapped = torch.stack([x / self._scale[0], y / self._scale[1], confidence], -1)
+        return mapped[:, self.mirrored_keypoints] if self.is_flipped else mapped
 
     def labels(self, labels: Tensor) -> Tensor:
         """Labels [...], with left and right swapped if the view is flipped."""

@@ -17,9 +17,10 @@ import torch
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
+from detkit.config.augment import AugmentConfig
 from detkit.config.model import ModelConfig
 from detkit.config.resolver import validate_stored
-from detkit.config.schema import DataConfig
+from detkit.config.schema import CONFIG_VERSION, DataConfig
 from detkit.errors import WeightsError, encodable, require_known_format
 from detkit.onnx.shape import FixedShape
 from detkit.structures.category import Category
@@ -28,7 +29,8 @@ ANY_SIZE_FORMAT = 1
 FIXED_FORMAT = 2
 THRESHOLD = "threshold"
 RELEASED_THRESHOLD = "preprocessing/threshold"  # a Constant node, in a file without `config`
-WITHHELD = "withheld"  # stands for a path. The file is for handing on, so it holds none
+FLIP_KEYS = {"flip", "swap_classes", "swap_keypoints"}  # what test-time augmentation needs to know
+WITHHELD = "withheld"  # stands for a path. People share the file, so it holds none
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,8 @@ class ExportedModel:
     classes: tuple[Category, ...]
     threshold: float
     data: DataConfig  # how its dataset was read and split, `without_paths`
+    augment: AugmentConfig | None = None  # only its FLIP_KEYS are stored. Older files have none
+    has_added_tiles: bool = False  # `config` has tiles, but the graph resizes each image to `short_side`
 
     @property
     def shape(self) -> FixedShape | None:
@@ -49,6 +53,10 @@ class ExportedModel:
             return None
         batch, height, width, _ = (side.dim_value for side in first_input.type.tensor_type.shape.dim)
         return FixedShape(batch, height, width)
+
+    @property
+    def images_per_run(self) -> int:
+        return self.shape.batch if self.shape else 1
 
     @cached_property
     def is_half(self) -> bool:
@@ -103,7 +111,9 @@ def read_onnx(path: Path) -> ExportedModel:
 
     try:
         require_known_format(json.loads(texts["format_version"]), FIXED_FORMAT, path)
-        config = validate_stored(json.loads(texts["config"]) if "config" in texts else _released_config(graph, texts))
+        stored = json.loads(texts["config"]) if "config" in texts else _released_config(graph, texts)
+        has_augment = "augment" in stored
+        config = validate_stored(stored)
         ids_and_names = zip(json.loads(texts["category_ids"]), json.loads(texts["classes"]), strict=True)
         classes = tuple(Category(id, name) for id, name in ids_and_names)
         threshold = float(texts["threshold"])
@@ -111,13 +121,20 @@ def read_onnx(path: Path) -> ExportedModel:
         raise WeightsError(f"the file's metadata is damaged: {error!r}", path, "export it again") from None
 
     _make_threshold_an_input(graph.graph, path)
-    return ExportedModel(graph, config.model, classes, threshold, config.data)
+    return ExportedModel(graph, config.model, classes, threshold, config.data, config.augment if has_augment else None)
 
 
 def _metadata(model: ExportedModel) -> dict[str, Any]:
     settings = model.config.model_dump(mode="json", exclude={"weights_classes"})
     for section in (settings, settings["backbone"]):
         section["weights"] = section["weights"] and WITHHELD
+    config = {
+        "version": CONFIG_VERSION,
+        "model": settings,
+        "data": model.data.model_dump(mode="json", exclude={"workers"}),
+    }
+    if model.augment:
+        config["augment"] = model.augment.model_dump(mode="json", include=FLIP_KEYS)
     return {
         "format_version": FIXED_FORMAT if model.shape else ANY_SIZE_FORMAT,
         "classes": [category.name for category in model.classes],
@@ -125,7 +142,7 @@ def _metadata(model: ExportedModel) -> dict[str, Any]:
         "keypoints": model.config.keypoint_names,
         "threshold": model.threshold,
         "input": model.config.input.model_dump(mode="json"),
-        "config": {"model": settings, "data": model.data.model_dump(mode="json", exclude={"workers"})},
+        "config": config,
     }
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detkit.config.input import InputConfig
-from detkit.data.loading.padding import PAD_TO
+from detkit.data.loading.padding import padded
 
 LONGEST_LISTED_SIDE = 16384  # a longer one's size may be a pixel off, where `_ResizedSize` needs its table
 DIGIT = 2**11
@@ -42,8 +42,8 @@ class Preprocessing(nn.Module):
         rows = _resampled(rows, height, self.like_pillow)
         pixels = (rows + 0.5).floor().view(1, height, width, bands)
 
-        padded = F.pad(pixels, (0, 0, 0, _padding(width), 0, _padding(height)))
-        return padded, resized, size
+        padded_height, padded_width = padded((height, width))
+        return F.pad(pixels, (0, 0, 0, padded_width - width, 0, padded_height - height)), resized, size
 
 
 class _ResizedSize(nn.Module):
@@ -138,7 +138,3 @@ def _mean_as_pillow(tapped: Tensor, weights: Tensor) -> Tensor:
     sums = torch.bmm(torch.stack([high.float(), low], 1), tapped)
     carried = sums[:, 0] + (sums[:, 1] / DIGIT).floor()
     return (carried / DIGIT + 0.5).floor()
-
-
-def _padding(side: int) -> int:
-    return (side + PAD_TO - 1) // PAD_TO * PAD_TO - side

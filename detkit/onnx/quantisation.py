@@ -7,7 +7,6 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import onnx
@@ -15,9 +14,10 @@ import onnx
 from detkit.data.loading.dataset import Source
 from detkit.data.transforms.tiles import tile_windows
 from detkit.errors import RunError
+from detkit.inference.backend import batched
+from detkit.onnx.backend import graph_inputs
 from detkit.onnx.file import ExportedModel
-from detkit.onnx.predictor import graph_inputs
-from detkit.onnx.quiet import quiet
+from detkit.onnx.tracing import quiet
 
 CALIBRATION_IMAGES = 64
 
@@ -26,11 +26,9 @@ def quantised(model: ExportedModel, source: Source) -> ExportedModel:
     """The model with int8 layers, whose ranges come from images that are spread over `source`."""
     import nncf
 
-    batch_size = model.shape.batch if model.shape else 1
-    images = _calibration_images(model, source)
     runs = []
-    while batch := list(islice(images, batch_size)):
-        filled = [batch[index % len(batch)] for index in range(batch_size)]
+    for batch in batched(_calibration_images(model, source), model.images_per_run):
+        filled = [batch[index % len(batch)] for index in range(model.images_per_run)]
         runs.append(graph_inputs(model, filled, model.config.box_head.score_threshold)[0])
 
     nodes = model.graph.graph.node

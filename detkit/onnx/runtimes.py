@@ -1,6 +1,7 @@
 """The runtimes that can run an ONNX graph, each as a function from named arrays to named arrays."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -17,7 +18,7 @@ CPU = torch.device("cpu")
 LONGEST_CAUSE = 600  # characters; a runtime may describe a whole node
 
 
-class Runtime:
+class Runtime(ABC):
     """A graph that is ready to run. Making one and calling it raise a RunError if the runtime fails.
 
     Threads may share one.
@@ -46,12 +47,13 @@ class Runtime:
     def is_installed(cls) -> bool:
         return find_spec(cls.NAME.lower()) is not None
 
+    @abstractmethod
     def _load(self) -> None:
-        raise NotImplementedError
+        """Get the graph ready to run."""
 
+    @abstractmethod
     def _run(self, inputs: Arrays) -> list[np.ndarray]:
         """The outputs, in the graph's order. No later run may write to them."""
-        raise NotImplementedError
 
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:

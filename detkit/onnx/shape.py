@@ -12,15 +12,16 @@ from detkit.data.images.scaling import scale_exactly
 from detkit.data.loading.collate import collate
 from detkit.data.loading.padding import PAD_TO, padded
 from detkit.errors import ConfigError, DetkitError
+from detkit.inference.backend import unlabelled
 from detkit.structures.batch import Batch
-from detkit.structures.instances import Instances, Sample
+from detkit.structures.instances import Sample
 from detkit.structures.masks import Size, Window
 
 log = logging.getLogger(__name__)
 
 # With more, the features that RoiAlign reads would have 2 ** 31 values, where int32 indices end.
 MOST_PIXELS = 64_000_000
-USUAL_SCALING = 1.35  # a model is taken to bear images that are this many times larger or smaller
+USUAL_SCALING = 1.35  # a model usually copes with images that are this many times larger or smaller
 
 
 class FixedShape(NamedTuple):
@@ -54,7 +55,7 @@ class FixedShape(NamedTuple):
             raise ConfigError(what, "model.input.tiles.size", fix)
 
     def warn_of_another_scale(self, config: InputConfig) -> None:
-        """A model finds little in images that are much larger or smaller than it has learnt them."""
+        """A model finds little in images that are much larger or smaller than those it was trained on."""
         if config.tiles:
             return
         # A square input is usually meant for photos that lie either way.
@@ -70,7 +71,7 @@ class FixedShape(NamedTuple):
 
     def batch_of(self, images: Sequence[np.ndarray], config: InputConfig) -> Batch:
         """Scale at most `batch` images to fit, each into the top left of its canvas. Spare canvases are black."""
-        spare = Sample("", np.zeros((1, 1, config.bands), np.uint8), Instances.of())
+        spare = unlabelled(np.zeros((1, 1, config.bands), np.uint8))
         samples = [self._fitted(image, config) for image in images] + [spare] * (self.batch - len(images))
         return collate(samples, classes=0, pad=lambda _: (self.height, self.width))
 
@@ -87,5 +88,4 @@ class FixedShape(NamedTuple):
         if config.tiles:  # the tile of a small image is not enlarged, since objects must keep their scale
             scale = min(scale, config.tiles.scale)
         height, width = scaled_size(size, scale, config)
-        pixels = scale_exactly(image, (height, width), Window(0, 0, width, height), config)
-        return Sample("", pixels, Instances.of())
+        return unlabelled(scale_exactly(image, (height, width), Window(0, 0, width, height), config))

@@ -1,4 +1,4 @@
-"""Holds a graph to what TensorRT's ONNX parser documents, so that a fault shows without a GPU.
+"""Checks a graph against what TensorRT's ONNX parser documents, so that a fault shows without a GPU.
 
 The facts are from onnx-tensorrt's docs/operators.md for TensorRT 10.0, and from the NMS page of
 TensorRT's operator reference. Operators for loops, for sequences, or whose output's size depends on
@@ -66,7 +66,7 @@ FIRST_OUTPUT_ONLY = ("LayerNormalization", "MaxPool")
 
 
 def tensorrt_faults(model: onnx.ModelProto) -> list[str]:
-    """Describe each way in which the graph's nodes pass those limits, once."""
+    """Describe each way in which the graph's nodes exceed those limits, once."""
     graph = _Graph(model)
     faults = (f"{node.op_type} {fault}" for node in model.graph.node for fault in _faults(node, graph))
     return list(dict.fromkeys(faults))

@@ -19,7 +19,6 @@ from detkit.engine.checkpoint.run_output import LAUNCHES, LOCK
 from detkit.engine.train_step import TrainStep
 from detkit.onnx import exporting, file
 from detkit.outputs import LIST, Output
-from detkit.report.page import SEAL
 from tests.engine.recipes import TINY
 from tests.helpers import random_batch, rows_of, write_image
 
@@ -100,13 +99,6 @@ def plant(folder, names):
     return contents(folder)
 
 
-def forget(folder):
-    """Make a folder as the releases before the list wrote it."""
-    (folder / LIST).unlink(missing_ok=True)
-    for page in folder.glob("*.html"):
-        page.write_bytes(SEAL.sub(b"", page.read_bytes()))
-
-
 @pytest.mark.parametrize(
     "verb", ["train", "resume", "eval", "check", "predict", "convert", "preview", "export", "import"]
 )
@@ -143,10 +135,11 @@ def test_a_verb_changes_no_file_of_the_users_and_runs_again_into_its_own(verb, r
         assert run_verb(again, edited) == 1 and contents(edited) == before, name
         (edited / name).write_bytes(original)
 
-    if verb != "export":  # test_export.py has a real file
-        forget(own)
-        assert run_verb(again, own) == 0
-        assert not (own / "config.resolved.yaml").exists()
+    assert not (own / "config.resolved.yaml").exists()
+    if verb in ("predict", "export"):  # without the list, nothing shows that the files are detkit's
+        (own / LIST).unlink()
+        before = contents(own)
+        assert run_verb(verb, own) == 1 and contents(own) == before
 
 
 def test_the_users_config_stays_and_only_its_edits_outrank_what_was_given(data, tmp_path):
@@ -164,11 +157,9 @@ def test_the_users_config_stays_and_only_its_edits_outrank_what_was_given(data, 
     assert config.read_text() == text
 
 
-@pytest.mark.parametrize(("is_listed", "edit"), [(True, "2  # longer"), (False, "1  # enough"), (False, "2")])
-def test_a_runs_config_is_the_users_once_it_is_edited(is_listed, edit, trained, tmp_path):
+@pytest.mark.parametrize("edit", ["2  # longer", "1  # enough"])
+def test_a_runs_config_is_the_users_once_it_is_edited(edit, trained, tmp_path):
     folder = Path(shutil.copytree(trained.folder, tmp_path / "run"))
-    if not is_listed:
-        forget(folder)
     config = folder / "config.yaml"
     text = config.read_text().replace("max_steps: 1", f"max_steps: {edit}")
     config.write_text(text)
@@ -191,15 +182,12 @@ def test_replay_leaves_a_damaged_state_where_it_is(trained, tmp_path):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("is_listed", [True, False])
-def test_a_convert_that_was_killed_halfway_is_run_again(is_listed, data, tmp_path):
+def test_a_convert_that_was_killed_halfway_is_run_again(data, tmp_path):
     out = tmp_path / "out"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(convert_module, "write_coco", lambda *_: 1 / 0)
         detkit.convert(data, out)
     (out / "images/train_0005.png").rename(out / f"images/.train_0005.png.{uuid.UUID(int=1).hex}.part")
-    if not is_listed:
-        forget(out)
 
     detkit.convert(data, out)
     detkit.convert(data, tmp_path / "unbroken")

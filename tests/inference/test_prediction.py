@@ -5,7 +5,7 @@ from PIL import Image
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import detkit
-from detkit.inference.paste import paste
+from detkit.inference.paste import GridMask
 from tests.helpers import random_boxes
 
 
@@ -24,7 +24,7 @@ def test_box_local_pasting_equals_pasting_on_the_whole_image(style, whole):
     boxes = torch.cat([random_boxes(60, size, generator, smallest=0.3), torch.tensor([[0.0, 0, 200, 150]])])
     grids = torch.rand(len(boxes), 1, 28, 28, generator=generator) ** 0.3
     for grid, box, expected in zip(grids[:, 0], boxes, whole(grids, boxes, size)[:, 0].numpy(), strict=True):
-        mask = paste(grid.numpy(), box.numpy(), size, style).to_array(size)
+        mask = GridMask(grid.numpy(), box.numpy(), size, style)().to_array(size)
         assert ((mask == (expected >= 0.5)) | (np.abs(expected - 0.5) < 1e-3)).all()
 
 

@@ -10,8 +10,9 @@ import torch
 
 import detkit
 from detkit.fast.check import GraphMismatch
-from detkit.inference import detection, overlap, runner
+from detkit.inference import backend, detection, runner
 from detkit.inference.detection import DetectionGraphs
+from detkit.inference.predictor import Predictor
 from detkit.inference.runner import Runner, RunnerSettings
 from detkit.models.detector import Detector
 from detkit.models.folding import folded_copy
@@ -166,13 +167,13 @@ def test_a_predictor_follows_its_models_weights_and_can_be_pickled(run, picture)
     predictor.model.load_state_dict({name: 0.9 * tensor for name, tensor in predictor.model.state_dict().items()})
     after = predictor(picture, 0.0)
     assert not np.array_equal(after.boxes, before.boxes)
-    assert np.array_equal(after.boxes, replace(predictor)(picture, 0.0).boxes)
+    assert np.array_equal(after.boxes, Predictor(replace(predictor.detector), 0.0)(picture).boxes)
 
 
 def test_threads_change_no_prediction_and_no_score(run, shapes, monkeypatch):
     pictures, outcomes = sorted(shapes.glob("images/*")), []
     for threads in (0, 3):
-        monkeypatch.setattr(overlap, "THREADS", {"cpu": threads})
+        monkeypatch.setattr(backend, "THREADS", {"cpu": threads})
         found = detkit.load(run.checkpoint, ["device=cpu"])(pictures, 0.1)
         rows = [list(one.coco_rows()) for one in found]
         outcomes.append((rows, detkit.evaluate(run.checkpoint, overrides=["device=cpu"])))

@@ -10,7 +10,7 @@ from detkit.config.input import TilesConfig
 from detkit.config.load import load_config
 from detkit.data.transforms.tiles import tile_windows
 from detkit.inference.predictions import Masks, Prediction
-from detkit.inference.seams import merge_tiles
+from detkit.inference.tiling import merge_tiles
 from detkit.structures.masks import Bitmap, Polygons
 from tests.helpers import coco, prepare, rows_of, training_batches
 

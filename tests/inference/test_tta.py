@@ -9,11 +9,15 @@ import torch
 
 import detkit
 from detkit.config.load import load_config
+from detkit.inference.backend import TorchBackend
 from detkit.inference.fusion import match_views
+from detkit.inference.paste import GridMask, mean_mask
 from detkit.inference.predictions import Prediction
-from detkit.inference.tta import DetectorWithTTA
-from detkit.inference.views import View
+from detkit.inference.predictor import Predictor, assemble
+from detkit.inference.tta import Augmented, AugmentedInModel
+from detkit.inference.views import TTASettings, View
 from detkit.weights.file import Checkpoint, write_checkpoint
+from detkit.weights.restoring import restore
 from tests.helpers import liven, match_as_sets, random_lists, rows_of, tiny_model
 
 FLIP = "inference.flip=true"
@@ -49,6 +53,27 @@ def fields(found):
     return found.boxes, found.scores, found.labels
 
 
+def mirrored_fields(found):
+    width = found.size[1]
+    return found.boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (width, 0, width, 0), found.scores, 2 - found.labels
+
+
+def assert_mirrored(found, mirrored):
+    assert {"a", "c"} & set(found.names) and (np.diff(found.scores) <= 0).all()
+    assert found.names == ["abc"[label] for label in found.labels]
+    partners = match_as_sets(fields(found), mirrored_fields(mirrored))
+    keypoints = mirrored.keypoints[partners, ::-1] * (-1, 1, 1) + (found.size[1], 0, 0)
+    np.testing.assert_allclose(found.keypoints, keypoints, atol=0.02)
+    masks = np.asarray(found.masks)
+    assert (masks != np.asarray(mirrored.masks[partners])[..., ::-1]).sum() < 0.002 * masks.sum()
+
+
+def with_views(weights, kind, views, *overrides):
+    model, config, _ = restore(weights, [FLIP, *overrides])
+    settings = replace(TTASettings.of(config, model.classes), views=tuple(views))
+    return Predictor(kind(TorchBackend(model), settings), 0.1)
+
+
 def view(*rows):
     """Each row is x0, x1, score and label."""
     x0, x1, scores, labels = np.array(rows, np.float32).reshape(-1, 4).T
@@ -65,7 +90,7 @@ def test_views_vote_once_each_and_a_miss_counts_as_zero():
             view(),
         ]
     )
-    assert votes.labels.tolist() == [0, 0, 1, 0]
+    assert votes.labels.tolist() == [0, 0, 1, 0] and votes.rows[:2].tolist() == [[0, 0, 0, -1], [1, -1, -1, -1]]
     np.testing.assert_allclose(votes.scores[0], [0.9, 0.3, 0.6, 0], atol=1e-6)
     np.testing.assert_allclose(votes.fused_scores(), [0.45, 0.2, 0.1, 0.05], atol=1e-6)
     np.testing.assert_allclose(votes.fused_boxes()[:2], [[2 / 3, 0, 20 + 2 / 3, 10], [100, 0, 120, 10]], atol=1e-5)
@@ -77,8 +102,8 @@ def test_views_vote_once_each_and_a_miss_counts_as_zero():
 )
 @pytest.mark.parametrize("threshold", [0.0, 1.0])
 def test_one_view_is_exactly_the_plain_path(weights, image, overrides, threshold):
-    flipping = detkit.load(weights, [FLIP, *overrides])
-    found = replace(flipping, tta=replace(flipping.tta, views=(View(),)))(image, threshold)
+    one_view = with_views(weights, AugmentedInModel, [View()], *overrides).detector
+    found = Predictor(assemble(TorchBackend(one_view.model), one_view.settings), threshold)(image)
     plain = detkit.load(weights, overrides)(image, threshold)
     assert list(found.coco_rows()) == list(plain.coco_rows()) and found.names == plain.names
     assert bool(found.names) == (threshold == 0) and found.best_score > 0
@@ -86,28 +111,43 @@ def test_one_view_is_exactly_the_plain_path(weights, image, overrides, threshold
 
 @pytest.mark.parametrize("more", ["inference.scales=[1.5, 1]", "model.mask_head.rescore=true"])
 def test_a_mirrored_image_gives_mirrored_results(weights, image, more):
-    predictor, width = detkit.load(weights, [FLIP, more]), image.shape[1]
-    found, mirrored = predictor([image, image[:, ::-1]], 0.0)
-    assert {"a", "c"} & set(found.names) and (np.diff(found.scores) <= 0).all()
-
-    boxes = mirrored.boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (width, 0, width, 0)
-    partners = match_as_sets(fields(found), (boxes, mirrored.scores, 2 - mirrored.labels))
-    keypoints = mirrored.keypoints[partners, ::-1] * (-1, 1, 1) + (width, 0, 0)
-    np.testing.assert_allclose(found.keypoints, keypoints, atol=0.02)
-    masks = np.stack([mask.to_array(found.size) for mask in found.masks])
-    others = np.stack([mirrored.masks[row].to_array(found.size)[:, ::-1] for row in partners])
-    assert (masks != others).sum() < 0.002 * masks.sum()
+    assert_mirrored(*detkit.load(weights, [FLIP, more])([image, image[:, ::-1]], 0.0))
 
 
-def test_each_view_is_the_plain_result_for_that_size_and_side(weights, image):
-    predictor, width = detkit.load(weights, [FLIP, "inference.scales=[1, 1.5]"]), image.shape[1]
-    *_, larger, flipped = DetectorWithTTA(predictor.model, predictor.tta, predictor.settings).by_view(image)
-    plain = detkit.load(weights, ["model.input={short_side: 96, max_side: 144}"])
-    match_as_sets(fields(larger), fields(plain(image, 0.05)))
+@pytest.mark.parametrize("is_flipped", [False, True])
+def test_a_view_is_the_plain_result_for_that_size_and_side(weights, image, is_flipped):
+    found = with_views(weights, AugmentedInModel, [View(1.5, is_flipped)])(image, 0.05)
+    larger = detkit.load(weights, ["model.input={short_side: 96, max_side: 144}"])
+    plain = larger(image[:, ::-1] if is_flipped else image, 0.05)
+    match_as_sets(fields(found), mirrored_fields(plain) if is_flipped else fields(plain))
 
-    mirrored = plain(image[:, ::-1], 0.05)
-    boxes = mirrored.boxes[:, [2, 1, 0, 3]] * (-1, 1, -1, 1) + (width, 0, width, 0)
-    match_as_sets(fields(flipped), (boxes, mirrored.scores, 2 - mirrored.labels))
+
+def test_fusing_the_final_detections_of_one_view_changes_nothing(weights, image):
+    found, plain = with_views(weights, Augmented, [View()])(image, 0.0), detkit.load(weights)(image, 0.0)
+    assert len(found) == 6 and found.names == plain.names
+    torch.testing.assert_close((*fields(found), found.keypoints), (*fields(plain), plain.keypoints))
+    assert np.array_equal(found.masks, plain.masks)
+
+
+def test_final_detections_are_mapped_back_from_a_scaled_and_flipped_view(weights, image):
+    found = with_views(weights, Augmented, [View(1.5, True)], "model.input.tiles.size=256")(image, 0.05)
+    plain = detkit.load(weights, ["model.input.tiles={size: 256, scale: 1.5}"])(image[:, ::-1], 0.05)
+    assert_mirrored(found, plain)
+
+
+def test_final_detections_are_fused_alike_from_either_side(weights, image):
+    predictor = with_views(weights, Augmented, [View(), View(is_flipped=True)])
+    assert_mirrored(*predictor([image, image[:, ::-1]], 0.0))
+    nothing = with_views(weights, Augmented, [View(), View(2)])(image, 1.0)
+    assert not nothing and len(nothing.masks) == 0 and nothing.keypoints.shape == (0, 3, 3)
+
+
+def test_masks_are_averaged_where_they_lie_in_the_image():
+    """Each is sure of its own box. Alone, neither of the two weaker ones outweighs the rest."""
+    boxes = np.array([[0, 0, 10, 4], [4, 0, 14, 4], [6, 0, 16, 4]], np.float32)
+    masks = [GridMask(np.ones((28, 28), np.float32), box, (4, 20), "exact") for box in boxes]
+    mean = mean_mask(masks, np.array([0.4, 0.3, 0.3]), np.array([2, 0, 16, 4], np.float32))
+    assert np.flatnonzero(mean.to_array((4, 20)).all(0)).tolist() == list(range(4, 14))
 
 
 def test_the_threshold_only_filters_and_the_predictor_can_be_pickled(weights, image):
@@ -131,8 +171,8 @@ def test_a_model_that_learnt_no_flips_is_flipped_only_on_the_users_word(tmp_path
     weights = write_weights(tmp_path / "w.safetensors", "augment.flip=0")
     with pytest.raises(detkit.DetkitError, match="trained without flips"):
         detkit.load(weights, [FLIP])
-    assert detkit.load(weights, [FLIP, "augment.flip=0.5"]).tta.views == (View(), View(is_flipped=True))
-    assert detkit.load(weights, ["inference.scales=[2]"]).tta.views == (View(2),)
+    assert detkit.load(weights, [FLIP, "augment.flip=0.5"]).detector.settings.views == (View(), View(is_flipped=True))
+    assert detkit.load(weights, ["inference.scales=[2]"]).detector.settings.views == (View(2),)
 
 
 @pytest.mark.parametrize(("scales", "message"), [("[]", "no scale"), ("[1, 1.0]", "twice"), ("[800]", "4")])

@@ -9,7 +9,6 @@ from PIL import Image
 
 import detkit
 from detkit.drawing.picture import class_colour
-from detkit.inference import recent_images
 from detkit.inference.predictions import Masks, Prediction
 from detkit.structures.keypoints import Skeleton
 from detkit.structures.masks import Bitmap
@@ -53,7 +52,7 @@ def found():
 )
 def test_an_index_filters_every_field(found, index, rows):
     picked = found[index]
-    assert len(picked) == len(rows) and picked
+    assert len(picked) == len(rows) and bool(picked) == bool(rows)
     assert picked.rows() == [found.rows()[row] for row in rows]
     assert np.array_equal(np.asarray(picked.masks), np.asarray(found.masks)[rows])
     assert np.asarray(picked.masks).dtype == bool and picked.centres.shape == (len(rows), 2)
@@ -88,7 +87,7 @@ def test_pictures(found):
 def test_a_prediction_keeps_its_image_within_a_budget(run, shapes, tmp_path, monkeypatch):
     path = shutil.copy(shapes / "images/val_0001.png", "here.png")
     pixels = np.array(Image.open(path))
-    monkeypatch.setattr(recent_images, "MOST_BYTES", 2 * pixels.nbytes)
+    monkeypatch.setattr("detkit.inference.pixels.MOST_BYTES", 2 * pixels.nbytes)
     predictor = detkit.load(run.checkpoint, device=torch.device("cpu"))
     from_file, oldest, _, newest = predictor([path, pixels, pixels, pixels], 0.05)
     expected = oldest.plot(pixels)

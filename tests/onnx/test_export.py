@@ -4,7 +4,6 @@ import logging
 import re
 import shutil
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -17,11 +16,10 @@ from PIL import Image
 import detkit
 from detkit.cli.main import main
 from detkit.config.input import InputConfig
-from detkit.onnx.exporting import is_export_of
+from detkit.onnx.exporting import verify
 from detkit.onnx.file import read_onnx
 from detkit.onnx.shape import FixedShape
 from detkit.onnx.tensorrt_limits import tensorrt_faults
-from detkit.onnx.verification import verify
 from tests.engine.recipes import VIT
 from tests.helpers import ROOT, liven, match_as_sets, tiny_model
 from tests.onnx.manual import manual_code
@@ -225,6 +223,10 @@ def test_a_fixed_file_gives_each_image_its_own_results(run, shapes, tmp_path, mo
     large = np.tile(first, (2, 2, 1))
     tiled = [detkit.load(path, tiles)(large), detkit.load(run.checkpoint, [*overrides, *tiles])(large, 0.2)]
     assert len(tiled[0]) > counts[0] and tiled[0].scores[0] == pytest.approx(tiled[1].scores[0], abs=0.05)
+    flipped = [detkit.load(file, [*overrides, "inference.flip=true"])(first, 0.2) for file in (path, run.checkpoint)]
+    match_as_sets(*((one.boxes, one.scores, one.labels) for one in flipped))
+    with pytest.raises(detkit.DetkitError, match="its input has a fixed size"):
+        detkit.load(path, ["inference.scales=[1, 2]"])
     assert_the_manual_finds_the_same(path, first, monkeypatch)
 
 
@@ -251,10 +253,6 @@ def test_the_export_matches_at_any_size_and_its_check_is_no_formality(run, shape
     session, predictor = onnxruntime.InferenceSession(path), detkit.load(run.checkpoint)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == predictor.classes
     assert not any(str(folder).encode() in path.read_bytes() for folder in (ROOT, shapes))
-    assert is_export_of(replace(predictor, threshold=0.2), path) and not is_export_of(predictor, path)
-    assert not is_export_of(
-        replace(predictor, threshold=0.2, model=detkit.build_model("quickstart", predictor.classes)), path
-    )
     image = np.array(Image.open(shapes / "images/train_0001.png"))
     for pixels in (image, image.transpose(1, 0, 2).copy(), image[20:50], image[:, :128]):  # none needs resizing
         expected, (*found, masks) = predictor(pixels, 0.2), session.run(None, {"image": pixels})
@@ -271,10 +269,21 @@ def test_the_export_matches_at_any_size_and_its_check_is_no_formality(run, shape
     assert_the_manual_finds_the_same(path, image, monkeypatch)
     exec(manual_code()[1], {})
 
+    # A tile of 128 has the size that the graph resizes to, and one of 96 is padded to that.
+    large = np.tile(image, (2, 2, 1))
+    in_file, in_weights = (
+        detkit.load(file, ["model.input.tiles.size=128"])(large, 0.2) for file in (path, run.checkpoint)
+    )
+    match_as_sets(*((one.boxes, one.scores, one.labels) for one in (in_file, in_weights)))
+    for setting in ("model.input.tiles.size=96", "inference.flip=true"):
+        in_file, in_weights = (detkit.evaluate(file, shapes, overrides=[setting]) for file in (path, run.checkpoint))
+        print(setting, [(m["bbox"]["AP"], m["segm"]["AP"]) for m in (in_file, in_weights, metrics)])
+        assert_same_ap(in_file, in_weights, tolerance=5)
+
     for layer in (predictor.model.mask_head.predictor, predictor.model.box_head.classifier):
         layer.weight.data.neg_()
         with pytest.raises(detkit.DetkitError, match="differs"):
-            verify(read_onnx(path), predictor, {"large": np.tile(image, (2, 2, 1)), "one": image})
+            verify(read_onnx(path), predictor.model, {"large": np.tile(image, (2, 2, 1)), "one": image})
 
 
 @pytest.mark.slow

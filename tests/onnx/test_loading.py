@@ -12,6 +12,7 @@ import pytest
 
 import detkit
 from detkit.cli.main import main
+from detkit.config.augment import AugmentConfig
 from detkit.config.input import InputConfig
 from detkit.config.load import load_config
 from detkit.data.shapes import draw_shapes
@@ -121,9 +122,10 @@ def test_eval_scores_under_the_files_threshold_and_only_what_the_run_held_out(tm
     [
         ("model.box_head.max_detections=5", "model.box_head.max_detections cannot be changed"),
         ("model.input.short_side=320", "model.input.short_side cannot be changed"),
-        ("model.input.tiles.size=256", "model.input.tiles cannot be changed"),
+        ("model.input.tiles.size=1024", "(?s)shrink a tile of 1024 pixels to 800.*tiles.size=800, or export"),
         ("model.mask_head.rescore=true", "rescore cannot be changed"),
-        ("inference.flip=true", "no test-time augmentation"),
+        ("inference.flip=true", "(?s)does not say whether.*augment.flip=0.5"),
+        ("inference.scales=[1, 2]", "its graph resizes each image"),
         ("inference.precision=fp16", "--half"),
         ("inference.runtime=tensorrt", "with --input-size"),
         ("inference.runtime=open-vino", "openvino"),
@@ -133,6 +135,37 @@ def test_eval_scores_under_the_files_threshold_and_only_what_the_run_held_out(tm
 def test_a_setting_that_the_file_cannot_follow_is_refused(file, override, message):
     with pytest.raises(detkit.DetkitError, match=message):
         detkit.load(file, [override])
+
+
+def test_a_flip_follows_what_the_file_says_of_its_training(file):
+    flip = ["inference.flip=true"]
+    found = detkit.load(file, [*flip, "augment.flip=0.5"])(IMAGE, 0.1)
+    assert found.boxes.tolist() == [[0, 0, 60, 40], [0, 0, 30, 20], [30, 0, 60, 20]]
+    assert found.scores == pytest.approx([0.9, 0.15, 0.15]) and found.names == ["triangle", "circle", "circle"]
+    assert np.array_equal(found.masks[2].to_array(found.size), found.masks[1].to_array(found.size)[:, ::-1])
+
+    file.write_bytes(serialised(replace(read_onnx(file), augment=AugmentConfig(swap_classes=[("circle", "triangle")]))))
+    assert detkit.load(file)(IMAGE, 0.1).scores == pytest.approx([0.9, 0.3])
+    assert detkit.load(file, flip)(IMAGE, 0.4).counts == {"triangle": 1, "circle": 1}
+
+    file.write_bytes(serialised(replace(read_onnx(file), augment=AugmentConfig(flip=0))))
+    with pytest.raises(detkit.DetkitError, match="trained without flips"):
+        detkit.load(file, flip)
+
+
+def test_a_file_that_was_exported_with_tiles_has_views_at_any_scale_in_each_tile(tmp_path):
+    path = write_released(tmp_path / "model.onnx", input=InputConfig(tiles={"size": 64}).model_dump(mode="json"))
+    predictor = detkit.load(path, ["inference.scales=[1, 2]", "inference.flip=true", "augment.flip=0.5"])
+    found = predictor(np.zeros((64, 100, 3), np.uint8), 0.1)
+    assert found.named("triangle").boxes.tolist() == [[0, 0, 100, 64]]
+    assert found.named("circle").scores == pytest.approx(0.15) and [0, 0, 32, 32] in found.boxes.tolist()
+
+
+def test_a_tile_is_padded_to_the_size_that_the_graph_resizes_to(tmp_path):
+    path = write_released(tmp_path / "model.onnx", input=InputConfig(short_side=96).model_dump(mode="json"))
+    found = detkit.load(path, ["model.input.tiles.size=64"])(IMAGE, 0.1)
+    assert found.boxes.tolist() == [[0, 0, 60, 40], [0, 0, 48, 40]]
+    assert np.asarray(found.masks)[0, -1, -1]  # the grid lies on the whole box, not on the part in the image
 
 
 def test_detections_of_other_classes_are_not_called_none(tmp_path, shapes, caplog):
@@ -148,7 +181,7 @@ def test_a_setting_outside_the_graph_is_followed(file):
     assert detkit.load(file, ["model.input.white_level=4000"], device="cpu").pixels(deep).min() == 255
 
 
-def test_a_damaged_or_foreign_file_is_told_by_its_cause(tmp_path):
+def test_a_damaged_or_foreign_file_is_refused_with_its_cause(tmp_path):
     path = tmp_path / "model.onnx"
     whole = write_released(path).read_bytes()
     foreign = onnx.parser.parse_model(RELEASED).SerializeToString()

@@ -10,9 +10,8 @@ from detkit.config.input import InputConfig
 from detkit.data.images.input_size import resized_size
 from detkit.data.loading.collate import collate
 from detkit.data.transforms.resize import resize
-from detkit.inference.paste import paste
-from detkit.onnx.bicubic import BicubicAsProducts
-from detkit.onnx.ops import OnnxOps
+from detkit.inference.paste import GridMask
+from detkit.onnx.ops import BicubicAsProducts, OnnxOps
 from detkit.onnx.preprocessing import Preprocessing
 from detkit.onnx.runtimes import OnnxRuntime, OpenVino
 from detkit.onnx.shape import FixedShape
@@ -147,4 +146,4 @@ def test_the_manual_pastes_as_detkit_does(style):
         grid = random.random((28, 28), np.float32)
         box = np.sort(random.uniform(-20, 120, (2, 2)), axis=0).clip([[0], [2]], [[98], [100]]).ravel().astype("f")
         mask = weights(box[1], box[3], 100, 28, style) @ grid @ weights(box[0], box[2], 100, 28, style).T >= 0.5
-        assert (mask != paste(grid, box, (100, 100), style).to_array((100, 100))).sum() <= 1
+        assert (mask != GridMask(grid, box, (100, 100), style)().to_array((100, 100))).sum() <= 1

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 
 import detkit
 from detkit.cli.main import main
-from detkit.results.prelabels import DOUBTFUL_SCORE, expected_mistakes
+from detkit.results import DOUBTFUL_SCORE, expected_mistakes
 from tests.helpers import liven
 
 

@@ -1,0 +1,309 @@
+"""The files that `detkit predict` writes: what is in each, and where it goes without replacing one of the user's."""
+
+import csv
+import itertools
+import json
+import os
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from detkit.config.model import ModelConfig
+from detkit.data.formats.write_coco import category_rows, write_section
+from detkit.data.images.decoding import read_content
+from detkit.drawing.picture import LEAST_KEYPOINT_CONFIDENCE, as_jpeg
+from detkit.inference.inputs import OVERLAYS, PREDICTIONS
+from detkit.inference.predictions import Prediction, keypoint_columns
+from detkit.inference.video import VideoWriter, is_video
+from detkit.models.detector import DetectorLike
+from detkit.outputs import Output
+from detkit.structures.category import Category, Id
+from detkit.structures.keypoints import Skeleton
+from detkit.structures.masks import Polygons, Size
+
+Row = dict[str, Any]
+
+COLUMNS = ("class", "score", "x0", "y0", "x1", "y1", "mask_area")
+FORMULA_STARTS = ("=", "+", "-", "@")
+DECIMALS = 4
+
+INFO = {"description": "Model-labelled by detkit, and not yet checked by a person"}
+VISIBLE = 2
+DOUBTFUL_SCORE = 0.05  # detections down to this count towards the expected mistakes
+
+TABLE = "predictions.csv"
+DATASET = "dataset.json"
+RANKING = "ranking.json"
+IMAGES = "images"
+FRAME_QUALITY = 95
+
+
+class Place(NamedTuple):
+    """Which image, or which frame of which video."""
+
+    image_id: int
+    file_name: str  # its path from the inputs' common folder
+    frame: int | None = None
+
+    def as_row(self) -> Row:
+        """The keys that name it in predictions.json."""
+        row: Row = {"image_id": self.image_id, "file_name": self.file_name}
+        return row if self.frame is None else row | {"frame": self.frame}
+
+
+class Record(NamedTuple):
+    """One image's or frame's results, for each of the files. A list is empty if its file is not asked for."""
+
+    place: Place
+    size: Size
+    results: list[Row]  # for predictions.json
+    table: list[Row]  # for predictions.csv
+    labels: list[Row]  # for dataset.json
+    expected_mistakes: float
+
+
+class Records:
+    """Records in a temporary `file`, so that a video of any length takes the same memory.
+
+    They may be added in any order, and are given back by `image_id`.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._offsets: dict[int, int] = {}
+
+    def add(self, record: Record) -> None:
+        offset = self._file.seek(0, os.SEEK_END)
+        pickle.dump(record, self._file)
+        self._file.flush()
+        self._offsets[record.place.image_id] = offset
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[Record]:
+        for image_id in sorted(self._offsets):
+            self._file.seek(self._offsets[image_id])
+            yield pickle.load(self._file)
+
+
+def result_rows(place: Place, found: Prediction, classes: Sequence[Category]) -> list[Row]:
+    """A row of a COCO results file for each object, which also names its image and its class."""
+    rows = []
+    for label, row in zip(found.labels, found.coco_rows(), strict=True):
+        category = classes[label]
+        rows.append(place.as_row() | {"category_id": category.id, "category": category.name} | row)
+    return rows
+
+
+def write_results(records: Iterable[Record], path: Path) -> None:
+    """Write predictions.json, with one detection a line."""
+    _write_json_list((row for record in records for row in record.results), path)
+
+
+def _write_json_list(rows: Iterable[Row], path: Path) -> None:
+    with path.open("w", encoding="ascii", newline="") as file:
+        file.write("[\n")
+        for number, row in enumerate(rows):
+            file.write((",\n" if number else "") + json.dumps(row))
+        file.write("\n]\n")
+
+
+def table_columns(model: ModelConfig, has_frames: bool) -> list[str]:
+    """The header, which does not depend on what is found."""
+    place = ["file_name", "frame"] if has_frames else ["file_name"]
+    return [*place, *COLUMNS, *keypoint_columns(model.skeleton)]
+
+
+def write_table(records: Iterable[Record], columns: Sequence[str], path: Path) -> None:
+    """Write predictions.csv, a row for each object. Without the byte order mark, Excel would not read UTF-8."""
+    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        # Text is quoted, since in some countries a spreadsheet would split it at a semicolon.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(map(_cell, columns))
+        for record in records:
+            for found in record.table:
+                row = record.place.as_row() | found
+                writer.writerow(_cell(row.get(column)) for column in columns)
+
+
+def _cell(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS):
+        return f"'{value}"
+    return round(value, DECIMALS) if isinstance(value, float) else value
+
+
+def copy_name(place: Place) -> str:
+    """The image's name in the dataset. A video's frames are in a folder with the video's name."""
+    if place.frame is None:
+        return place.file_name
+    return f"{place.file_name}/{Path(place.file_name).stem}_{place.frame:06}.jpg"
+
+
+def label_rows(found: Prediction) -> list[Row]:
+    """Each object as a COCO annotation, without its own id and its image's."""
+    all_polygons = found.polygons if found.masks is not None else None
+    rows = []
+    for index, box in enumerate(found.boxes.astype(float).round(2).tolist()):
+        row: Row = {"category_id": int(found.labels[index]) + 1, "iscrowd": 0, "score": float(found.scores[index])}
+        row |= _shape(box, None if all_polygons is None else all_polygons[index])
+        if found.keypoints is not None:
+            row |= _keypoints(found.keypoints[index])
+        rows.append(row)
+    return rows
+
+
+def expected_mistakes(scores: np.ndarray, threshold: float) -> float:
+    """How many of an image's detections, also those under the threshold, are on its wrong side.
+
+    One at the threshold is a coin toss, and one that scores 0 or 1 is certain. The images with
+    the most of them teach the most.
+    """
+    return float(np.interp(scores, [0, threshold, 1], [0, 0.5, 0]).sum())
+
+
+def write_dataset(records: Iterable[Record], class_names: Sequence[str], skeleton: Skeleton, path: Path) -> None:
+    """Write dataset.json, a COCO dataset for a person to correct. It reads `records` twice.
+
+    It has the images without detections too. CVAT and Label Studio need integer ids from 1, each
+    image's size, `iscrowd`, and polygons rather than run lengths. Some versions of Label Studio's
+    converter also need a `score`.
+    """
+    categories: dict[Id, str] = dict(enumerate(class_names, 1))
+    with path.open("w", encoding="ascii") as file:
+        file.write(f'{{"info": {json.dumps(INFO)}, "licenses": []')
+        write_section(file, "categories", category_rows(categories, skeleton))
+        write_section(file, "images", map(_image_row, records))
+        write_section(file, "annotations", _annotation_rows(records))
+        file.write("}\n")
+
+
+def write_ranking(records: Iterable[Record], path: Path) -> None:
+    """Write a JSON list of the images, with those first that would teach the most."""
+    rows = [(copy_name(record.place), round(record.expected_mistakes, 3)) for record in records]
+    rows.sort(key=lambda row: -row[1])
+    _write_json_list(({"file_name": name, "expected_mistakes": mistakes} for name, mistakes in rows), path)
+
+
+def _shape(box: list[float], parts: list[np.ndarray] | None) -> Row:
+    """With a mask, the box is the one around it, as in COCO. An empty mask becomes its box."""
+    outline = Polygons(tuple(parts)) if parts else Polygons.of_box(*box)
+    x0, y0, x1, y1 = outline.extent()
+    return {
+        "bbox": [x0, y0, round(x1 - x0, 2), round(y1 - y0, 2)],
+        "area": round(outline.area(), 2),
+        "segmentation": [] if parts is None else [part.ravel().tolist() for part in outline.parts],
+    }
+
+
+def _keypoints(keypoints: np.ndarray) -> Row:
+    """[P, 3]. A keypoint that the model doubts is left for the person to place."""
+    is_found = keypoints[:, 2] >= LEAST_KEYPOINT_CONFIDENCE
+    numbers: list[float] = []
+    for (x, y), found in zip(keypoints[:, :2].tolist(), is_found, strict=True):
+        numbers += (round(x, 2), round(y, 2), VISIBLE) if found else (0, 0, 0)
+    return {"keypoints": numbers, "num_keypoints": int(is_found.sum())}
+
+
+def _image_row(record: Record) -> Row:
+    height, width = record.size
+    return {"id": record.place.image_id, "file_name": copy_name(record.place), "height": height, "width": width}
+
+
+def _annotation_rows(records: Iterable[Record]) -> Iterator[Row]:
+    ids = itertools.count(1)
+    for record in records:
+        for label in record.labels:
+            yield {"id": next(ids), "image_id": record.place.image_id} | label
+
+
+class ExtraFiles(NamedTuple):
+    """The files to write besides predictions.json."""
+
+    overlays: bool = True
+    coco: bool = False
+    csv: bool = False
+
+
+class ResultsFolder:
+    """Claims the paths for the results of `files`, by name, as it is made. Threads may share it."""
+
+    def __init__(self, path: Path, job: str, files: Mapping[str, Path], extras: ExtraFiles) -> None:
+        self.path = path
+        self.extras = extras
+        self._output = Output(path, job)
+        self.files = _without_own(files, self._output)
+        self._overlays = _overlay_paths(path, self.files) if extras.overlays else {}
+        self._copies = _copy_paths(path, self.files) if extras.coco else {}
+
+        is_written = {PREDICTIONS: True, TABLE: extras.csv, DATASET: extras.coco, RANKING: extras.coco}
+        self._lists = [path / name for name in is_written if is_written[name]]
+        self._output.claim([*self._lists, *self._overlays.values(), *self._copies.values()])
+
+    def write_overlay(self, name: str, picture: np.ndarray) -> None:
+        self._output.write_bytes(self._overlays[name], as_jpeg(picture))
+
+    def overlay_video(self, name: str, rate: float) -> VideoWriter:
+        return VideoWriter(self._overlays[name], rate, self._output.atomic_write)
+
+    def add_to_dataset(self, place: Place, pixels: np.ndarray) -> None:
+        """Copy an image into the dataset, unless it lies there already, or save a frame."""
+        if place.frame is not None:
+            self._output.write_bytes(self.path / IMAGES / copy_name(place), as_jpeg(pixels, FRAME_QUALITY))
+        elif place.file_name in self._copies:
+            self._output.write_bytes(self._copies[place.file_name], read_content(self.files[place.file_name]))
+
+    def write_lists(self, records: Records, model: DetectorLike) -> None:
+        """Write the files that cover all images."""
+        write = self._output.atomic_write
+        with write(self.path / PREDICTIONS) as temporary:
+            write_results(records, temporary)
+        if self.extras.csv:
+            has_frames = any(map(is_video, self.files.values()))
+            with write(self.path / TABLE) as temporary:
+                write_table(records, table_columns(model.config, has_frames), temporary)
+        if self.extras.coco:
+            names = [category.name for category in model.classes]
+            with write(self.path / DATASET) as temporary:
+                write_dataset(records, names, model.config.skeleton, temporary)
+            with write(self.path / RANKING) as temporary:
+                write_ranking(records, temporary)
+
+    def remove_outdated(self, done: Iterable[str]) -> None:
+        """Delete earlier overlays and the table, unless they were written again for the files that are `done`.
+
+        A dataset stays, since somebody may be correcting it.
+        """
+        current = {*self._lists, *map(self._overlays.get, done)}
+        overlays = [path for path in self._output.listed() if path.is_relative_to(self.path / OVERLAYS)]
+        self._output.remove({*overlays, self.path / TABLE} - current)
+
+
+def _without_own(files: Mapping[str, Path], output: Output) -> dict[str, Path]:
+    """Leave out the overlays and copies that an earlier attempt has left among the inputs."""
+    own = {os.path.abspath(path) for path in output.listed()}  # noqa: PTH100, as `find_inputs` does
+    return {name: path for name, path in files.items() if str(path) not in own}
+
+
+def _overlay_paths(folder: Path, files: Mapping[str, Path]) -> dict[str, Path]:
+    """a.png becomes a.jpg; and if that is taken, a.png.jpg. A video's is an .mp4."""
+    paths = {}
+    taken = set()
+    for name, file in files.items():
+        suffix = ".mp4" if is_video(file) else ".jpg"
+        overlay = Path(name).with_suffix(suffix).as_posix()
+        while overlay.casefold() in taken:
+            stem = overlay if overlay.startswith(name) else name
+            overlay = stem + suffix
+        paths[name] = folder / OVERLAYS / overlay
+        taken.add(overlay.casefold())
+    return paths
+
+
+def _copy_paths(folder: Path, files: Mapping[str, Path]) -> dict[str, Path]:
+    paths = {name: folder / IMAGES / name for name, file in files.items() if not is_video(file)}
+    return {name: path for name, path in paths.items() if os.path.realpath(path) != os.path.realpath(files[name])}
