@@ -1,7 +1,8 @@
-"""Check a dataset as training would, and list all that is amiss."""
+"""Check a dataset as training would, and list everything that is wrong with it."""
 
 import json
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from detkit.cli.arguments import add_dataset, add_json, add_report
@@ -20,13 +21,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace, parser: ArgumentParser) -> int:
-    from detkit.api.check import claim_check_report, inspect, write_check_report
+    from detkit.api.check import inspect
 
-    if options.report:
-        claim_check_report(options.report)
+    page = Path(options.report).expanduser() if options.report else None
+    if page:  # importing these would slow every check
+        from detkit.report.data_page import write_data_page
+        from detkit.report.page import check_destination
+
+        check_destination(page)  # before the dataset is read, which can take minutes
+
     inspection = inspect(options.path, options.images, options.labels_only, options.config, options.overrides)
-    if options.report:
-        write_check_report(inspection, options.report)
+    if page:
+        write_data_page(page, inspection)
     if options.json:
         print(json.dumps(inspection.summary(), indent=2))
     else:
@@ -64,6 +70,6 @@ def _class_table(summary: dict[str, Any]) -> str:
     for name, count in summary["classes"].items():
         if count:
             sizes = summary["sizes"].get(name)
-            figures = [f"{sizes[key]:.0f}" if sizes else "" for key in (*SIZES, "no_anchor")]
-            rows.append([name, str(count), *figures])
+            cells = [f"{sizes[key]:.0f}" if sizes else "" for key in (*SIZES, "no_anchor")]
+            rows.append([name, str(count), *cells])
     return align(rows)

@@ -3,5 +3,5 @@
     path -> discovery/ -> formats/ -> Annotations -> checks/ -> Dataset -> transforms/ -> Batch
 
 `preparation.py` runs the first half of that, and `loading/` the second. The files beside this one
-hold what the folders share: the flat tables of labels, and the findings of the checks.
+hold what the folders share, such as the labels in memory and the findings of the checks.
 """

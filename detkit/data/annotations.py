@@ -1,12 +1,18 @@
 """A split's labels in memory, whatever format they were read from.
 
 Objects are stored as columns of arrays, since there can be millions of them.
+
+An image may be labelled for only some classes, as in LVIS or after datasets are merged. It may then
+show unlabelled objects of the others, so those are neither trained as background nor scored there.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +24,7 @@ from detkit.structures.keypoints import Skeleton, rearranged
 from detkit.structures.masks import Mask, Size
 
 Xywh = tuple[float, float, float, float]
+UNKNOWN_SIDE = 10_000  # assumed for a missing image, so that its objects can still be counted
 
 
 @dataclass(slots=True)
@@ -65,18 +72,14 @@ class Objects:
 
     def __getitem__(self, index: np.ndarray | slice) -> Objects:
         keeps_all = isinstance(index, np.ndarray) and index.dtype == bool and index.all()
-        if keeps_all:
+        if keeps_all:  # the usual case in the checks, where a copy would double the memory
             return self
         return Objects(*(getattr(self, column.name)[index] for column in fields(self)))
 
     @classmethod
     def join(cls, tables: Sequence[Objects]) -> Objects:
         """Concatenate tables. The caller has already offset their `image` and `mask` columns."""
-        columns = []
-        for column in fields(cls):
-            pieces = [getattr(table, column.name) for table in tables]
-            columns.append(np.concatenate(pieces))
-        return cls(*columns)
+        return cls(*(np.concatenate([getattr(table, column.name) for table in tables]) for column in fields(cls)))
 
     @property
     def has_mask(self) -> np.ndarray:
@@ -134,9 +137,7 @@ class Annotations:
             strict=True,
         )
         for id, image, category, box, area, crowd, mask_row, keypoints in rows:
-            category_id = category_ids[category]
-            mask = self.masks[mask_row]
-            entry = ObjectEntry(id, category_id, tuple(box), area, crowd, mask, keypoints)
+            entry = ObjectEntry(id, category_ids[category], tuple(box), area, crowd, self.masks[mask_row], keypoints)
             yield self.images[image], entry
 
     def describe(self) -> str:
@@ -226,3 +227,125 @@ class Annotations:
 def place_of(id: Id, image: ImageEntry) -> str:
     """Name the annotation `id` of `image` for a message."""
     return f"{image.source}: annotation {id} in image {image.id} ({image.file_name})"
+
+
+def to_pixels(annotations: Annotations) -> Annotations:
+    """Convert labels from fractions of their image, as YOLO's are, into pixels. Sets each `in_fractions`."""
+    for image in annotations.images:
+        image.in_fractions = True
+
+    objects = annotations.objects
+    factors = np.nan_to_num(annotations.limits(), posinf=UNKNOWN_SIDE)  # [N, 2]: on x and on y
+    keypoint_factors = np.c_[factors, np.ones(len(factors))]  # [N, 3]: the visibility stays
+    table_factors = np.ones((len(annotations.masks), 2))
+    table_factors[objects.mask] = factors
+
+    # An RLE mask is in pixels already, and so is a box that was derived from one.
+    is_rle = annotations.masks.rle_sizes[objects.mask, :1] > 0  # [N, 1]
+    mask_factors = np.where(is_rle, 1, factors)
+    box_factors = np.where(is_rle & (objects.boxes[:, 2:] >= 1), 1, factors)
+
+    objects = replace(
+        objects,
+        boxes=objects.boxes * np.tile(box_factors, 2),
+        keypoints=(objects.keypoints * keypoint_factors[:, None]).astype(np.float32),
+        area=objects.area * mask_factors.prod(1),
+        extent=(objects.extent * np.tile(mask_factors, 2)).astype(np.float32),
+        outline=(objects.outline * mask_factors.max(1, initial=0)).astype(np.float32),
+    )
+    return replace(annotations, objects=objects, masks=annotations.masks.scaled(table_factors))
+
+
+def is_partial(annotations: Annotations) -> bool:
+    """Whether any image is labelled for only some classes."""
+    return any(image.labelled is not None for image in annotations.images)
+
+
+def labelled_only_for(annotations: Annotations, names: Iterable[str]) -> Annotations:
+    """A copy in which no image is labelled for any class but `names`."""
+    allowed = frozenset(names)
+
+    @cache  # so that images go on sharing their sets
+    def narrowed(labelled: frozenset[str] | None) -> frozenset[str]:
+        return allowed if labelled is None else labelled & allowed
+
+    images = [replace(image, labelled=narrowed(image.labelled)) for image in annotations.images]
+    return replace(annotations, images=images)
+
+
+def unlabelled_counts(images: Sequence[ImageEntry], names: Collection[str]) -> dict[str, int]:
+    """For each class, the number of images that are not labelled for it."""
+    uses = Counter(image.labelled for image in images if image.labelled is not None)
+    labelled_counts: Counter[str] = Counter()
+    for labelled, count in uses.items():
+        labelled_counts.update(dict.fromkeys(labelled, count))
+
+    partial_images = uses.total()
+    return {name: partial_images - labelled_counts[name] for name in names}
+
+
+class UnlabelledClasses:
+    """Each image's `Sample.unlabelled`, for a model whose classes have the `names`.
+
+    Images x classes would be too large with thousands of classes, so it holds each distinct set of
+    labelled classes once. Those are in flat arrays, which the loader's workers share.
+    """
+
+    def __init__(self, images: Sequence[ImageEntry], names: Sequence[str]) -> None:
+        positions = {name: position for position, name in enumerate(names)}
+        distinct = dict.fromkeys(image.labelled for image in images)
+        rows = {labelled: row for row, labelled in enumerate(distinct)}
+        label_lists = [
+            range(len(names)) if labelled is None else [positions[name] for name in labelled if name in positions]
+            for labelled in distinct
+        ]
+
+        self._classes = len(names)
+        self._is_partial = any(len(labels) < len(names) for labels in label_lists)
+        self._rows = np.array([rows[image.labelled] for image in images], np.int32)
+        self._starts = np.cumsum([0, *map(len, label_lists)])
+        self._labels = np.fromiter((label for labels in label_lists for label in labels), np.int32)
+
+    def __getitem__(self, index: int) -> np.ndarray | None:
+        """bool [K]. It is None for every image or for none, so that all of a run's batches have the same fields."""
+        if not self._is_partial:
+            return None
+        row = self._rows[index]
+        unlabelled = np.ones(self._classes, bool)
+        unlabelled[self._labels[self._starts[row] : self._starts[row + 1]]] = False
+        return unlabelled
+
+
+class Fingerprint(NamedTuple):
+    """A split's counts and a hash of its content, to detect that it has changed between two runs."""
+
+    images: int
+    objects: int
+    digest: str
+
+    @classmethod
+    def of(cls, annotations: Annotations) -> Fingerprint:
+        """Hash the images' content and the labels, but no paths, so a dataset may move."""
+        objects = annotations.objects
+        class_names = sorted(annotations.first_ids())
+        image_digests = [image.digest for image in annotations.images]
+        digest = hashlib.sha256(ascii([class_names, image_digests]).encode())
+
+        columns = (
+            objects.image,
+            annotations.labels(class_names),
+            objects.boxes,
+            objects.crowd,
+            objects.extent,
+            objects.keypoints,
+            np.concatenate([objects.area, objects.outline]),  # they change when a mask is redrawn
+        )
+        for column in columns:
+            digest.update(np.ascontiguousarray(column).tobytes())
+        if is_partial(annotations):
+            digest.update(ascii(unlabelled_counts(annotations.images, class_names)).encode())
+        return cls(len(annotations.images), len(objects), digest.hexdigest()[:16])
+
+    def describe(self) -> str:
+        """The counts, for a message."""
+        return f"{self.images} images with {self.objects} objects"

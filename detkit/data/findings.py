@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.finding_kinds import BAD_RECORDS, ERRORS, REPAIRS, WARNINGS
+from detkit.data.grouping import group_by
 from detkit.errors import DataError, abridge, printable
 from detkit.structures.masks import Mask
 
@@ -39,7 +40,7 @@ class Finding:
     count: int = 0
     examples: list[str] = field(default_factory=list)
     spots: list[Spot] = field(default_factory=list)
-    in_shared_examples: int = 0  # the occurrences that another's example stands for too
+    in_shared_examples: int = 0  # occurrences that are named in another one's example
 
     def describe(self, most: int = MAX_EXAMPLES) -> str:
         """The finding as lines of text: what was found, up to `most` examples, and the fix."""
@@ -87,12 +88,17 @@ class Findings:
         if self._is_dropped(code):
             self.dropped.append(f"{code}: {example}")
 
+    def add_image(self, code: str, image: ImageEntry, details: str) -> None:
+        """Count one occurrence of `code` in an image."""
+        self.add(code, f"{image.place()}: {details}")
+
     def add_each(self, code: str, found: ArrayLike, describe: Callable[[int], str]) -> None:
         """Count one occurrence for each row at which `found` [N] is true.
 
         `describe(row)` gives an example. It is called only for the rows that will be shown.
         """
         rows = np.flatnonzero(found)
+        # dropped.txt lists every dropped record, not only the first few.
         described = rows if self._is_dropped(code) else rows[:MAX_EXAMPLES]
         for row in described.tolist():
             self.add(code, describe(row))
@@ -101,11 +107,7 @@ class Findings:
 
     def add_files(self, code: str, files: Sequence[Path], reason: str = "") -> None:
         """Count each of `files`. Those of one folder share an example, so that every folder is named."""
-        by_folder: dict[Path, list[Path]] = {}
-        for file in files:
-            by_folder.setdefault(file.parent, []).append(file)
-
-        for first, *others in by_folder.values():
+        for first, *others in group_by(files, lambda file: file.parent).values():
             names = abridge([first, *(file.name for file in others)])
             self.add(code, f"{names}: {reason}" if reason else names)
             finding = self._by_code[code]
@@ -113,11 +115,7 @@ class Findings:
             finding.in_shared_examples += len(others)
 
     def add_objects(
-        self,
-        code: str,
-        annotations: Annotations,
-        found: ArrayLike,
-        describe: Callable[[int], str] | None = None,
+        self, code: str, annotations: Annotations, found: ArrayLike, describe: Callable[[int], str] | None = None
     ) -> None:
         """Count each object at which `found` [N] is true, and keep the first few for drawing."""
         self.add_each(code, found, describe or annotations.place)
@@ -132,7 +130,7 @@ class Findings:
             image=annotations.images[selected.image[0]],
             corners=selected.corners[0].tolist(),
             name=names[selected.category[0]],
-            mask=None if code == "bad_mask" else annotations.masks[selected.mask[0]],
+            mask=None if code == "bad_mask" else annotations.masks[selected.mask[0]],  # it cannot be drawn
             keypoints=selected.keypoints[0],
         )
         self._by_code[code].spots.append(spot)

@@ -1,6 +1,7 @@
 """Chooses a validation split for a dataset that has none.
 
-Related images stay on one side: identical files, the copies of a photo, and a video's frames.
+Related images stay in one split: identical files, the copies of a photo, and the frames of a video.
+Otherwise the model would be scored on what it has learnt, and AP would be too high.
 """
 
 import hashlib
@@ -12,11 +13,12 @@ import numpy as np
 from detkit.config.schema import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.findings import Findings
+from detkit.data.grouping import group_by, rows_by_value
 from detkit.data.related import Origin, origins_of
 
 Group = list[int]  # positions of images
 
-# Whole groups seldom add up to the wanted number of images. As multiples of it:
+# Whole groups seldom add up to the wanted number of images. These are multiples of that number.
 NEAR_ENOUGH = (0.7, 1.2)
 RATHER_THAN_CUT = 2.25  # so one of three equal videos is held out whole, at the default fraction
 
@@ -26,14 +28,14 @@ def choose_held_out(annotations: Annotations, config: DataConfig, findings: Find
 
     It takes about `data.val_fraction` of the images, and more if those have no object to score.
     Every class keeps some training objects, so it may take none at all. If related images have to
-    be parted, it adds `related_images_parted`.
+    be separated, it adds `related_images_parted`.
     """
     images = annotations.images
     selection = _Selection(annotations, config)
     if not config.val_fraction:
         return selection.held_out
 
-    identical = _joined([[index] for index in range(len(images))], [_content(image) for image in images])
+    identical = list(group_by(range(len(images)), lambda index: _content(images[index])).values())
     origins = origins_of(images)
     photos = _joined(identical, [origin.photo for origin in origins])
     videos = _by_video(photos, origins)
@@ -61,8 +63,10 @@ class _Selection:
         self.has_objects = False
 
         self._seed = config.split_seed
-        self._labels = _labels_by_image(annotations)
-        self._in_training = np.bincount(np.concatenate(self._labels))  # objects of each class
+        is_scored = ~annotations.objects.crowd
+        labels = annotations.labels(list(annotations.first_ids()))[is_scored]
+        self._labels = [labels[rows] for rows in rows_by_value(annotations.objects.image[is_scored], len(self.images))]
+        self._in_training = np.bincount(labels)  # objects of each class
 
     def has_reached(self, share: float) -> bool:
         """Whether it has this share of the wanted images, and an object to score."""
@@ -77,7 +81,7 @@ class _Selection:
                 self.take(group, needs_objects=self.count >= self.wanted)
 
     def take(self, group: Group, needs_objects: bool) -> bool:
-        """Hold a group out, unless it has all that is left of a class. Returns whether it did."""
+        """Hold a group out, unless a class would have no training objects left. Returns whether it did."""
         labels = np.concatenate([self._labels[index] for index in group])
         in_group = np.bincount(labels, minlength=len(self._in_training))
         empties_a_class = ((in_group > 0) & (in_group >= self._in_training)).any()
@@ -144,7 +148,7 @@ def _take_stretches(selection: _Selection, videos: list[list[Group]], findings: 
 
 
 def _joined(groups: list[Group], keys: Sequence[Hashable | None]) -> list[Group]:
-    """Merge the groups in which images share a key. `keys` has one for each image, or None."""
+    """Merge the groups in which images share a key, by union-find. `keys` has one for each image, or None."""
     leaders = list(range(len(groups)))
 
     def leader_of(number: int) -> int:
@@ -159,10 +163,8 @@ def _joined(groups: list[Group], keys: Sequence[Hashable | None]) -> list[Group]
             if keys[index] is not None:
                 leaders[leader_of(number)] = leader_of(first_with.setdefault(keys[index], number))
 
-    merged: dict[int, Group] = {}
-    for number, group in enumerate(groups):
-        merged.setdefault(leader_of(number), []).extend(group)
-    return list(merged.values())
+    merged = group_by(range(len(groups)), leader_of)
+    return [_flat(groups[number] for number in numbers) for numbers in merged.values()]
 
 
 def _by_video(photos: list[Group], origins: list[Origin]) -> list[list[Group]]:
@@ -191,14 +193,3 @@ def _flat(groups: Iterable[Group]) -> Group:
 
 def _content(image: ImageEntry) -> str:
     return image.digest or image.file_name
-
-
-def _labels_by_image(annotations: Annotations) -> list[np.ndarray]:
-    """The labels of each image's objects, without crowd regions. One empty array follows them."""
-    objects = annotations.objects
-    labels = annotations.labels(list(annotations.first_ids()))
-
-    rows = np.flatnonzero(~objects.crowd)
-    rows = rows[np.argsort(objects.image[rows], kind="stable")]
-    counts = np.bincount(objects.image[rows], minlength=len(annotations.images))
-    return np.split(labels[rows], counts.cumsum())

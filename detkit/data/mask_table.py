@@ -106,29 +106,22 @@ class GrowingTable:
         return MaskTable(**arrays)
 
 
-class _Parts(NamedTuple):
-    """The polygons of many masks, end to end."""
-
-    points: np.ndarray  # float64 [P, 2]
-    point_counts: np.ndarray  # int64 [parts]
-    owner: np.ndarray  # int64 [parts]: the mask that each one belongs to
-
-
-class _PartMeasures(NamedTuple):
-    extent: np.ndarray  # float64 [parts, 4]
-    area: np.ndarray  # float64 [parts]
-    outline: np.ndarray  # float64 [parts]
-    has_area: np.ndarray  # bool [parts]
-
-
 def pack_masks(masks: Sequence[WrittenMask]) -> tuple[MaskTable, Measures]:
     """Pack N masks into a table, and measure them.
 
     Every polygon must have one point or more. Those without an area are left out.
     """
-    parts = _flatten_polygons(masks)
-    part_measures = _measure_parts(parts)
-    measures = _measure_masks(part_measures, parts.owner, len(masks))
+    parts_by_mask = [() if isinstance(mask, Rle) else mask for mask in masks]
+    part_counts = np.fromiter(map(len, parts_by_mask), np.int64, len(masks))
+    owner = np.repeat(np.arange(len(masks)), part_counts)  # [parts]: the mask that each belongs to
+
+    parts = list(chain.from_iterable(parts_by_mask))
+    point_counts = np.fromiter(map(len, parts), np.int64, len(parts)) // 2
+    coordinates = np.fromiter(chain.from_iterable(parts), np.float64, 2 * point_counts.sum())
+    points = coordinates.clip(-MAX_COORDINATE, MAX_COORDINATE).reshape(-1, 2)
+
+    part_measures = _measure_parts(points, point_counts)
+    measures = _measure_masks(part_measures, owner, len(masks))
 
     runs = [np.zeros(0)]
     run_counts = np.zeros(len(masks), np.int64)
@@ -141,12 +134,12 @@ def pack_masks(masks: Sequence[WrittenMask]) -> tuple[MaskTable, Measures]:
             measures.extent[index] = mask.extent()
             measures.area[index] = mask.area()
 
-    kept = part_measures.has_area
-    points = parts.points if kept.all() else parts.points[np.repeat(kept, parts.point_counts)]
+    kept = ~part_measures.lost_parts
+    points = points if kept.all() else points[np.repeat(kept, point_counts)]
     table = MaskTable(
         points=_to_float32(points),
-        point_ends=parts.point_counts[kept].cumsum(),
-        part_ends=np.bincount(parts.owner[kept], minlength=len(masks)).cumsum(),
+        point_ends=point_counts[kept].cumsum(),
+        part_ends=np.bincount(owner[kept], minlength=len(masks)).cumsum(),
         runs=np.concatenate(runs).astype(np.int32),
         run_ends=run_counts.cumsum(),
         rle_sizes=rle_sizes,
@@ -154,45 +147,34 @@ def pack_masks(masks: Sequence[WrittenMask]) -> tuple[MaskTable, Measures]:
     return table, measures
 
 
-def _flatten_polygons(masks: Sequence[WrittenMask]) -> _Parts:
-    parts_by_mask = [() if isinstance(mask, Rle) else mask for mask in masks]
-    part_counts = np.fromiter(map(len, parts_by_mask), np.int64, len(masks))
-    owner = np.repeat(np.arange(len(masks)), part_counts)
-
-    parts = list(chain.from_iterable(parts_by_mask))
-    point_counts = np.fromiter(map(len, parts), np.int64, len(parts)) // 2
-    coordinates = np.fromiter(chain.from_iterable(parts), np.float64, 2 * point_counts.sum())
-    points = coordinates.clip(-MAX_COORDINATE, MAX_COORDINATE).reshape(-1, 2)
-    return _Parts(points, point_counts, owner)
-
-
-def _measure_parts(parts: _Parts) -> _PartMeasures:
-    starts = parts.point_counts.cumsum() - parts.point_counts
+def _measure_parts(points: np.ndarray, point_counts: np.ndarray) -> Measures:
+    """Measure polygons as if each were a mask. Their `points` [P, 2] lie end to end, `point_counts` [parts] each."""
+    starts = point_counts.cumsum() - point_counts
 
     def sum_by_part(values: np.ndarray) -> np.ndarray:
         return np.add.reduceat(values, starts)
 
-    xy = np.ascontiguousarray(parts.points.T)  # [2, P]
+    xy = np.ascontiguousarray(points.T)  # [2, P]
     lowest = np.minimum.reduceat(xy, starts, axis=1)
     highest = np.maximum.reduceat(xy, starts, axis=1)
     extent = np.concatenate([lowest, highest]).T
 
     # Measured from its first point, a polygon's last edge ends at zero. That is also where the next
     # polygon starts, so one roll closes all of them.
-    x, y = xy - np.repeat(xy[:, starts], parts.point_counts, axis=1)
+    x, y = xy - np.repeat(xy[:, starts], point_counts, axis=1)
     next_x, next_y = np.roll(x, -1), np.roll(y, -1)
     area = abs(sum_by_part(x * next_y - y * next_x)) / 2  # the shoelace formula
     outline = sum_by_part(abs(next_x - x) + abs(next_y - y))
 
-    # A polygon has an area if its points leave a straight line, which Cauchy-Schwarz tells.
+    # A polygon has an area if its points leave a straight line, which the Cauchy-Schwarz inequality detects.
     # The signed area would miss a figure of eight.
     has_area = sum_by_part(x * x) * sum_by_part(y * y) > (1 + 1e-12) * sum_by_part(x * y) ** 2
-    return _PartMeasures(extent, area, outline, has_area)
+    return Measures(extent, area, outline, lost_parts=~has_area)
 
 
-def _measure_masks(parts: _PartMeasures, owner: np.ndarray, mask_count: int) -> Measures:
+def _measure_masks(parts: Measures, owner: np.ndarray, mask_count: int) -> Measures:
     """Combine the measures of each mask's polygons, apart from those that have no area."""
-    kept = parts.has_area
+    kept = ~parts.lost_parts
     kept_owner = owner[kept]
 
     def sum_by_mask(values: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ def mirrored_names(names: Sequence[str]) -> list[tuple[str, str]]:
 def unpaired_classes(names: Sequence[str]) -> list[str]:
     """The classes that have a side, but not exactly one mirror image among `names`.
 
-    An `L` or `R` may mean much else, so it counts only if it also tells a pair of these apart.
+    An `L` or `R` may mean much else, so it counts only if some pair of names differs by just that letter.
     """
     pairs = mirrored_names(names)
     paired = [name for pair in pairs for name in pair]
@@ -59,12 +59,12 @@ def keypoint_pairs(names: Sequence[str], given: Sequence[tuple[str, str]]) -> li
 def unpaired_keypoints(names: Sequence[str], given: Sequence[tuple[str, str]]) -> list[str]:
     """The keypoints that a flip would mislabel: those that have a side but no partner.
 
-    If there are several and none has a partner, their names tell nothing, and all are returned.
+    If there are several and none has a partner, their names may hide a side, so all are returned.
     """
     paired = {name for pair in keypoint_pairs(names, given) for name in pair}
     if not paired and len(names) > 1:
         return list(names)
-    return [name for name in names if name not in paired and _has_side(name)]
+    return [name for name in names if name not in paired and not SIDE_WORDS.isdisjoint(_words(name))]
 
 
 def swapped(names: Sequence[str], pairs: Sequence[tuple[str, str]], key: str) -> np.ndarray:
@@ -80,10 +80,6 @@ def swapped(names: Sequence[str], pairs: Sequence[tuple[str, str]], key: str) ->
         positions[names.index(first)] = names.index(second)
         positions[names.index(second)] = names.index(first)
     return positions
-
-
-def _has_side(name: str) -> bool:
-    return any(word in SIDE_WORDS for word in _words(name))
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -10,17 +10,15 @@ import numpy as np
 
 from detkit.config.load import with_skeleton
 from detkit.config.schema import Config
-from detkit.data.annotations import Annotations
+from detkit.data.annotations import Annotations, Fingerprint, is_partial, labelled_only_for
 from detkit.data.checks.inspection import Inspection
 from detkit.data.discovery.sources import DatasetLabels, named_split, training_labels, validation_labels
-from detkit.data.fingerprint import Fingerprint
 from detkit.data.holdout import choose_held_out
 from detkit.data.interop.own_dataset import OwnDatasets
-from detkit.data.kept_classes import with_trained_classes
 from detkit.data.loading.dataset import Dataset, Source
 from detkit.data.loading.sampler import TrainingSampler, repeat_factors
+from detkit.data.merge import with_trained_classes
 from detkit.data.mirrors import stated_pairs
-from detkit.data.partial_labels import is_partial, labelled_only_for
 from detkit.errors import DataError, abridge, suggest
 from detkit.structures.category import Category
 from detkit.structures.keypoints import Skeleton
@@ -84,11 +82,7 @@ class TrainingData:
         classes = splits.classes
         input = config.model.input
         if own is None:
-            return cls(
-                splits,
-                train=Dataset(splits.train, classes, input),
-                val=Dataset(splits.val, classes, input),
-            )
+            return cls(splits, Dataset(splits.train, classes, input), Dataset(splits.val, classes, input))
 
         val_is_given = splits.has_val and not splits.is_held_out
         val_origin = "val" if val_is_given else "train"
@@ -108,7 +102,7 @@ def check_training_data(config: Config, own: OwnDatasets | None = None) -> Split
 def read_training_data(config: Config, own: OwnDatasets | None = None) -> Inspection:
     """Read a run's splits and check each on its own: the first half of `check_training_data`.
 
-    It depends only on how the config says to read the data, so the other settings can be chosen
+    It uses only the settings that say how to read the data, so the recipe can choose the others
     from its result.
     """
     inspection = Inspection(config)
@@ -127,9 +121,7 @@ def accept_training_data(inspection: Inspection, config: Config, trained: Sequen
     training objects, and with `model.keep_weights_classes` also the `trained` ones of its weights.
     """
     inspection.config = config
-    is_held_out = False
-    if "val" not in inspection.written:
-        is_held_out = _hold_out(inspection)
+    is_held_out = "val" not in inspection.written and _hold_out(inspection)
     classes, kept = _classes_to_learn(inspection, trained, config)
     inspection.compare(kept)
     inspection.accept()
@@ -158,7 +150,7 @@ def accept_training_data(inspection: Inspection, config: Config, trained: Sequen
         train = _unlabelled_for(train, kept)
     truth = inspection.written.get("val")
     if val is not None and truth is not None and is_partial(train):
-        # It says no more than the training split of a class that it lacks.
+        # If the training split is not labelled for a class, neither is a validation split that lacks it.
         val = _unlabelled_for(val, kept)
         truth = _unlabelled_for(truth, kept) if kept else truth
 
@@ -213,13 +205,13 @@ def read_own_truth(config: Config, own: OwnDatasets) -> Annotations:
 
 
 def _after_holding_out(inspection: Inspection, split: str) -> Annotations:
-    """Hold out the same images as the training run did."""
+    """Hold out the same images as the training run did. The choice depends only on the data and the seed."""
     is_held_out = _hold_out(inspection)
     inspection.accept()
     if is_held_out or split == "train":
         return inspection.written[split]
 
-    log.warning("no image could be held out, so the training images are scored, which inflates AP")
+    log.warning("no image could be held out, so the training images are scored, which makes AP too high")
     return inspection.written["train"]
 
 

@@ -1,6 +1,6 @@
-"""Tells by their names which images are copies of one photo, or frames of one video.
+"""Detects from their names which images are copies of one photo, or frames of one video.
 
-They are so alike that a model which has learnt one is no longer tested by another.
+They are so alike that, once a model has learnt one, another is no test of it.
 """
 
 import re
@@ -25,7 +25,7 @@ FRAMES = [
 ]
 # What unrelated photos are often all called. Roboflow writes "images (2)" as "images-2-".
 COMMON_NAME = re.compile(r"(\d{1,3}|images?|img|photo|picture|download|untitled|unnamed)(-\d+-)?", re.I)
-USUAL_COPIES = 12  # a common name with more images than this, and than other names have, is no photo's
+USUAL_COPIES = 12  # a common name with more images than this, and than other names have, is not one photo
 
 
 class Origin(NamedTuple):
@@ -34,7 +34,7 @@ class Origin(NamedTuple):
     photo: str | None = None  # of which it is a copy
     is_common_name: bool = False  # so unrelated photos may have it too
     video: str | None = None  # empty if the frames have only numbers
-    folder: PurePath | None = None  # of the frames, if it tells their video from others
+    folder: PurePath | None = None  # of the frames, if it distinguishes their video from others
     frame: int = 0
 
 

@@ -1,4 +1,4 @@
-"""Tells when the boxes of a COCO file or a table are not [x, y, width, height] in pixels.
+"""Detects that the boxes of a COCO file or a table are not [x, y, width, height] in pixels.
 
 Such boxes train without any error, and the model learns to draw them in the wrong place.
 """
@@ -29,39 +29,25 @@ VERY_UNLIKELY = 0.001  # if none does
 
 
 def check_box_convention(
-    annotations: Annotations,
-    others: Sequence[Annotations],
-    config: DataConfig,
-    findings: Findings,
+    annotations: Annotations, others: Sequence[Annotations], config: DataConfig, findings: Findings
 ) -> bool:
-    """Whether one file's boxes can be read as they are. What the config states about them is believed.
+    """Whether one file's boxes can be read as they are. What the config says about them is not checked.
 
     `others` are the dataset's other label files, which show what its boxes are usually like.
     """
-    if config.coordinates is None and not _check_in_pixels(annotations, findings):
-        return False
-    if config.box_format is None:
-        return _check_xywh(annotations, others, findings)
-    return True
-
-
-def _check_in_pixels(annotations: Annotations, findings: Findings) -> bool:
-    """Look for boxes that fit inside the first pixel, and so are probably fractions of the image.
-
-    The model would learn specks in a corner. Adds `normalised_boxes`, and then returns False.
-    """
-    boxes = annotations.objects.boxes
-    sides = boxes[:, 2:]
-    is_fractional = (abs(boxes) <= 1.001).all(1) & (sides > 0).all(1) & (sides < 1).any(1)
-    findings.add_objects("normalised_boxes", annotations, is_fractional, describe_box(annotations))
-    return not is_fractional.any()
+    if config.coordinates is None:
+        # A box inside the first pixel is probably in fractions of the image. The model would learn specks.
+        boxes = annotations.objects.boxes
+        sides = boxes[:, 2:]
+        is_fractional = (abs(boxes) <= 1.001).all(1) & (sides > 0).all(1) & (sides < 1).any(1)
+        findings.add_objects("normalised_boxes", annotations, is_fractional, describe_box(annotations))
+        if is_fractional.any():
+            return False
+    return config.box_format is not None or _check_xywh(annotations, others, findings)
 
 
 def _check_xywh(annotations: Annotations, others: Sequence[Annotations], findings: Findings) -> bool:
-    """Look for boxes that nearly all fit in another format, and show a sign of not being xywh.
-
-    Every box target would be wrong. Adds `box_convention`, and then returns False.
-    """
+    """Whether the boxes may be xywh. Fitting another format is not enough: many true xywh boxes do too."""
     objects = annotations.objects
     misfits = _misfits(objects.boxes, annotations.limits(), objects.extent, XYWH_SLACK)
     misfit_count = misfits.sum()
@@ -89,14 +75,14 @@ def _check_xywh(annotations: Annotations, others: Sequence[Annotations], finding
 
 
 def _sign_of_corners(annotations: Annotations, others: Sequence[Annotations], some_miss: bool) -> str:
-    """Why boxes that mostly stay in their images as xywh are corners all the same; empty if not."""
+    """Why these boxes are corners, although most also fit their images as xywh. Empty if they are not."""
     objects = annotations.objects
     if not len(objects) or objects.has_mask.all() or not _nearly_all_fit(annotations, "xyxy"):
         return ""
     if _areas_are_of_corners(annotations):
         return "the listed areas are not width times height"
 
-    # Boxes of large objects pass for corners too, so only the other files tell how odd that is.
+    # Boxes of large objects pass for corners too, so only the other files show how unusual that is.
     others = [other for other in others if len(other.objects) and not _nearly_all_fit(other, "xyxy")]
     if not others:
         return ""
@@ -109,20 +95,20 @@ def _sign_of_corners(annotations: Annotations, others: Sequence[Annotations], so
 
 
 def _areas_are_of_corners(annotations: Annotations) -> bool:
-    """Whether the areas that the file lists are those of its boxes only if these are corners."""
+    """Whether the areas in the file match its boxes only when those are read as corners."""
     objects = annotations.objects
     as_written = objects.boxes[:, 2:].prod(1)
     as_corners = as_xywh(objects.boxes, "xyxy")[:, 2:].prod(1)
 
     is_of_corners = np.isclose(objects.area, as_corners, rtol=0.002)
-    tells_apart = ~np.isclose(as_written, as_corners, rtol=0.05) & ~objects.has_mask
-    return bool(tells_apart.any() and is_of_corners[tells_apart].mean() >= 0.9)
+    is_decisive = ~np.isclose(as_written, as_corners, rtol=0.05) & ~objects.has_mask
+    return bool(is_decisive.any() and is_of_corners[is_decisive].mean() >= 0.9)
 
 
 def _chance_that_all_pass(count: int, others: Sequence[Annotations]) -> float:
     """The chance that `count` more boxes like those of `others` all pass for corners.
 
-    It is Laplace's rule of succession, by which a few boxes prove little.
+    This is Laplace's rule of succession, so a small sample in `others` proves little.
     """
     passes = np.concatenate([_fits(other, "xyxy") for other in others])
     earlier = np.arange(count)

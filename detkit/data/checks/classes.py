@@ -1,20 +1,27 @@
-"""Checks that the config, the merged datasets and the splits agree on the classes."""
+"""Checks the classes: that the config, the datasets and the splits agree on them, and that the model suits them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from detkit.config.schema import DataConfig
-from detkit.data.annotations import Annotations
+import numpy as np
+
+from detkit.config.model import ModelConfig
+from detkit.config.rpn import AnchorConfig
+from detkit.config.schema import Config, DataConfig
+from detkit.data.annotations import Annotations, is_partial, labelled_only_for
 from detkit.data.findings import Findings
-from detkit.data.partial_labels import is_partial, labelled_only_for
+from detkit.data.grouping import rows_by_value
+from detkit.data.mirrors import mirrored_names, stated_pairs, unpaired_keypoints
 from detkit.errors import abridge, suggest
+
+MAX_UNFIT_SHARE = 0.25  # of a class's objects that may fit no anchor, without a warning
 
 
 def check_class_rules(class_keys: set[str], config: DataConfig, findings: Findings) -> None:
-    """Look for a class to keep, drop or rename that the data lacks. Adds `unknown_class_rule`.
+    """Look for a class to keep, drop or rename that is not among the data's names and ids, `class_keys`.
 
-    A misspelt rule would silently train on other classes than the user meant. `class_keys` are the
-    names and ids that the data has.
+    A misspelt rule would silently train on other classes than the user meant.
     """
     if not class_keys:  # nothing could be read, which is an error of its own
         return
@@ -26,10 +33,10 @@ def check_class_rules(class_keys: set[str], config: DataConfig, findings: Findin
 def limit_to_own_classes(
     sources: Sequence[Annotations], datasets: Sequence[str], config: DataConfig, findings: Findings
 ) -> Sequence[Annotations]:
-    """A split's sources, each labelled only for its own dataset's classes. `datasets` names each one's.
+    """Mark each source as labelled only for its own dataset's classes. `datasets` names each source's dataset.
 
-    - `class_not_in_source`: a dataset is not labelled for another's class.
-    - `class_unused_in_source`: it lists that class but has no objects, so it counts as labelled for it.
+    If a dataset of cars is merged with one of people, the people in the first have no labels. They
+    would be trained as background. A dataset that lists a class but never uses it may be either way.
     """
     if config.labelled_classes == "all" or len(set(datasets)) < 2:
         return sources
@@ -62,33 +69,93 @@ def limit_to_own_classes(
     return [labelled_only_for(source, limits[dataset]) if dataset in limits else source for dataset, source in pairs]
 
 
-def check_unused_classes(train: Annotations, kept: Collection[str], findings: Findings) -> None:
-    """Look for listed categories without training objects. Adds `unused_class`.
+def check_split_classes(train: Annotations, val: Annotations | None, kept: Collection[str], findings: Findings) -> None:
+    """Look for classes that have no training objects, or no validation objects.
 
-    The model gets no output for them, so it can never detect them, unless they are `kept` from its weights.
-    """
-    used = _names_with_objects(train)
-    if not used:  # an empty split is an error of its own
-        return
-    for name in sorted(set(train.categories.values()) - used - set(kept)):
-        findings.add("unused_class", f"{train.path}: {name!r}")
-
-
-def check_validation_classes(train: Annotations, val: Annotations, kept: Collection[str], findings: Findings) -> None:
-    """Look for classes that have objects in only one of the two splits.
-
-    - `class_not_in_val`: its mistakes do not lower AP, so nothing shows whether it was learnt.
-    - `class_not_in_train`: it cannot be learnt, and scores 0, unless it is `kept` from the weights.
+    The `kept` classes need no training objects, because the model has them from its weights.
     """
     trained = _names_with_objects(train)
-    scored = _names_with_objects(val)
-    if not trained or not scored:  # an empty split is an error of its own
+    if not trained:  # an empty split is an error of its own
+        return
+    for name in sorted(set(train.categories.values()) - trained - set(kept)):
+        findings.add("unused_class", f"{train.path}: {name!r}")
+
+    if val and (scored := _names_with_objects(val)):
+        for name in sorted(trained - scored):
+            findings.add("class_not_in_val", f"{val.path}: {name!r}")
+        for name in sorted(scored - trained - set(kept)):
+            findings.add("class_not_in_train", f"{val.path}: {name!r}")
+
+
+def check_flips(train: Annotations, config: Config, findings: Findings) -> None:
+    """Look for classes and keypoints that have a side, and that a flip does not swap.
+
+    A flipped left glove would still be labelled left, so the model could not learn the difference.
+    """
+    augment = config.augment
+    if not augment.mirrors:
         return
 
-    for name in sorted(trained - scored):
-        findings.add("class_not_in_val", f"{val.path}: {name!r}")
-    for name in sorted(scored - trained - set(kept)):
-        findings.add("class_not_in_train", f"{val.path}: {name!r}")
+    swapped = {name for pair in augment.swap_classes for name in pair}
+    for left, right in mirrored_names([category.name for category in train.classes()]):
+        if left not in swapped:
+            findings.add("left_right_classes", f"{train.path}: {left!r} and {right!r}")
+
+    if config.model.keypoint_head:
+        pairs = stated_pairs(augment.swap_keypoints, train.skeleton.mirrors)
+        if unpaired := unpaired_keypoints(train.skeleton.names, pairs):
+            findings.add("unpaired_keypoints", f"{train.path}: {abridge(unpaired)}")
+
+
+def measure_sizes(annotations: Annotations, model: ModelConfig, findings: Findings) -> dict[str, dict[str, Any]]:
+    """Measure each class's objects after resizing, and look for classes that the anchors do not fit.
+
+    No anchor fits an object if even a centred one overlaps it so little that it counts as
+    background. The RPN then hardly learns to propose it.
+
+    Returns, by class name, the `smallest`, `median` and `largest` side (the root of the box's area)
+    and, as `no_anchor`, the number of objects that no anchor fits.
+    """
+    limits = annotations.limits()
+    measured = np.flatnonzero(np.isfinite(limits[:, 0]) & ~annotations.objects.crowd)
+    limits = limits[measured]
+
+    input = model.input
+    fitted_scale = np.minimum(input.short_side / limits.min(1), input.max_side / limits.max(1))
+    width, height = annotations.objects.boxes[measured, 2:].T * (input.tiles.scale if input.tiles else fitted_scale)
+    side = np.sqrt(width * height)
+    is_unfit = _best_anchor_iou(width, height, model.rpn.anchors) < model.rpn.negative_iou
+
+    names = list(annotations.first_ids())
+    labels = annotations.labels(names)[measured]
+    sizes = {}
+    for name, members in zip(names, rows_by_value(labels, len(names)), strict=True):
+        if len(members) == 0:
+            continue
+
+        unfit = members[is_unfit[members]]
+        smallest, median, largest = np.percentile(side[members], [0, 50, 100]).round(1).tolist()
+        sizes[name] = {"smallest": smallest, "median": median, "largest": largest, "no_anchor": len(unfit)}
+
+        if len(unfit) > MAX_UNFIT_SHARE * len(members):
+            first = unfit[0]
+            row = int(measured[first])
+            example = f"{annotations.place(row)} becomes {width[first]:.0f} x {height[first]:.0f} px"
+            findings.add("no_anchor_fits", f"{len(unfit)} of {len(members)} {name!r}; {example}")
+            findings.add_spot("no_anchor_fits", annotations, row)
+    return sizes
+
+
+def _best_anchor_iou(width: np.ndarray, height: np.ndarray, anchors: AnchorConfig) -> np.ndarray:
+    """The highest IoU [N] of each box with any anchor that shares its centre."""
+    area = width * height
+    best = np.zeros(len(width))
+    for size in {size for level in anchors.sizes for size in level}:
+        for stretch in np.sqrt(anchors.ratios):
+            intersection = np.minimum(width, size / stretch) * np.minimum(height, size * stretch)
+            iou = intersection / (area + size**2 - intersection)
+            best = np.maximum(best, iou)
+    return best
 
 
 def _names_with_objects(annotations: Annotations) -> set[str]:

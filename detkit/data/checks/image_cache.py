@@ -1,7 +1,7 @@
 """Remembers what decoding each image showed, so that an unchanged dataset starts at once.
 
-Facts belong to a file's content, by its hash. The file's stamp (inode, size and times) only saves
-working out that hash again.
+A record is valid while the hash of the file's content is the same. The file's stamp (inode, size
+and times) only saves computing that hash again.
 """
 
 import hashlib
@@ -60,7 +60,14 @@ class ImageCache:
     def examine(self, path: Path) -> tuple[str, Facts]:
         """An image file's hash and facts. Raises one of DECODE_ERRORS; failures are not cached."""
         key = bytes(path.absolute())
-        record = self._up_to_date(self._old.get(key), path)
+        record = self._old.get(key)
+        stamp = _stamp(path)
+        if record is None or not stamp or record.stamp != stamp:
+            content = read_content(path)
+            digest = hashlib.sha256(content).hexdigest()[:32]
+            facts = record.facts if record and record.digest == digest else _decode_facts(content, self._bands)
+            record = _Record(stamp, digest, facts)
+
         self._new[key] = record
         return record.digest, record.facts
 
@@ -72,24 +79,11 @@ class ImageCache:
         with suppress(OSError), atomic_write(self._path) as temporary:
             temporary.write_bytes(msgspec.msgpack.encode(self._new))
 
-    def _up_to_date(self, cached: _Record | None, path: Path) -> _Record:
-        """Read the file only if its stamp has changed, and decode it only if its content has."""
-        stamp = _stamp(path)
-        if cached is not None and stamp and cached.stamp == stamp:
-            return cached
-
-        content = read_content(path)
-        digest = hashlib.sha256(content).hexdigest()[:32]
-        if cached is not None and cached.digest == digest:
-            return _Record(stamp, digest, cached.facts)
-
-        return _Record(stamp, digest, _decode_facts(content, self._bands))
-
 
 def _stamp(path: Path) -> str:
-    """A text that changes whenever the file does. It is empty while the file is too young to tell.
+    """A text that changes whenever the file does. It is empty while the file is too new to be sure of that.
 
-    It includes the change time, which no tool can put back as they do the modification time.
+    It includes the change time, because tools such as `cp -p` restore the modification time.
     """
     status = path.stat()
     age = time.time_ns() - max(status.st_ctime_ns, status.st_mtime_ns)
@@ -106,19 +100,12 @@ def _decode_facts(content: bytes, bands: int) -> Facts:
         if bands == 3 and is_tiff(content):
             stored_bands = count_tiff_bands(content)
 
+    bands_read = 4 if mode == "CMYK" else 3 if mode.startswith(("RGB", "YCbCr", "LAB")) else 1
     return Facts(
         size=pixels.shape[:2],
         orientation=orientation,
         mode=mode,
         brightest=None if pixels.dtype == np.uint8 else float(np.nan_to_num(pixels).max()),
         is_float=pixels.dtype.kind == "f",
-        bands=stored_bands if stored_bands > _bands_read(mode) else 0,
+        bands=stored_bands if stored_bands > bands_read else 0,
     )
-
-
-def _bands_read(mode: str) -> int:
-    if mode == "CMYK":
-        return 4
-    if mode.startswith(("RGB", "YCbCr", "LAB")):
-        return 3
-    return 1

@@ -7,19 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from detkit.config.schema import Config
-from detkit.data.annotations import Annotations
-from detkit.data.checks import classes, flips, image_files, image_places, objects, splits
+from detkit.data.annotations import Annotations, to_pixels
+from detkit.data.checks import classes, images, objects, splits
 from detkit.data.checks.box_convention import check_box_convention
 from detkit.data.checks.name_encoding import check_name_encoding
-from detkit.data.checks.repairs import repair_objects
-from detkit.data.checks.sizes import measure_sizes
-from detkit.data.checks.sources_table import SourceRow, format_sources
+from detkit.data.checks.sources_table import SourceRow, format_sources, source_row
 from detkit.data.discovery.sources import DatasetLabels
 from detkit.data.findings import Findings
 from detkit.data.formats.label_files import BARE_BOXES, LabelFiles
 from detkit.data.formats.readers import read_labels
 from detkit.data.merge import merge
-from detkit.data.to_pixels import to_pixels
 
 log = logging.getLogger(__name__)
 # The config whose input size and anchors the objects are compared with, unless the user gives one.
@@ -32,8 +29,8 @@ class Inspection:
     Call `read` (or `add`) for the splits, then `compare`, and then `accept` or `summary`.
     Each split is kept twice: as `written`, for scoring, and as `repaired`, for training.
 
-    With `labels_only` no image is decoded, and none needs to exist. Only those whose size or
-    extension is unknown are then looked for, unless `finds_images` asks for all their paths.
+    With `labels_only`, no image is decoded and none needs to exist. It then looks only for the images
+    whose size or extension is unknown, or with `finds_images` for all of them.
     """
 
     def __init__(self, config: Config, labels_only: bool = False, finds_images: bool = False) -> None:
@@ -56,7 +53,7 @@ class Inspection:
         labels = dataset.splits
         by_split = {split: [self._read_source(split, files) for files in labels[split]] for split in labels}
         if not self.labels_only:
-            image_places.check_unlabelled_images(dataset.images, self._located_images, self.findings)
+            images.check_unlabelled_images(dataset.images, self._located_images, self.findings)
         all_sources = [source for sources in by_split.values() for source in sources]
 
         for split, sources in by_split.items():
@@ -77,7 +74,7 @@ class Inspection:
         written = objects.without_bad_objects(annotations, self.findings)
         self._check_mostly_bad(annotations.path, dropped_before, kept=len(written.objects))
 
-        repaired = repair_objects(written, self.findings)
+        repaired = objects.repair_objects(written, self.findings)
         # A test split is often published without its labels.
         if split != "test" or len(annotations.objects):
             splits.check_has_objects(repaired, self.findings)
@@ -93,12 +90,16 @@ class Inspection:
         """
         self.check_cap()
         classes.check_class_rules(self.class_keys, self.config.data, self.findings)
-        if "train" in self.repaired:
-            self._check_for_training(self.repaired["train"], kept_classes)
+        if train := self.repaired.get("train"):
+            classes.check_split_classes(train, self.repaired.get("val"), kept_classes, self.findings)
+            classes.check_flips(train, self.config, self.findings)
+            for split, held_out in self.repaired.items():
+                if split != "train":
+                    splits.check_leakage(train, held_out, self.findings)
 
-        measured = self.repaired.get("train") or next(iter(self.repaired.values()), None)
+        measured = train or next(iter(self.repaired.values()), None)
         if measured is not None:
-            self._object_sizes = measure_sizes(measured, self.config.model, self.findings)
+            self._object_sizes = classes.measure_sizes(measured, self.config.model, self.findings)
 
     def check_cap(self) -> None:
         """Check every split against the cap on detections: the part of `compare` for scoring."""
@@ -132,7 +133,7 @@ class Inspection:
             "classes": dict(class_counts),
             "findings": [finding.as_json() for finding in self.findings],
             "splits": split_counts,
-            "sources": [row.as_json() for row in self.sources],
+            "sources": self.sources,
             "sizes": self._object_sizes,
             "image_modes": dict(self._image_modes),
         }
@@ -151,52 +152,26 @@ class Inspection:
         if labels.format == "coco":
             objects.check_ids(annotations, self.findings)
 
+        folder = Path(self.config.data.images).expanduser() if self.config.data.images else None
         if self.labels_only:
-            self._fill_in_from_images(annotations, labels)
+            images.complete_from_files(annotations.images, labels, folder, self.config.model.input, self.finds_images)
         else:
-            annotations = self._with_images_checked(annotations, labels)
-        self.sources.append(SourceRow.of(split, labels, annotations))
+            annotations = self._with_images_checked(annotations, labels, folder)
+        self.sources.append(source_row(split, labels, annotations))
+        # Fractions can be converted only here, once the images' sizes are known.
         return to_pixels(annotations) if builder.in_fractions else annotations
 
-    def _fill_in_from_images(self, annotations: Annotations, labels: LabelFiles) -> None:
-        """Take the sizes and extensions that the labels lack from those images that exist."""
-        images = annotations.images
-        incomplete = [image for image in images if image_files.is_incomplete(image)]
-        wanted = images if self.finds_images else incomplete
-        image_places.locate_images(wanted, labels, self._image_folder())
-        image_files.read_sizes(incomplete, self.config.model.input)
-
-    def _with_images_checked(self, annotations: Annotations, labels: LabelFiles) -> Annotations:
+    def _with_images_checked(self, annotations: Annotations, labels: LabelFiles, folder: Path | None) -> Annotations:
         """Find and decode the images. The bad ones are left out, if the config allows that."""
         dropped_before = len(self.findings.dropped)
-        images = annotations.images
-        for fault in image_places.locate_images(images, labels, self._image_folder()):
-            fault.add_to(self.findings)
-        self._located_images += [image.path for image in images if image.path]
-        modes = image_files.check_images(images, labels, self.config.model.input, self.findings)
-        self._image_modes += modes
+        images.locate_images(annotations.images, labels, folder, self.findings)
+        self._located_images += [image.path for image in annotations.images if image.path]
+        self._image_modes += images.check_images(annotations.images, labels, self.config.model.input, self.findings)
 
         if self.findings.drops:
-            is_usable = [bool(image.digest) for image in images]
-            annotations = annotations.with_images(is_usable)
+            annotations = annotations.with_images([bool(image.digest) for image in annotations.images])
             self._check_mostly_bad(labels.path, dropped_before, kept=len(annotations.images))
         return annotations
-
-    def _image_folder(self) -> Path | None:
-        folder = self.config.data.images
-        return Path(folder).expanduser() if folder else None
-
-    def _check_for_training(self, train: Annotations, kept_classes: Collection[str]) -> None:
-        classes.check_unused_classes(train, kept_classes, self.findings)
-        flips.check_sided_classes(train, self.config.augment, self.findings)
-        if self.config.model.keypoint_head:
-            flips.check_sided_keypoints(train, self.config.augment, self.findings)
-
-        if "val" in self.repaired:
-            classes.check_validation_classes(train, self.repaired["val"], kept_classes, self.findings)
-        for split, held_out in self.repaired.items():
-            if split != "train":
-                splits.check_leakage(train, held_out, self.findings)
 
     def _check_mostly_bad(self, path: Path, dropped_before: int, kept: int) -> None:
         """Add `mostly_bad` if the last stage dropped more records than it kept.
@@ -205,5 +180,4 @@ class Inspection:
         """
         dropped = len(self.findings.dropped) - dropped_before
         if dropped > kept:
-            example = f"{path}: {dropped} records would be dropped, and {kept} kept"
-            self.findings.add("mostly_bad", example)
+            self.findings.add("mostly_bad", f"{path}: {dropped} records would be dropped, and {kept} kept")

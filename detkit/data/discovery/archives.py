@@ -1,4 +1,8 @@
-"""Unpacks a `.zip` of a dataset into the cache, once, however many processes ask for it."""
+"""Unpacks a `.zip` of a dataset into the cache, once, however many processes ask for it.
+
+`ZipFile.extractall` would not do: it silently renames unsafe entries, garbles UTF-8 names that lack
+their flag, and leaves half a file behind when it is killed.
+"""
 
 import hashlib
 import logging
@@ -24,10 +28,10 @@ Members = dict[PurePosixPath, ZipInfo]  # an archive's files and folders, by whe
 
 ENCRYPTED_FLAG = 0x1
 UTF8_NAME_FLAG = 0x800
-# Not bzip2, of which zipfile expands a few bytes to gigabytes in memory before it looks at the size.
+# bzip2 is left out: zipfile can expand a few bytes of it to gigabytes in memory before it checks the size.
 METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA)
 METHOD_NAMES = {9: "Deflate64", 12: "bzip2", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
-# In a name on Windows: a forbidden character, a dot or space at the end, or the name of a device.
+# Windows refuses names with these characters, with a dot or space at the end, or that are a device's.
 NOT_ON_WINDOWS = re.compile(r'[<>:"|?*\x00-\x1f]|[. ]$|^(con|prn|aux|nul|com[1-9]|lpt[1-9])(\.|$)', re.IGNORECASE)
 DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeError)
 
@@ -180,7 +184,11 @@ def _fill(folder: Path, archive: ZipFile, members: Members, path: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.parent / ".lock"):
         missing = _missing(members, folder)  # another process may have unpacked it meanwhile
-        _require_free_space(missing, folder.parent, path)
+        needed = sum(entry.file_size for entry in missing.values())
+        free = shutil.disk_usage(folder.parent).free
+        if needed > free:
+            what = f"unpacking the archive takes {_gib(needed)}, and {folder.parents[1]} has {_gib(free)} free"
+            raise DataError(what, path, ELSEWHERE)
 
         is_new = not folder.exists()
         try:
@@ -194,14 +202,6 @@ def _fill(folder: Path, archive: ZipFile, members: Members, path: Path) -> None:
             (folder.parent / ".part").unlink(missing_ok=True)
 
 
-def _require_free_space(members: Members, folder: Path, path: Path) -> None:
-    needed = sum(entry.file_size for entry in members.values())
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        what = f"unpacking the archive takes {_gib(needed)}, and {folder.parent} has {_gib(free)} free"
-        raise DataError(what, path, ELSEWHERE)
-
-
 def _write_member(archive: ZipFile, entry: ZipInfo, target: Path, temporary: Path) -> None:
     """Write one entry, so that it appears whole or not at all."""
     if _is_folder(entry):
@@ -209,12 +209,12 @@ def _write_member(archive: ZipFile, entry: ZipInfo, target: Path, temporary: Pat
         return
 
     shown = printable(_name(entry))
-    if target.exists():  # as where the disk takes "a.jpg" and "A.jpg" for one name
+    if target.exists():  # the disk may treat "a.jpg" and "A.jpg" as one name
         what = f"the archive's entry {shown} would replace another of its entries"
         raise DataError(what, archive.filename, "rename one of them, and make the archive again")
 
     try:
-        # zipfile stops at the size that the entry states, so the limits hold against a false one.
+        # zipfile stops at the size that the entry states, so a false size cannot get past the limits.
         with archive.open(entry) as packed, temporary.open("wb") as unpacked:
             shutil.copyfileobj(packed, unpacked)
             if unpacked.tell() != entry.file_size:

@@ -1,4 +1,4 @@
-"""Gives every file under a dataset's folder a role, from its content and its neighbours."""
+"""Gives every file under a dataset's folder a role: image, mask, label file, list, settings or archive."""
 
 import re
 from collections import Counter
@@ -8,72 +8,79 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from detkit.config.schema import Format
-from detkit.data.discovery.mask_folders import find_masks
-from detkit.data.discovery.split_names import SECOND_NAMES_OF_VAL
-from detkit.data.discovery.walk import real_paths, walk
+from detkit.data.discovery.walk import walk
 from detkit.data.formats.label_files import ALWAYS_PER_IMAGE
 from detkit.data.formats.recognise import LABEL_SUFFIXES, Recognised, UnsupportedFormat, format_of
-from detkit.data.images.naming import LABEL_WORDS, fold, is_image, split_of, words_of
+from detkit.data.grouping import group_by
+from detkit.data.images.naming import (
+    IMAGE_WORDS,
+    LABEL_WORDS,
+    MASK_WORDS,
+    SEMANTIC_WORDS,
+    fold,
+    is_image,
+    is_mask_folder,
+    says_masks,
+    split_of,
+    stem_of_mask,
+    words_of,
+)
 
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".data")
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
-# The lists that YOLO's own tools write, and then the names that people give theirs.
+# Lists of class names: those that YOLO's tools write, and those that people write by hand.
 NAME_LISTS = ("*.names", "classes.txt", "_classes.txt", "_darknet.labels")
 OTHER_NAME_LISTS = (
     "*class*.txt",
+    "*names.txt",
     "categories.txt",
     "obj.txt",
     "labels.txt",
     "label.txt",
     "label?list.txt",
     "label?map.txt",
-    "*names.txt",
 )
 NOTE_WORDS = {"readme", "license", "licence", "notes", "requirements"}
+# These mean the validation split only if there is a training split and no other validation split.
+SECOND_NAMES_OF_VAL = ("eval", "evaluate", "evaluation", "dev", "vali", "vals")
 
 
 @dataclass
 class Inventory:
-    """The files under `root` by their role, each in the order of their paths.
-
-    A file that is in none of these is "other", and has nothing to do with the labels.
-    """
+    """The files under `root` by their role, each in path order. Files that have no role are left out."""
 
     root: Path
     images: list[Path] = field(default_factory=list)
     labels: dict[Path, Format] = field(default_factory=dict)
     unsupported: dict[Path, UnsupportedFormat] = field(default_factory=dict)
-    unknown: list[Path] = field(default_factory=list)  # in a suffix of labels, but of no known format
+    unknown: list[Path] = field(default_factory=list)  # they have a label file's suffix, but no known format
     name_lists: list[Path] = field(default_factory=list)
     split_lists: list[Path] = field(default_factory=list)
-    settings: list[Path] = field(default_factory=list)
+    settings: list[Path] = field(default_factory=list)  # data.yaml, obj.data and their like
     archives: list[Path] = field(default_factory=list)
     unread: dict[Path, str] = field(default_factory=dict)  # folders and links, with the reason
     image_stems: set[str] = field(default_factory=set)
 
     def parts(self, path: Path) -> tuple[str, ...]:
-        """The names on the way from `root` to `path`: the only ones that may decide anything."""
+        """The names between `root` and `path`. Only these may decide anything: `root` may lie in any `test/`."""
         return path.parts[len(self.root.parts) :]
 
-    def labels_in(self, format: Format) -> list[Path]:
-        """The label files of one format."""
-        return [file for file, own in self.labels.items() if own == format]
-
-    def real_labels(self) -> set[Path]:
-        """All label files, as `real_paths` spells them."""
-        return set(real_paths(self.labels).values())
-
     def has_image(self, file: Path) -> bool:
-        """Whether some image is named as `file` is, as in a.txt or a.jpg.txt for a.jpg."""
+        """Whether an image has the same name as `file`, as a.jpg does for a.txt and a.jpg.txt."""
         inner_name = Path(file.stem)
         stem = inner_name.stem if is_image(inner_name) else file.stem
         return fold(stem) in self.image_stems
 
-    def looks_like_labels(self, file: Path) -> bool:
-        """Whether the name or the place of a file of unknown content is that of labels."""
-        if self.has_image(file):
-            return True
+    def unsupported_by_format(self) -> dict[UnsupportedFormat, list[Path]]:
+        """The files in each format that detkit recognises but does not read."""
+        return group_by(self.unsupported, self.unsupported.__getitem__)
+
+    def possible_labels(self) -> list[Path]:
+        """The files of no known format whose name or folder suggests that they are labels."""
+        return [file for file in self.unknown if self.has_image(file) or self._is_named_like_labels(file)]
+
+    def _is_named_like_labels(self, file: Path) -> bool:
         if words_of(file.stem) & NOTE_WORDS:
             return False
         if file.suffix.lower() in (".csv", ".tsv") and not self.labels:  # a table may have any name
@@ -100,7 +107,8 @@ def take_inventory(root: Path, skipped: Collection[Path] = ()) -> Inventory:
         elif suffix in LABEL_SUFFIXES or suffix in LIST_SUFFIXES or is_name_list(file):
             formats[file] = format_of(file)
 
-    masks = find_masks(pictures, root, [file for file, format in formats.items() if format])
+    # Masks are set apart first, because a text file's role depends on whether a photo has its name.
+    masks = _find_masks(pictures, root, [file for file, format in formats.items() if format])
     inventory.images = [picture for picture in pictures if picture not in masks]
     inventory.image_stems = {fold(image.stem) for image in inventory.images}
 
@@ -110,13 +118,13 @@ def take_inventory(root: Path, skipped: Collection[Path] = ()) -> Inventory:
 
 
 def is_name_list(file: Path, patterns: tuple[str, ...] = NAME_LISTS + OTHER_NAME_LISTS) -> bool:
-    """Whether `file` is named as a list of class names is."""
+    """Whether `file` is named like a list of class names."""
     name = file.name.lower()
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def _sort_text_files(formats: dict[Path, Recognised], inventory: Inventory) -> None:
-    """Give a role to each file. An empty or damaged label file takes its neighbours' format."""
+    """Give each file a role. An empty or damaged label file gets its neighbours' format, so that it is still read."""
     by_folder = _usual_formats(formats)
     has_yolo = "yolo" in by_folder.values()
 
@@ -136,37 +144,31 @@ def _sort_text_files(formats: dict[Path, Recognised], inventory: Inventory) -> N
             inventory.name_lists.append(file)
         elif _is_split_list(file) and not has_image:
             inventory.split_lists.append(file)
-        elif neighbours and _may_lack_its_image(file, inventory):
-            inventory.labels[file] = neighbours
+        elif neighbours and not _is_note(file) and (not inventory.images or _is_empty(file)):
+            inventory.labels[file] = neighbours  # its image is lost, or all the images are elsewhere
         else:
             inventory.unknown.append(file)
 
 
 def _usual_formats(formats: dict[Path, Recognised]) -> dict[tuple[Path, str], Format]:
-    """For each folder and suffix, the format with a file for each image that most of its files have."""
-    counts: dict[tuple[Path, str], Counter[Recognised]] = {}
-    for file, format in formats.items():
-        if format:
-            counts.setdefault((file.parent, file.suffix.lower()), Counter())[format] += 1
-
+    """The commonest format for each folder and suffix, if that is one with a file for each image."""
+    recognised = [file for file, format in formats.items() if format]
     usual = {}
-    for place, own in counts.items():
-        commonest = max(ALWAYS_PER_IMAGE, key=own.__getitem__)
-        if own[commonest] == max(own.values()):
+    for place, files in group_by(recognised, lambda file: (file.parent, file.suffix.lower())).items():
+        counts = Counter(formats[file] for file in files)
+        commonest = max(ALWAYS_PER_IMAGE, key=counts.__getitem__)
+        if counts[commonest] == max(counts.values()):
             usual[place] = commonest
     return usual
 
 
 def _is_split_list(file: Path) -> bool:
-    is_named_so = bool(split_of(file.name)) or file.stem.lower() in (*SECOND_NAMES_OF_VAL, "default")
-    return is_named_so and file.suffix.lower() in LIST_SUFFIXES
+    has_split_name = bool(split_of(file.name)) or file.stem.lower() in (*SECOND_NAMES_OF_VAL, "default")
+    return has_split_name and file.suffix.lower() in LIST_SUFFIXES
 
 
-def _may_lack_its_image(file: Path, inventory: Inventory) -> bool:
-    """Whether an unreadable file among labels is one of them, although no image has its name."""
-    is_note = file.name.lower().partition(".")[0] in NOTE_WORDS
-    images_are_elsewhere = not inventory.images
-    return not is_note and (images_are_elsewhere or _is_empty(file))
+def _is_note(file: Path) -> bool:
+    return file.name.lower().partition(".")[0] in NOTE_WORDS
 
 
 def _is_empty(file: Path) -> bool:
@@ -176,3 +178,67 @@ def _is_empty(file: Path) -> bool:
             return not re.search(rb"[!-~]", stream.read(64))
     except OSError:
         return False
+
+
+def _find_masks(pictures: list[Path], root: Path, label_files: list[Path]) -> set[Path]:
+    """The `pictures` under `root` that are instance masks, not photos.
+
+    A folder's name is not enough: `with_mask/` and `instance-seg/images/` hold photos. So masks
+    must also be named after other pictures, unless they are the only labels that there could be.
+    """
+    by_folder = group_by(pictures, lambda picture: picture.parent)
+    homes = {folder: None if _has_pairs(group) else _mask_home(folder, root) for folder, group in by_folder.items()}
+
+    # In `mask_data/masks`, the outer folder is named after the whole dataset, and may hold the photos.
+    plain_homes = {home for home in homes.values() if home and words_of(home.name) <= MASK_WORDS}
+    outer_folders = {folder for home in plain_homes for folder in home.parents} - plain_homes
+    mask_folders = {folder for folder, home in homes.items() if home and home not in outer_folders}
+
+    photo_stems = {fold(picture.stem) for picture in pictures if picture.parent not in mask_folders}
+    labelled = {(file.parent, file.stem) for file in label_files}
+    masks: set[Path] = set()
+    for folder in mask_folders:
+        group = by_folder[folder]
+        if any((folder, picture.stem) in labelled for picture in group):  # only a photo has a label file
+            continue
+
+        names = {fold(name) for picture in group for name in (picture.stem, stem_of_mask(picture))}
+        has_photos = not names.isdisjoint(photo_stems)
+        has_png = any(picture.suffix.lower() == ".png" for picture in group)
+        # Beside other labels, these may well be the photos, so it takes both signs.
+        if (has_photos and has_png) if label_files else (has_photos or has_png):
+            masks.update(group)
+    return masks if masks or label_files else _masks_by_other_names(pictures, root)
+
+
+def _masks_by_other_names(pictures: list[Path], root: Path) -> set[Path]:
+    """The pictures that are named after a photo, like `a_mask.png` or `gt/a.png` for `a.jpg`."""
+    candidates = set()
+    for picture in pictures:
+        folders = picture.parts[len(root.parts) : -1][-2:]
+        is_in_truth = any(map(is_mask_folder, folders)) and not words_of(picture.parent.name) & IMAGE_WORDS
+        is_semantic = bool(words_of(" ".join(folders)) & SEMANTIC_WORDS)  # its values are classes, not objects
+        if (is_in_truth or stem_of_mask(picture) != picture.stem) and not is_semantic:
+            candidates.add(picture)
+
+    photo_stems = {fold(picture.stem) for picture in pictures if picture not in candidates}
+    have_photos = any(fold(stem_of_mask(picture)) in photo_stems for picture in candidates)
+    return candidates if have_photos else set()
+
+
+def _has_pairs(pictures: list[Path]) -> bool:
+    """Whether a folder holds photos too, each beside its mask."""
+    stems = {picture.stem for picture in pictures}
+    return any(stem_of_mask(picture) in stems for picture in pictures if stem_of_mask(picture) != picture.stem)
+
+
+def _mask_home(folder: Path, root: Path) -> Path | None:
+    """The nearest folder with a name like `masks` at or above `folder`, unless an `images` comes first."""
+    names = (root.resolve().name, *folder.parts[len(root.parts) :])
+    for name, home in zip(reversed(names), (folder, *folder.parents), strict=False):
+        if says_masks(name):
+            is_datasets_name = home == root and folder != root and len(words_of(name)) > 1  # like `face_mask`
+            return None if is_datasets_name else home
+        if words_of(name) & IMAGE_WORDS:
+            return None
+    return None

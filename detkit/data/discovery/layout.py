@@ -1,236 +1,275 @@
-"""Decides how the path that the user gave is read: in which format, and with which splits."""
+"""A `Layout` says which label files each split has. The functions here find one from names and lists.
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+Some formats keep a whole split in one file, as COCO does. Others have a file for each image, as VOC does.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from detkit.config.schema import Format
-from detkit.data.discovery.archives import unpack
-from detkit.data.discovery.inventory import (
-    ARCHIVE_SUFFIXES,
-    SETTINGS_SUFFIXES,
-    Inventory,
-    is_name_list,
-    take_inventory,
-)
-from detkit.data.discovery.per_image_files import find_per_image_files
-from detkit.data.discovery.reading import Reading
-from detkit.data.discovery.refusals import no_labels, stated_nothing, unsupported
-from detkit.data.discovery.request import Request
-from detkit.data.discovery.split_lists import home_of
-from detkit.data.discovery.walk import HIDDEN
-from detkit.data.discovery.whole_files import find_damaged_files, find_whole_files, is_near_root, with_own_splits
-from detkit.data.discovery.yolo.class_names import ClassNames
-from detkit.data.discovery.yolo.dataset_settings import follow_own_settings, settings_above
-from detkit.data.discovery.yolo.settings_files import read_settings
-from detkit.data.discovery.yolo.stated_splits import follow_settings
-from detkit.data.discovery.yolo.unstated_val import note_lost_val, with_named_val
-from detkit.data.formats.label_files import LabelFiles
-from detkit.data.formats.recognise import UnsupportedFormat, format_of
-from detkit.data.formats.yolo_settings import YoloSettings
-from detkit.data.images.naming import is_image, is_layout_name, plain_split_of
-from detkit.errors import DataError
+from detkit.data.discovery.class_names import ClassNames
+from detkit.data.discovery.inventory import Inventory
+from detkit.data.discovery.splits import Notes, assign_splits, splits_by_name
+from detkit.data.discovery.walk import real_paths
+from detkit.data.formats.label_files import ALWAYS_PER_IMAGE, LabelFiles
+from detkit.data.formats.readers import subsets_of
+from detkit.data.grouping import group_by
+from detkit.data.images.naming import SPLIT_WORDS, fold, is_image, split_of, words_of
+from detkit.data.images.paths import roots_beside
+from detkit.errors import DataError, abridge
+from detkit.files import shared_folder
 
-# Where a folder has its labels in several formats, the earlier one is read.
-MAIN_FORMATS: tuple[Format, ...] = ("coco", "via", "bdd100k")
-MAY_BE_PER_IMAGE: tuple[Format, ...] = ("labelme", "voc", "yolo", "createml", "table", "label_studio")
-MAY_HOLD_A_SPLIT: tuple[Format, ...] = (*MAIN_FORMATS, "cvat", "label_studio", "createml", "table")
-FORMAT_BY_SUFFIX: dict[str, Format] = {".xml": "voc", ".csv": "table", ".tsv": "table"}
+# Words in the names of files that are not the objects' labels: other tasks of COCO and BDD100K, and a run's output.
+OTHER_TASKS = {"keypoints", "captions", "panoptic", "stuff", "info", "lane", "drivable"}
+OTHER_FILES = OTHER_TASKS | {"results", "predictions", "metrics"}
 
 
 @dataclass
 class Layout:
-    """How a path is read, and the inventories whose other files are then left over."""
+    """One way to read a dataset. It is false if it has no labels.
 
-    reading: Reading
-    inventories: list[Inventory] = field(default_factory=list)
-
-
-def find_layout(path: Path, request: Request) -> Layout:
-    """Find the label files of each split ("train", "val", "test") that a dataset has.
-
-    `path` is a folder, a zip, a label file, a YOLO dataset's settings or a list of images. Labels
-    that are in no split by name or by statement are "train". Raises DataError if there are no
-    labels, or if two readings remain.
+    Several are tried, so each keeps its own `notes`. They become findings only if it is chosen.
     """
-    if path.is_dir():
-        return _folder_layout(path, request)
-    if not path.is_file():
-        fix = "give an annotation file or a dataset folder"
-        raise DataError("the dataset does not exist", path.absolute(), fix)
 
-    suffix = path.suffix.lower()
-    if suffix == ".zip":
-        return _folder_layout(_only_folder_in(unpack(path)), request)
-    if suffix in ARCHIVE_SUFFIXES:
-        raise DataError("of archives, only a .zip is read", path, "unpack it, and give its folder")
-    if is_image(path):
-        raise DataError("this is an image, not a dataset", path, "give the folder that has the images and labels")
+    splits: dict[str, list[LabelFiles]] = field(default_factory=dict)
+    notes: Notes = field(default_factory=list)
+    inventories: list[Inventory] = field(default_factory=list)  # whose unused files are to be reported
 
-    format = format_of(path)
-    if isinstance(format, UnsupportedFormat):
-        raise unsupported(format, [path])
-    if format is None and (suffix in SETTINGS_SUFFIXES or is_name_list(path)):
-        return _settings_layout(path, request)
-    if format is None and suffix == ".txt":
-        return _list_layout(path, request)
-    return _file_layout(path, request.config.format or format or FORMAT_BY_SUFFIX.get(suffix, "coco"), request)
+    def __bool__(self) -> bool:
+        return bool(self.splits)
+
+    def add(self, split: str, labels: LabelFiles) -> None:
+        """Add label files to a split. The splits stay in the order train, val, test."""
+        self.splits.setdefault(split, []).append(labels)
+        self.splits = {name: self.splits[name] for name in SPLIT_WORDS if name in self.splits}
+
+    def add_whole_file(self, split: str, labels: LabelFiles) -> None:
+        """Add a file to `split`, unless its own records say which split each is in, as CVAT's can."""
+        subsets = subsets_of(labels.format, labels.path) if labels.path in labels.files else []
+        splits = splits_by_name({(subset,) for subset in subsets}, are_files=True)
+        if len(subsets) < 2 or not any(splits.values()):
+            self.add(split, labels)
+            return
+
+        unnamed = None if "train" in splits.values() else "train"
+        for subset in subsets:
+            if own_split := splits[subset,] or unnamed:
+                self.add(own_split, LabelFiles(labels.format, labels.path, labels.files, subset=subset))
+            else:
+                self.notes.append(("not_in_a_split", f"{labels.path}: the records of the subset {subset!r}"))
+
+    def include(self, other: Layout) -> None:
+        """Add the splits and notes of another layout, which has other files."""
+        self.notes += other.notes
+        for split, sources in other.splits.items():
+            for labels in sources:
+                self.add(split, labels)
+
+    def only(self, split: str) -> Layout:
+        """One split alone, without the notes."""
+        return Layout({split: self.splits.get(split, [])})
+
+    def sources(self) -> list[LabelFiles]:
+        """The label files of all splits."""
+        return [labels for sources in self.splits.values() for labels in sources]
+
+    def real_files(self) -> set[Path]:
+        """Every file that is read, as `real_paths` spells it."""
+        return set(real_paths(file for labels in self.sources() for file in labels.files).values())
 
 
-def _folder_layout(root: Path, request: Request, named: YoloSettings | None = None) -> Layout:
-    """Take the likeliest reading that has splits, or else the likeliest.
+def common_folder(files: list[Path]) -> Path:
+    """The deepest folder that holds all the label files. Images that stand in for a label file do not count."""
+    labels = [file for file in files if not is_image(file)] or files
+    folders = {label.parent for label in labels}
+    return folders.pop() if len(folders) == 1 else shared_folder([folder.absolute() for folder in folders])
 
-    `named` are the settings that the user named, which lead to no labels by themselves.
+
+def is_near_root(file: Path, inventory: Inventory) -> bool:
+    """Whether a file is in the root, or under only folders like `annotations` and `train`."""
+    folders = inventory.parts(file)[:-1]
+    return all(split_of(name) or words_of(name) & {"annotations", "labels", "eval", "dev"} for name in folders)
+
+
+def find_whole_files(
+    inventory: Inventory, formats: Sequence[Format], for_keypoints: bool, only_near: bool = False
+) -> Layout:
+    """Look for one file for each split, in any of `formats`, the earlier ones first.
+
+    `for_keypoints` prefers COCO's keypoint files to the instance files beside them. With
+    `only_near`, only the files near the root count.
     """
-    inventory = take_inventory(root, request.skipped)
-    likeliest = Reading()
-    for search in _searches(inventory, request, named):
-        reading = Reading()
-        if not likeliest:
-            reading = likeliest = search()
-        else:
-            with suppress(DataError):  # it is only a second choice
-                reading = search()
-            if _is_export_of(reading, likeliest, inventory):
-                continue
-        if len(reading.splits) > 1:
-            return Layout(_with_nearby_images(reading, inventory), [inventory])
+    format_of = {file: format for file, format in inventory.labels.items() if format in formats}
+    files = [file for file in format_of if not only_near or is_near_root(file, inventory)]
+    if for_keypoints:
+        files = [file for file in files if "keypoints" in words_of(file.name)] or files
+    files = [file for file in files if not words_of(file.name) & OTHER_FILES] or files
 
-    damaged_formats = request.allowed(MAY_HOLD_A_SPLIT)
-    if not likeliest and damaged_formats and not inventory.unsupported:
-        likeliest = find_damaged_files(inventory, damaged_formats[0])
-    if not likeliest:
-        raise no_labels(inventory, request.config.format)
-    return Layout(_with_nearby_images(likeliest, inventory), [inventory])
+    # A damaged val.json must be read, and fail. Skipping it would silently hold out other images instead.
+    suffixes = {file.suffix.lower(): format_of[file] for file in reversed(files)}
+    damaged = [file for file in _unknown_near_root(inventory, suffixes) if not words_of(file.name) & OTHER_FILES]
+    by_split = _by_split(files, _named_after_a_split(damaged, inventory), inventory)
 
+    # Prefer the format that the most splits have, so that a stray file does not replace one of them.
+    split_formats = [{format_of.get(file) for file in candidates} for candidates in by_split.values()]
+    ranked = sorted(formats, key=lambda format: -sum(format in present for present in split_formats))
 
-def _is_export_of(reading: Reading, likeliest: Reading, inventory: Inventory) -> bool:
-    """Whether `reading` lies aside, as `coco/train.json` does, while most images have their own label file."""
-    is_aside = not any(is_near_root(labels.path, inventory) for labels in reading.sources())
-    own_files = sum(len(labels.files) for labels in likeliest.sources() if labels.is_per_image)
-    return is_aside and own_files > len(inventory.images) / 2
-
-
-def _searches(inventory: Inventory, request: Request, named: YoloSettings | None) -> list[Callable[[], Reading]]:
-    """The ways to read a folder, the likeliest first."""
-    if named:
-        names = ClassNames(inventory, request.chosen_names() or named)
-        return [partial(find_per_image_files, inventory, request.allowed(["yolo"]), names)]
-
-    whole_files = partial(find_whole_files, inventory, for_keypoints=request.for_keypoints)
-    return [
-        partial(whole_files, request.allowed(MAIN_FORMATS), only_near=True),
-        partial(_per_image_reading, inventory, request),
-        partial(find_per_image_files, inventory, request.allowed(["masks"]), ClassNames(inventory)),
-        partial(whole_files, request.allowed(MAY_HOLD_A_SPLIT)),
-    ]
-
-
-def _per_image_reading(inventory: Inventory, request: Request, only_list: Path | None = None) -> Reading:
-    """What a data.yaml in or above the folder states; or else what lists and names say."""
-    formats = request.allowed(MAY_BE_PER_IMAGE)
-    chosen = request.chosen_names()
-    if "yolo" not in formats:
-        return find_per_image_files(inventory, formats, ClassNames(inventory), only_list)
-
-    has_image_folder = request.config.images is not None
-    if not only_list:
-        stated = follow_own_settings(inventory, ClassNames(inventory, chosen), has_image_folder)
-        if stated:
-            return with_named_val(stated, inventory)
-
-    outside, describes_all = settings_above(inventory)
-    names = ClassNames(inventory, chosen, outside)
-    if outside and describes_all and not only_list:
-        return follow_settings(outside, names, inventory.root, has_image_folder)
-
-    reading = find_per_image_files(inventory, formats, names, only_list)
-    if "val" not in reading.splits and not only_list:
-        note_lost_val(reading, inventory)
-    return reading
-
-
-def _settings_layout(path: Path, request: Request) -> Layout:
-    """The dataset that a data.yaml describes; or else its folder, with its class names."""
-    settings = read_settings(path)
-    if settings is None:
-        fix = "give a data.yaml with `train` and `names`; detkit's own configs go after --config"
-        raise DataError("this file does not describe a dataset", path, fix)
-    if not request.allowed(["yolo"]):
-        return _folder_layout(path.parent, request)
-
-    beside = Inventory(path.parent, name_lists=sorted(filter(is_name_list, path.parent.iterdir())))
-    names = ClassNames(beside, request.chosen_names())
-    reading = follow_settings(settings, names, has_image_folder=request.config.images is not None)
-    if reading:
-        inventories = [take_inventory(home, request.skipped) for home in _homes(reading, path.parent)]
-        for inventory in inventories:
-            reading = with_named_val(reading, inventory)
-        return Layout(reading, inventories)
-
-    try:
-        layout = _folder_layout(path.parent, request, named=settings if settings.names else None)
-    except DataError:
-        if settings.splits:
-            raise stated_nothing(settings) from None
-        raise
-    if settings.splits:
-        example = f"{path}: none of its splits leads to labels, so those in {path.parent} are read"
-        layout.reading.notes.append(("stated_split_missing", example))
+    layout = Layout()
+    for split, candidates in by_split.items():
+        by_format = group_by((file for file in candidates if file in format_of), format_of.__getitem__)
+        format = min(by_format, key=ranked.index) if by_format else suffixes[candidates[0].suffix.lower()]
+        layout.add_whole_file(split, _choose(by_format.get(format, candidates), format, split))
     return layout
 
 
-def _list_layout(path: Path, request: Request) -> Layout:
-    """The images that a list names, with their labels from the dataset around it."""
-    for home in (home_of(path), home_of(path).absolute().parent):
-        reading = _per_image_reading(take_inventory(home), request, only_list=path)
-        if reading:
-            return Layout(reading)
-    what = "this is neither a label file nor a list of images whose labels are near it"
-    raise DataError(what, path, "give the dataset's folder, or its data.yaml")
+def find_damaged_files(inventory: Inventory, format: Format) -> Layout:
+    """The last resort: take JSON files of no known format for `format`, whose reader then says what is wrong."""
+    near = _unknown_near_root(inventory, [".json"])
+    files = _named_after_a_split(near, inventory) or (near if len(near) == 1 else [])
+
+    layout = Layout()
+    for split, candidates in _by_split(files, [], inventory).items():
+        layout.add(split, _choose(candidates, format, split))
+    return layout
 
 
-def _file_layout(path: Path, format: Format, request: Request) -> Layout:
-    settings = YoloSettings()
-    if format == "yolo":
-        inventory = take_inventory(path.parent)
-        outside, _ = settings_above(inventory)
-        settings = ClassNames(inventory, request.chosen_names(), outside).of_folder(path.parent)
-    return Layout(with_own_splits(LabelFiles(format, path, (path,), settings), "train"))
+def _unknown_near_root(inventory: Inventory, suffixes: Collection[str]) -> list[Path]:
+    files = [file for file in inventory.unknown if file.suffix.lower() in suffixes]
+    return [file for file in files if is_near_root(file, inventory) and not inventory.has_image(file)]
 
 
-def _with_nearby_images(reading: Reading, inventory: Inventory) -> Reading:
-    """Tell each split's labels of the images that are not in another split's folder."""
-    folders = {image.parent for image in inventory.images}
-    named_splits = {folder: set(map(plain_split_of, inventory.parts(folder))) - {None} for folder in folders}
-
-    splits = {}
-    for split, sources in reading.splits.items():
-        allowed = {folder for folder, named in named_splits.items() if not named or split in named}
-        images = [image for image in inventory.images if image.parent in allowed]
-        splits[split] = [replace(labels, nearby_images=images) for labels in sources]
-    return Reading(splits, reading.notes)
+def _named_after_a_split(files: list[Path], inventory: Inventory) -> list[Path]:
+    return [file for file in files if any(map(split_of, inventory.parts(file)))]
 
 
-def _homes(reading: Reading, settings_folder: Path) -> list[Path]:
-    """The folders of the datasets that a reading's labels lie in, such as `ds` for `ds/labels/train`."""
-    homes = set()
-    for labels in reading.sources():
-        folder = labels.path.absolute()
-        if settings_folder.absolute() in folder.parents[:2]:
-            homes.add(settings_folder.absolute())
-            continue
+def _by_split(files: list[Path], damaged: list[Path], inventory: Inventory) -> dict[str, list[Path]]:
+    """Group files by the split in their names. Those with none are "train" if no readable file is."""
+    splits = splits_by_name({inventory.parts(file) for file in files + damaged}, are_files=True)
+    groups = group_by(files + damaged, lambda file: splits[inventory.parts(file)])
+    by_split = {split: group for split, group in groups.items() if split}
 
-        home = next((above for above in folder.parents[:2] if above.name.lower() == "labels"), folder)
-        while is_layout_name(home.name):
-            home = home.parent
-        homes.add(home)
-    return sorted(home for home in homes if homes.isdisjoint(home.parents))
+    unnamed = [file for file in groups.get(None, []) if file not in damaged]
+    if unnamed and set(by_split.get("train", ())).isdisjoint(files):
+        by_split["train"] = unnamed
+    return by_split
 
 
-def _only_folder_in(folder: Path) -> Path:
-    """An archive of a folder has that folder at its top, and its name says nothing about splits."""
-    entries = [entry for entry in folder.iterdir() if not entry.name.startswith(HIDDEN)]
-    return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
+def _choose(files: list[Path], format: Format, split: str) -> LabelFiles:
+    """One split's labels among the candidate `files`. Raises a DataError if that would be a guess."""
+    files = list({real: file for file, real in real_paths(files).items()}.values())
+    if len(files) == 1:
+        return LabelFiles(format, files[0], tuple(files))
+
+    # BDD100K's tracking labels have a file for each video, and Label Studio's storage one for each task.
+    folder = common_folder(files)
+    are_videos = format == "bdd100k" and not any(split_of(file.name) for file in files)
+    are_tasks = format == "label_studio" and all(file.stem.isdecimal() for file in files)
+    if (are_videos or are_tasks) and len({file.parent for file in files}) == 1:
+        return LabelFiles(format, folder, tuple(files))
+
+    names = abridge(file.absolute().relative_to(folder.absolute()) for file in files)
+    fix = "give the files instead of the folder: --data FILE for each one to train on, and data.val=FILE"
+    raise DataError(f"several files could be the {split} split: {names}", folder.absolute(), fix)
+
+
+def find_per_image_files(
+    inventory: Inventory, formats: Sequence[Format], names: ClassNames, only_list: Path | None = None
+) -> Layout:
+    """Look for a label file for each image, in one or several of `formats`.
+
+    With `only_list`, the images that this list names are "train", and there are no others.
+    """
+    layout = Layout()
+    by_format = _formats_to_read(inventory, formats)
+    format_of = {file: format for format, files in by_format.items() for file in files}
+    if not format_of:
+        return layout
+
+    # In YOLO, an image without a label file is a background image. It stands in for its label file here.
+    folders = {file: file.parent for file in format_of}
+    if "yolo" in by_format:
+        folders |= _background_images(format_of, inventory)
+
+    for split, members in assign_splits(folders, inventory, layout.notes, only_list).items():
+        for format in by_format:
+            files = [file for file in members if format_of.get(file, "yolo") == format]
+            if format == "yolo":
+                for labels in _by_class_names(files, folders, names):
+                    layout.add(split, labels)
+            elif files:
+                layout.add(split, LabelFiles(format, common_folder(files), tuple(files)))
+    return layout
+
+
+def _formats_to_read(inventory: Inventory, formats: Sequence[Format]) -> dict[Format, list[Path]]:
+    """The formats to read, with their files.
+
+    If one format labels all the images, the others are taken for copies of it. Formats that label
+    different images are read together, because someone has changed the labelling tool midway.
+    """
+    by_format = {format: files for format in formats if (files := _label_files(inventory, format))}
+    # Empty files do not count, since some tools leave one for every image that they show.
+    stems = {
+        format: {fold(file.stem) for file in files if inventory.has_image(file) and file.stat().st_size}
+        for format, files in by_format.items()
+    }
+    with_images = [format for format in by_format if stems[format]]
+    all_stems = set().union(*stems.values())
+    for format in by_format:
+        if stems[format] == all_stems:
+            return {format: by_format[format]}
+    if sum(map(len, stems.values())) == len(all_stems):
+        return {format: by_format[format] for format in with_images}
+
+    counts = " and ".join(f"{len(stems[format])} in {format}" for format in with_images)
+    what = f"of {len(all_stems)} labelled images, there are {counts}; the formats overlap, but none has them all"
+    fix = "choose one with " + " or ".join(f"data.format={format}" for format in with_images)
+    raise DataError(what, inventory.root, fix)
+
+
+def _label_files(inventory: Inventory, format: Format) -> list[Path]:
+    files = [file for file, own_format in inventory.labels.items() if own_format == format]
+    if format not in ALWAYS_PER_IMAGE:  # one file usually holds a whole split
+        return [file for file in files if inventory.has_image(file)] if len(files) > 1 else []
+    if format == "masks" or not any(map(inventory.has_image, files)):
+        return files
+
+    # A file that is alone in its folder and has no image is an example or a copy.
+    counts = Counter(file.parent for file in files)
+    return [file for file in files if counts[file.parent] > 1 or inventory.has_image(file)]
+
+
+def _background_images(format_of: dict[Path, Format], inventory: Inventory) -> dict[Path, Path]:
+    """The images among YOLO's that have no label file, each with the folder that would hold one."""
+    yolo_files = [file for file, format in format_of.items() if format == "yolo"]
+    in_other_formats = {fold(file.stem) for file, format in format_of.items() if format != "yolo"}
+    as_walked = {folder.absolute(): folder for folder in {image.parent for image in inventory.images}}
+
+    candidates: dict[Path, Path] = {}
+    labelled: set[Path] = set()
+    for folder, files in group_by(yolo_files, lambda file: file.parent).items():
+        stems = {fold(file.stem) for file in files}
+        for root in roots_beside(folder, None):  # the first that has any of its images is its image folder
+            paths = as_walked.get(root, root).iterdir()
+            images = sorted(path for path in paths if is_image(path) and not path.name.startswith("."))
+            labelled_here = [image for image in images if fold(image.stem) in stems or fold(image.name) in stems]
+            if labelled_here:
+                for image in images:
+                    candidates.setdefault(image, folder)
+                labelled.update(labelled_here)
+                break
+
+    unlabelled = [image for image in candidates if image not in labelled]
+    return {image: candidates[image] for image in unlabelled if fold(image.stem) not in in_other_formats}
+
+
+def _by_class_names(files: list[Path], folders: dict[Path, Path], names: ClassNames) -> list[LabelFiles]:
+    """Group YOLO's files by their class names. Each labelling session may have numbered the classes its own way."""
+    settings = {folder: names.of_folder(folder) for folder in dict.fromkeys(folders[file] for file in files)}
+    keys = {folder: frozenset(own.names.items()) for folder, own in settings.items()}
+    groups = group_by(files, lambda file: keys[folders[file]]).values()
+    return [LabelFiles("yolo", common_folder(group), tuple(group), settings[folders[group[0]]]) for group in groups]

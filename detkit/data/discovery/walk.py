@@ -8,11 +8,12 @@ from pathlib import Path
 
 from detkit.data.limits import MAX_FOLDER_DEPTH
 
-# A folder that has all names of one of these is a run's: detkit's, Ultralytics' or YOLOv5's.
+# A folder with all the files of one of these is a training run of detkit, Ultralytics or YOLOv5.
+# Its predictions would look like labels.
 RUN_MARKS = ({"metrics.jsonl"}, {"held_out.json"}, {"args.yaml", "results.csv"}, {"opt.yaml", "hyp.yaml"})
-ULTRALYTICS_TASKS = {"detect", "segment", "pose", "obb"}  # in runs/, with predictions that look like labels
+ULTRALYTICS_TASKS = {"detect", "segment", "pose", "obb"}  # the folders in its runs/
 HIDDEN = (".", "__MACOSX")
-# Links can lead to one folder by ever more paths. A few are real use, such as a link for each split.
+# Links can multiply the paths to one folder without end. A few are normal, such as a link for each split.
 MAX_VISITS = 8
 
 
@@ -27,7 +28,7 @@ class Tree:
 def walk(
     root: Path, skipped: Collection[Path] = (), max_depth: int = MAX_FOLDER_DEPTH, skips_runs: bool = True
 ) -> Tree:
-    """List all under `root` but hidden files, run folders and the resolved paths in `skipped`."""
+    """List the files under `root`, except hidden ones, run folders and the resolved paths in `skipped`."""
     tree = Tree()
     visits: Counter[Path] = Counter()
     skipped_names = {path.name for path in skipped}  # to resolve only those paths

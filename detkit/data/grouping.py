@@ -1,0 +1,23 @@
+"""Ways to sort things into groups, which discovery, the checks and the hold-out share."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+
+def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """The items that share each key. Both the groups and their items keep the order of `items`."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def rows_by_value(values: np.ndarray, count: int) -> list[np.ndarray]:
+    """For each number below `count`, the positions in `values` [N] that hold it, in order."""
+    ends = np.bincount(values, minlength=count).cumsum()
+    return np.split(np.argsort(values, kind="stable"), ends)[:-1]
