@@ -1,7 +1,6 @@
 """`detkit preview`: training samples as the model would see them."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from detkit.config.resolver import ConfigResolver, DataPaths
 from detkit.data.loading.batches import TrainingBatches
 from detkit.data.preparation import TrainingData, check_training_data
 from detkit.data.transforms.common import NAME_SEPARATOR
-from detkit.drawing.picture import as_jpeg, is_drawn_jpeg
+from detkit.drawing.picture import as_jpeg
 from detkit.outputs import Output
 from detkit.report.pictures import draw_sample
 from detkit.structures.instances import Sample
@@ -21,7 +20,7 @@ def preview(
 ) -> list[Path]:
     """Draw the first `count` augmented samples of a run with these settings, and return the files."""
     out = Path(out).expanduser()
-    output = Output(out, "preview", _is_preview)
+    output = Output(out, "preview")
     earlier = sorted(out.glob("[!.]*"))
     output.require_own(earlier, "overwrite or mix with")
     output.claim(earlier)
@@ -43,11 +42,6 @@ def preview(
         paths.append(path)
     output.remove(set(earlier) - set(paths))
     return paths
-
-
-def _is_preview(path: Path) -> bool:
-    """Whether a picture is from an earlier release, which kept no list."""
-    return re.fullmatch(r"\d{3,}_.*\.jpg", path.name) is not None and is_drawn_jpeg(path)
 
 
 def _samples(batches: TrainingBatches) -> Iterator[Sample]:
