@@ -15,7 +15,8 @@ def make_batch(images: Sequence[Tensor] | Tensor, targets: Sequence[Target], num
     """Validate the lists as `validate_targets` does, and pack them for a detkit model.
 
     Images are RGB [C, H, W], uint8 or float from 0 to 1, and are not resized. `iscrowd` marks
-    regions to ignore. `seed` decides which anchors and RoIs are sampled, so change it at every step.
+    regions to ignore. Other keys with a value for each object are in `batch.targets.extras`. `seed`
+    decides which anchors and RoIs are sampled, so change it at every step.
     """
     check_lists(images, targets, num_classes)
     samples = [

@@ -7,7 +7,7 @@ from pathlib import Path
 from detkit.config.resolver import ConfigResolver, DataPaths
 from detkit.data.loading.batches import TrainingBatches
 from detkit.data.preparation import TrainingData, check_training_data
-from detkit.data.transforms.common import NAME_SEPARATOR
+from detkit.data.transforms.mixing import NAME_SEPARATOR
 from detkit.drawing.picture import as_jpeg
 from detkit.outputs import Output
 from detkit.report.pictures import draw_sample

@@ -10,11 +10,25 @@ detections, K the number of classes, and P the number of keypoints of an object.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
+
+from detkit.errors import DataError
+
+
+class Extras(dict[str, Tensor]):
+    """The objects' further fields by name, each [B, G, ...]. Asking for one that is missing explains why it may be."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        what = f"this batch's objects have no extra field {name!r}; they have {sorted(self) or 'none'}"
+        fix = (
+            f"in the training and the validation Dataset, give every target a {name!r} with one number, or one row"
+            " of numbers, for each box; a transform that drops a box must drop that row too"
+        )
+        raise DataError(what, "batch.targets.extras", fix)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +38,13 @@ class _Tensors:
     def apply(self, change: Callable[[Tensor], Tensor]) -> Self:
         """A copy with `change` applied to every tensor, however deeply it is nested."""
         changed: dict[str, object] = {}
-        for field in fields(self):
-            value = getattr(self, field.name)
+        for name, value in vars(self).items():
             if isinstance(value, Tensor):
-                changed[field.name] = change(value)
+                changed[name] = change(value)
             elif isinstance(value, _Tensors):
-                changed[field.name] = value.apply(change)
+                changed[name] = value.apply(change)
+            elif isinstance(value, Extras):
+                changed[name] = Extras({key: change(tensor) for key, tensor in value.items()})
         return replace(self, **changed)
 
     def tensors(self, prefix: str = "") -> dict[str, Tensor]:
@@ -40,6 +55,8 @@ class _Tensors:
                 named[prefix + name] = value
             elif isinstance(value, _Tensors):
                 named |= value.tensors(f"{prefix}{name}.")
+            elif isinstance(value, Extras):
+                named |= {f"{prefix}{name}.{key}": tensor for key, tensor in value.items()}
         return named
 
     def to(self, device: torch.device | str) -> Self:
@@ -79,8 +96,9 @@ class Targets(_Tensors):
     crowd: Tensor  # bool [B, G]: a region to ignore
     masks: PackedMasks
     keypoints: Tensor  # float32 [B, G, P, 3]: x, y, and a flag that is 0 if unlabelled. P may be 0
-    # bool [B, K]: the classes of which an image may show objects that have no label. None: no image has any
+    # bool [B, K]: the classes that are not fully labelled in each image. None if all are, in every image
     unlabelled: Tensor | None = None
+    extras: Extras = field(default_factory=Extras)  # from `Instances.extras`; padding is 0
 
     def most_objects(self) -> Tensor:
         """The most slots that one image uses, at least 1, as int64 []. G may be larger."""

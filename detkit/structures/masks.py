@@ -76,6 +76,18 @@ class Bitmap:
             return visible
         return visible.moved(self.x0 + x0 - window.x0, self.y0 + y0 - window.y0)
 
+    def without(self, cover: np.ndarray) -> Bitmap:
+        """The mask less the pixels of `cover`, bool [H, W]. It is the same object if they do not overlap."""
+        hidden = self.pixels & self.under(cover)
+        if not hidden.any():
+            return self
+        return Bitmap.crop(self.pixels ^ hidden).moved(self.x0, self.y0)
+
+    def under(self, image: np.ndarray) -> np.ndarray:
+        """The view [h, w] of `image` [H, W] that lies under `pixels`."""
+        x0, y0, x1, y1 = self.extent()
+        return image[y0:y1, x0:x1]
+
     def rasterise(self, size: Size, new_size: Size) -> Bitmap:
         """The mask after its image has been resized from `size` to `new_size`, by nearest pixel."""
         if new_size == size:
@@ -100,9 +112,8 @@ class Bitmap:
 
     def to_array(self, size: Size) -> np.ndarray:
         """The mask over a whole image of this size, as bool [H, W]."""
-        height, width = self.pixels.shape
         whole = np.zeros(size, dtype=bool)
-        whole[self.y0 : self.y0 + height, self.x0 : self.x0 + width] = self.pixels
+        self.under(whole)[:] = self.pixels
         return whole
 
     def to_rle(self, size: Size) -> Rle:

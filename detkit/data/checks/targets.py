@@ -1,4 +1,4 @@
-"""Gate 2: every sample is checked on the CPU, after augmentation, just before it joins a batch."""
+"""Checks every sample on the CPU, after augmentation, just before it joins a batch."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from detkit.structures.masks import Bitmap, Size
 
 
 class Rule(NamedTuple):
-    """One demand on an image's N objects, and which of them break it."""
+    """A rule for an image's N objects, and which of them break it."""
 
     broken: np.ndarray  # bool [N]
     what: str  # continues "an object ..."
@@ -21,8 +21,8 @@ class Rule(NamedTuple):
 def check_sample(sample: Sample, classes: int) -> None:
     """Look for an image, box, label, mask or keypoint that the model cannot take.
 
-    On the device it would become a NaN loss or a CUDA assert that names nothing. This adds no
-    finding, but raises a DataError that names the first such object. Labels are below `classes`.
+    On the device it would become a NaN loss or a CUDA assert that names nothing. This raises a
+    DataError that names the first such object. `classes` is the number of classes.
     """
     image = sample.image
     if image.dtype != np.uint8 or image.ndim != 3:
@@ -36,6 +36,12 @@ def check_sample(sample: Sample, classes: int) -> None:
             raise DataError(what, sample.name, f"keep it bool [{classes}], with a flag for each class")
 
     instances = sample.instances
+    for name, values in instances.extras.items():
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
+            raise DataError(
+                f"the extra field {name!r} is not an array of numbers", sample.name, "give a NumPy array [N, ...]"
+            )
+
     boxes = instances.boxes
     labels = instances.labels
     bad_masks = [mask is not None and not _fits(mask, sample.size) for mask in instances.masks]

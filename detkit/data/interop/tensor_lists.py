@@ -2,11 +2,13 @@
 
 An image is a tensor [C, H, W]. Its target is a dict with `boxes` [N, 4] as x0 y0 x1 y1 and `labels`
 [N] from 1, and perhaps `masks` [N, H, W], `keypoints` [N, P, 3] and `iscrowd` [N]. Its
-`unlabelled_classes` are the labels of which the image may show objects that have no box.
+`unlabelled_classes` are the labels that are not fully annotated in the image. Any other key with a
+number or a row of numbers for each object becomes an extra field, and the rest are ignored.
 `num_classes` counts the background, as torchvision's does.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,9 @@ from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Bitmap, Size
 
 Target = Mapping[str, Any]
+# These never become extra fields. `area` would be wrong as soon as the image is resized.
+KNOWN_KEYS = {"boxes", "labels", "masks", "keypoints", "iscrowd", "unlabelled_classes", "image_id", "area"}
+EXTRA_DTYPES = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float32}  # by NumPy's `dtype.kind`
 SAME_LENGTH = "keep or drop each object in all fields at once; a loader that skips a label must skip its box too"
 
 
@@ -39,6 +44,7 @@ def as_sample(image: Tensor, target: Target, num_classes: int, name: str) -> Sam
         masks=masks,
         ids=range(count),
         keypoints=target["keypoints"].cpu().numpy() if "keypoints" in target else None,
+        extras=_extras(target, count),
     )
     return Sample(name, _uint8_pixels(image, name), instances, _unlabelled(target, num_classes, name))
 
@@ -184,6 +190,23 @@ def _keypoints(points: object, count: int, where: str) -> Tensor:
     if points.dim() != 3 or points.shape[0] != count or points.shape[2] != 3:
         raise DataError(f"`keypoints` is {list(points.shape)}", where, fix)
     return points.float()
+
+
+def _extras(target: Target, count: int) -> dict[str, np.ndarray]:
+    """The target's other keys that hold numbers [count] or [count, C].
+
+    A target may carry anything, such as a file name or the raw annotations, so a key that does not
+    fit is no error. A head that asks for it gets one, from `Extras`.
+    """
+    extras = {}
+    for name, value in target.items():
+        if not isinstance(name, str) or name in KNOWN_KEYS or not isinstance(value, Tensor | np.ndarray | list | tuple):
+            continue
+        with suppress(TypeError, ValueError, RuntimeError):  # a ragged list, or a tensor that NumPy cannot hold
+            values = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+            if values.ndim in (1, 2) and len(values) == count and values.dtype.kind in EXTRA_DTYPES:
+                extras[name] = values.astype(EXTRA_DTYPES[values.dtype.kind])
+    return extras
 
 
 def _unlabelled(target: Target, num_classes: int, where: str) -> np.ndarray | None:

@@ -9,13 +9,11 @@ import numpy as np
 from detkit.config.input import InputConfig
 from detkit.config.schema import Config
 from detkit.data.images.input_size import resized_size
-from detkit.data.loading.collate import collate
+from detkit.data.loading.collate import collate, padded
 from detkit.data.loading.dataset import Source
-from detkit.data.loading.others import RandomImages
-from detkit.data.loading.padding import padded
-from detkit.data.loading.sampler import TrainingSampler, equal_size_batches
+from detkit.data.loading.sampler import RandomImages, TrainingSampler, equal_size_batches
 from detkit.data.transforms.augmentation import Augmentation
-from detkit.data.transforms.resize import resize
+from detkit.data.transforms.geometry import resize
 from detkit.structures.batch import Batch
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size

@@ -5,18 +5,26 @@ import os
 import re
 import shutil
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 
 import loky
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from detkit.data.loading.fetching import Batches, BatchFetcher, Fetched, stored
-from detkit.data.loading.prefetch import copied_ahead
-from detkit.data.loading.worker import DeferredWorkerDeaths, FreshContext, can_fork, start_worker
+from detkit.data.loading.workers import (
+    Batches,
+    BatchFetcher,
+    DeferredWorkerDeaths,
+    Fetched,
+    FreshContext,
+    can_fork,
+    start_worker,
+    stored,
+)
 from detkit.errors import DetkitError, RunError
 from detkit.files import SHARED_MEMORY
 from detkit.structures.batch import Batch
@@ -50,8 +58,7 @@ def load(
         workers = default_workers(device, neighbours, len(positions))
     workers = min(workers, len(positions))
     if workers:
-        example = int(positions[0])
-        workers = _fit_shared_memory(workers, batches[example], neighbours)
+        workers = _fit_shared_memory(workers, batches[int(positions[0])], neighbours)
 
     on_gpu = device.type == "cuda"
     with ExitStack() as stack:
@@ -164,3 +171,34 @@ def _batch_or_raise(fetched: Fetched) -> Batch:
     if isinstance(fetched, DetkitError):
         raise fetched
     return fetched
+
+
+def copied_ahead(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+    """Yield `batches` on `device`, each after the next one's copy has been queued.
+
+    They are in pinned memory, so their copies run on a side stream without holding up the host.
+    """
+    side_stream = torch.cuda.Stream(device)
+    previous: tuple[Batch, torch.cuda.Event] | None = None
+    for batch in batches:
+        with torch.cuda.stream(side_stream):
+            upcoming = (batch.to(device), side_stream.record_event())
+        if previous is not None:
+            yield _hand_over(*previous, device)
+        previous = upcoming
+
+    if previous is not None:
+        yield _hand_over(*previous, device)
+
+
+def _hand_over(batch: Batch, has_arrived: torch.cuda.Event, device: torch.device) -> Batch:
+    """Make a batch whose copy may still be under way safe to use on the current stream."""
+    stream = torch.cuda.current_stream(device)
+    stream.wait_event(has_arrived)
+
+    def keep_until_used(tensor: Tensor) -> Tensor:
+        # Otherwise the side stream could reuse its memory as soon as Python lets go of it.
+        tensor.record_stream(stream)
+        return tensor
+
+    return batch.apply(keep_until_used)

@@ -4,8 +4,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.random import Generator
 
 from detkit.data.annotations import Annotations
+from detkit.data.loading.dataset import Source
+from detkit.structures.instances import Sample
 from detkit.structures.masks import Size
 
 
@@ -17,13 +20,7 @@ class TrainingSampler:
     average and at least once; None means once.
     """
 
-    def __init__(
-        self,
-        sizes: np.ndarray,
-        batch_size: int,
-        seed: int,
-        repeats: np.ndarray | None = None,
-    ) -> None:
+    def __init__(self, sizes: np.ndarray, batch_size: int, seed: int, repeats: np.ndarray | None = None) -> None:
         self._is_wide = sizes[:, 1] > sizes[:, 0]
         self._batch_size = batch_size
         self._seed = seed
@@ -57,6 +54,34 @@ class TrainingSampler:
         # Aspect ratio grouping: wide images go with wide and tall with tall, which saves padding.
         grouped = order[np.argsort(self._is_wide[order], kind="stable")]
         return random.permutation(grouped.reshape(-1, self._batch_size))
+
+
+class RandomImages:
+    """Draws the further images that a mosaic or copy-paste mixes into a training sample.
+
+    Each comes as often as in an epoch: in proportion to `repeats` [N], if given.
+    Without `keeps_masks`, their objects come as boxes alone.
+    """
+
+    def __init__(self, source: Source, repeats: np.ndarray | None, keeps_masks: bool) -> None:
+        weights = np.ones(len(source)) if repeats is None else repeats
+        self._source = source
+        self._keeps_masks = keeps_masks
+        self._running_total = weights.cumsum()
+        self._running_total_with_masks = (weights * source.has_masks).cumsum()
+
+    def any(self, random: Generator) -> Sample:
+        """Any sample, at its original size."""
+        return self._draw(self._running_total, random)
+
+    def with_masks(self, random: Generator) -> Sample:
+        """A sample that has an object with a mask. The source must have one."""
+        return self._draw(self._running_total_with_masks, random)
+
+    def _draw(self, running_total: np.ndarray, random: Generator) -> Sample:
+        index = np.searchsorted(running_total, random.random() * running_total[-1], side="right")
+        sample = self._source.sample(int(index), (int(random.integers(2**32)),))
+        return sample if self._keeps_masks else sample.without_masks()
 
 
 def repeat_factors(annotations: Annotations, threshold: float) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from detkit.errors import RunError, require_known_format
-from detkit.structures.batch import Batch, PackedMasks, Targets
+from detkit.structures.batch import Batch, Extras, PackedMasks, Targets
 from detkit.weights.file import read_safetensors, write_safetensors
 
 FORMAT_VERSION = 1
@@ -45,17 +45,14 @@ def read_record(path: Path) -> list[tuple[int, Batch]]:
 
 
 def _batch(tensors: dict[str, Tensor], number: int, row: dict[str, Any]) -> Batch:
-    masks = PackedMasks(**_fields(tensors, f"{number}/targets.masks."))
-    targets = Targets(**_fields(tensors, f"{number}/targets."), masks=masks)
-    own = _fields(tensors, f"{number}/")
-    return Batch(**own, targets=targets, names=tuple(row["names"]), seed=row["seed"])
+    """The inverse of `Batch.tensors`, for the batch with this `number` in the file."""
 
+    def take(prefix: str) -> dict[str, Any]:
+        names = [name for name in tensors if name.startswith(prefix)]
+        return {name.removeprefix(prefix): tensors.pop(name) for name in names}
 
-def _fields(tensors: dict[str, Tensor], prefix: str) -> dict[str, Any]:
-    """The tensors directly under `prefix`, by the rest of their names."""
-    fields = {}
-    for name, tensor in tensors.items():
-        field = name.removeprefix(prefix)
-        if name.startswith(prefix) and field.isidentifier():
-            fields[field] = tensor
-    return fields
+    # The innermost records come first, so that each outer one gets only what is left.
+    masks = PackedMasks(**take(f"{number}/targets.masks."))
+    extras = Extras(take(f"{number}/targets.extras."))
+    targets = Targets(**take(f"{number}/targets."), masks=masks, extras=extras)
+    return Batch(**take(f"{number}/"), targets=targets, names=tuple(row["names"]), seed=row["seed"])

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from detkit.fast.graph import Shape
-from detkit.structures.batch import Batch, PackedMasks, Targets
+from detkit.structures.batch import Batch, Targets
 
 MOST_BUCKETS = 12  # each costs seconds in the check, and a capture in every run
 
@@ -26,21 +27,21 @@ class Capacity(NamedTuple):
 
     objects: int  # in one image
     mask_pixels: int  # in the batch
-    keypoints: int  # of one object
-    classes: int = 0  # in `Targets.unlabelled`, which is absent if this is 0
-
-    @classmethod
-    def of(cls, targets: Targets) -> Capacity:
-        """The capacity that these targets need."""
-        return cls(
-            objects=targets.boxes.shape[1],
-            mask_pixels=len(targets.masks.pixels),
-            keypoints=targets.keypoints.shape[2],
-            classes=0 if targets.unlabelled is None else targets.unlabelled.shape[1],
-        )
+    example: Targets  # only says which tensors there are, with what dtypes and shapes of rows
 
     def holds(self, targets: Targets) -> bool:
-        return all(needed <= room for needed, room in zip(Capacity.of(targets), self, strict=True))
+        return (
+            targets.boxes.shape[1] <= self.objects
+            and len(targets.masks.pixels) <= self.mask_pixels
+            and (targets.unlabelled is None or self.example.unlabelled is not None)
+            and _layout(targets) == _layout(self.example)
+        )
+
+
+def _layout(targets: Targets) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    """The shape of an object's row and the dtype, for each tensor that cannot be left as zeros when it is missing."""
+    tensors = targets.tensors()
+    return {name: (tensor.shape[2:], tensor.dtype) for name, tensor in tensors.items() if name != "unlabelled"}
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,11 @@ class Buckets:
         """The commonest shapes that come at least twice, and room for twice any targets."""
         counts: Counter[Shape] = Counter()
         examples: dict[Shape, list[Batch]] = {}
-        needs = []
+        surveyed = []
         for batch in batches:
             shape = shape_of(batch)
             counts[shape] += 1
-            needs.append(Capacity.of(batch.targets))
+            surveyed.append(batch.targets.to("meta"))  # the shapes without the values
             if counts[shape] <= 2:
                 copy = batch.apply(torch.clone)  # out of the loader's shared memory
                 examples.setdefault(shape, []).append(copy)
@@ -68,10 +69,9 @@ class Buckets:
         commonest = counts.most_common(MOST_BUCKETS)
         shares = {shape: count / counts.total() for shape, count in commonest if count >= 2}
         capacity = Capacity(
-            objects=2 * max(need.objects for need in needs),
-            mask_pixels=2 * max(need.mask_pixels for need in needs),
-            keypoints=max(need.keypoints for need in needs),
-            classes=max(need.classes for need in needs),
+            objects=2 * max(targets.boxes.shape[1] for targets in surveyed),
+            mask_pixels=2 * max(len(targets.masks.pixels) for targets in surveyed),
+            example=max(surveyed, key=lambda targets: len(targets.tensors())),
         )
         return cls(shares, {shape: examples[shape] for shape in shares}, capacity)
 
@@ -83,30 +83,23 @@ def shape_of(batch: Batch) -> Shape:
 
 def static_batch(shape: Shape, capacity: Capacity, device: torch.device) -> Batch:
     """Memory for a batch of this shape, with its seed as a tensor."""
+    example = capacity.example
 
-    def zeros(*sizes: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.zeros(sizes, dtype=dtype, device=device)
+    def room_for(tensor: Tensor) -> Tensor:
+        if tensor is example.masks.pixels:
+            sizes = [capacity.mask_pixels]
+        elif tensor is example.unlabelled:
+            sizes = [shape[0], tensor.shape[1]]
+        else:  # a row for each object
+            sizes = [shape[0], capacity.objects, *tensor.shape[2:]]
+        return torch.zeros(sizes, dtype=tensor.dtype, device=device)
 
-    batch_size = shape[0]
-    slots = (batch_size, capacity.objects)
-    targets = Targets(
-        boxes=zeros(*slots, 4, dtype=torch.float32),
-        labels=zeros(*slots, dtype=torch.int64),
-        valid=zeros(*slots, dtype=torch.bool),
-        crowd=zeros(*slots, dtype=torch.bool),
-        masks=PackedMasks(
-            zeros(capacity.mask_pixels, dtype=torch.uint8),
-            zeros(*slots, 5, dtype=torch.int64),
-        ),
-        keypoints=zeros(*slots, capacity.keypoints, 3, dtype=torch.float32),
-        unlabelled=zeros(batch_size, capacity.classes, dtype=torch.bool) if capacity.classes else None,
-    )
     return Batch(
-        images=zeros(*shape, dtype=torch.uint8),
-        sizes=zeros(batch_size, 2, dtype=torch.int64),
-        targets=targets,
+        images=torch.zeros(shape, dtype=torch.uint8, device=device),
+        sizes=torch.zeros(shape[0], 2, dtype=torch.int64, device=device),
+        targets=example.apply(room_for),
         names=(),
-        seed=zeros(dtype=torch.int64),
+        seed=torch.zeros((), dtype=torch.int64, device=device),
     )
 
 

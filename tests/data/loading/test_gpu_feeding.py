@@ -9,8 +9,8 @@ import torch
 from detkit.config.input import InputConfig
 from detkit.data.images.input_size import resized_size
 from detkit.data.loading import loader
-from detkit.data.loading.padding import padded, padded_to_few_shapes
-from detkit.data.loading.prefetch import copied_ahead
+from detkit.data.loading.collate import padded, padded_to_few_shapes
+from detkit.data.loading.loader import copied_ahead
 from tests.helpers import random_batch
 
 

@@ -19,7 +19,7 @@ from detkit.config.importing import require_allowed
 from detkit.config.input import InputConfig
 from detkit.config.resolver import ConfigResolver
 from detkit.data.checks.targets import check_sample
-from detkit.data.loading.padding import training_padding
+from detkit.data.loading.collate import training_padding
 from detkit.data.transforms.augmentation import Augmentation
 from detkit.errors import ConfigError
 from detkit.structures.instances import Instances, Sample
@@ -141,8 +141,9 @@ def test_loading_the_library_does_not_ask_for_updates():
 import os, sys
 sys.addaudithook(lambda event, _: event in ("urllib.Request", "socket.getaddrinfo", "socket.connect") and os._exit(3))
 from detkit.config.augment import AugmentConfig
-from detkit.data.transforms.albumentations.loading import load_pipeline
-load_pipeline(AugmentConfig(albumentations="my_augs:pipeline"), ["a"], [])
+from detkit.config.input import InputConfig
+from detkit.data.transforms.augmentation import Augmentation
+Augmentation(AugmentConfig(albumentations="my_augs:pipeline"), InputConfig(), ["a"])
 """
     environment = {name: value for name, value in os.environ.items() if name != "NO_ALBUMENTATIONS_UPDATE"}
     environment["PYTHONPATH"] = str(Path(detkit.__file__).parents[1])

@@ -6,9 +6,8 @@ from detkit.cli.main import main
 from detkit.config.augment import AugmentConfig, ColourConfig
 from detkit.config.input import InputConfig
 from detkit.data.checks.targets import check_sample
-from detkit.data.transforms.augmentation import Augmentation
-from detkit.data.transforms.colour import jitter_colour
-from detkit.data.transforms.resize import view
+from detkit.data.transforms.augmentation import Augmentation, jitter_colour
+from detkit.data.transforms.geometry import view
 from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Bitmap, Polygons, Window
 
@@ -45,7 +44,8 @@ def test_after_any_chain_each_mask_lies_in_its_box_and_on_its_pixels(resize):
         sample = Augmentation(config, INPUT.model_copy(update={"resize": resize}), NAMES)(before, random)
         check_sample(sample, classes=3)
         own, cut = sample.instances, cut + (len(sample.instances) < 3)
-        assert len({len(field) for field in vars(own).values()}) == 1 and own.labels.tolist() == own.ids.tolist()
+        assert len({len(field) for name, field in vars(own).items() if name != "extras"}) == 1
+        assert own.labels.tolist() == own.ids.tolist()
         assert not config.crop or max(sample.size) <= max(config.crop)
         for box, mask, channel in zip(own.boxes, own.masks, own.ids, strict=True):
             painted = sample.image[..., channel] > 127

@@ -9,12 +9,11 @@ from detkit.config.augment import AugmentConfig
 from detkit.config.input import InputConfig
 from detkit.config.resolver import ConfigResolver
 from detkit.data.checks.targets import check_sample
-from detkit.data.loading.others import RandomImages
+from detkit.data.loading.sampler import RandomImages
 from detkit.data.transforms.augmentation import Augmentation
-from detkit.data.transforms.copy_paste import copy_paste, occlude
-from detkit.data.transforms.free_rotation import rotated_view
-from detkit.data.transforms.resize import view
-from detkit.data.transforms.rotate import quarter_turn
+from detkit.data.transforms.framing import rotated_view
+from detkit.data.transforms.geometry import quarter_turn, view
+from detkit.data.transforms.mixing import copy_paste, occlude
 from detkit.errors import DataError
 from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Bitmap, Polygons, Window
