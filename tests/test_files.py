@@ -86,6 +86,12 @@ def test_a_file_may_end_in_an_accent():
         assert files.decode_text(text.encode("cp1252")) == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_that_is_too_short_to_detect_is_refused(encoding):
+    with pytest.raises(UnicodeError, match="save it as UTF-8"):
+        files.decode_text("cat".encode(encoding))
+
+
 def test_a_list_of_classes_may_be_in_gbk():
     assert files.decode_text("猫\n狗\n".encode("gbk")) == "猫\n狗\n"
 

@@ -85,9 +85,9 @@ def _write_coco(splits: Splits, names: dict[Path, str], output: Output) -> list[
 
 def _write_yolo(splits: Splits, names: dict[Path, str], output: Output, wants_pose: bool) -> list[Path]:
     """Returns all of the dataset's files."""
-    files = yolo_files(splits, {split: _file_names(one, names) for split, one in splits.items()}, wants_pose)
-    texts = {output.folder / file: text for file, text in files.texts.items()}
-    copies = {output.folder / file: source for file, source in files.images.items() if source in names}
+    texts, images = yolo_files(splits, {split: _file_names(one, names) for split, one in splits.items()}, wants_pose)
+    texts = {output.folder / file: text for file, text in texts.items()}
+    copies = {output.folder / file: source for file, source in images.items() if source in names}
 
     output.claim([*copies, *texts])
     _copy_images(copies, output)

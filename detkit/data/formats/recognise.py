@@ -151,7 +151,8 @@ LABEL_SUFFIXES = frozenset({*HEAD_BYTES, *BY_SUFFIX})  # in lower case
 JSON_MARK = re.compile(r'"(\w+)"\s*:\s*([\[{]|"\w{1,20}")?')
 XML_ROOT = re.compile(r"(?s)<!--.*?(?:-->|$)|<(?:\w+:)?(\w+)")
 YOLO_ROW = re.compile(r"\W*\d+(\.0*)?([ \t,]+[-+\d.,eE]+){4}")
-PLAIN_YOLO_ROW = re.compile(rb"\d+( [01]\.\d+){4,}\r?(\n|$)")
+USUAL_YOLO_START = re.compile(rb"\d+( [01]\.\d+){4,}\r?(\n|$)")
+USUAL_VOC_START = re.compile(rb"(<\?xml[^>]*>)?\s*<annotation[\s>]")
 # Darknet's anchors, or a list of ids: unlike a YOLO row, it has no class 0 and few fractions.
 NUMBER_LIST = re.compile(r"(?:0\.\d+, ?){0,2}(?:[1-9]\d*(?:\.\d+)?(?:, ?| )){5,}[1-9][\d.]*,?")
 THREE_NUMBERS = re.compile(r"\d[ ,] ?-?\d+(\.\d*)?[ ,] ?-?\d")
@@ -169,8 +170,12 @@ def format_of(path: Path) -> Recognised:
 
         with path.open("rb") as file:
             content = file.read(HEAD_BYTES[suffix])
-        if suffix == ".txt" and PLAIN_YOLO_ROW.match(content):  # there may be a million such files
+        # These have a file for each image, and decoding a million of them would take minutes.
+        if suffix == ".txt" and USUAL_YOLO_START.match(content):
             return "yolo"
+        if suffix == ".xml" and USUAL_VOC_START.match(content):
+            return "voc"
+
         head = decode_text(content, errors="ignore")  # it may be cut inside a character
         is_cut = len(content) == HEAD_BYTES[suffix]
 

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import yaml
@@ -20,29 +20,28 @@ log = logging.getLogger(__name__)
 Task = Literal["detect", "segment", "pose"]  # a row has a box, a polygon, or a box with keypoints
 
 
-class YoloFiles(NamedTuple):
-    """A dataset's files, by their path from its folder."""
+def yolo_files(
+    splits: Mapping[str, Annotations], file_names: Mapping[str, list[str]], wants_pose: bool
+) -> tuple[dict[Path, str], dict[Path, Path]]:
+    """Lay out splits that share their categories. `file_names` has a name for each image of each.
 
-    texts: dict[Path, str]
-    images: dict[Path, Path]  # the file that each is a copy of
-
-
-def yolo_files(splits: Mapping[str, Annotations], file_names: Mapping[str, list[str]], wants_pose: bool) -> YoloFiles:
-    """Lay out splits that share their categories. `file_names` has a name for each image of each."""
+    Returns the text of each label file and the source of each image, by their path from the dataset's folder.
+    """
     task = _choose_task(splits.values(), wants_pose)
     skeleton = Skeleton.union(one.skeleton for one in splits.values())
     splits = {split: one.with_skeleton(skeleton) for split, one in splits.items()}
     if "val" not in splits:
         log.warning("there is no validation split, so add a `val` to data.yaml before Ultralytics trains on it")
 
-    files = YoloFiles({Path("data.yaml"): _settings_text(splits, task)}, {})
+    texts = {Path("data.yaml"): _settings_text(splits, task)}
+    images = {}
     for split, annotations in splits.items():
         names = _with_distinct_stems(file_names[split])
         for image, name, text in zip(annotations.images, names, _label_texts(annotations, task), strict=True):
-            files.texts[Path("labels", split, name).with_suffix(".txt")] = text
+            texts[Path("labels", split, name).with_suffix(".txt")] = text
             if image.path:
-                files.images[Path("images", split, name)] = image.path
-    return files
+                images[Path("images", split, name)] = image.path
+    return texts, images
 
 
 def _with_distinct_stems(names: list[str]) -> list[Path]:
