@@ -11,7 +11,7 @@ IS_WINDOWS = os.name == "nt"
 
 
 class DetkitError(Exception):
-    """A fault that the user can mend: it says what is wrong, where, and the fix."""
+    """A fault that the user can fix: it says what is wrong, where, and what to do."""
 
     def __init__(self, what: str, where: object = "", fix: str = "") -> None:
         super().__init__(what, str(where), fix)

@@ -28,7 +28,7 @@ class _ProgressLines(tqdm):
 
     def __init__(self, items: Any, title: str, **options: Any) -> None:
         self._due = SHORTEST_PAUSE
-        options.update(ncols=0, dynamic_ncols=False)  # just the figures
+        options.update(ncols=0, dynamic_ncols=False)  # just the numbers
         super().__init__(items, title, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:

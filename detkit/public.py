@@ -1,4 +1,8 @@
-"""What every public function does at its door: it holds its arguments against their annotations."""
+"""Checks the arguments of public functions against their annotations.
+
+pydantic's `validate_call` would not do: strict, it refuses NumPy's numbers; lax, it takes "no" for False.
+Either way it gives one error for each member of a union.
+"""
 
 import inspect
 import os

@@ -22,7 +22,6 @@ LAYERS = [
     "distributed",
     "ops",
     "ops.cpu",
-    "ops.nms",
     "ops.cuda",
     "ops.selftest",
     "ops.dispatch",
@@ -74,9 +73,6 @@ LAYERS = [
 WITHIN_A_LAYER = {
     "data.transforms.albumentations",
     "data.discovery.yolo",
-    "data.formats.yolo",
-    "data.formats.label_studio",
-    "data.formats.tables",
     "weights.foreign",
 }
 PACKAGE = ROOT / "detkit"

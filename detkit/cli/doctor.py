@@ -1,4 +1,4 @@
-"""Test the installation and the device, to tell their faults from the data's."""
+"""Test the installation and the device, without any of your data."""
 
 import json
 import re
@@ -24,16 +24,16 @@ def run(options: Namespace, parser: ArgumentParser) -> int:
         parser.error(f"{options.device!r} is no device: use auto, cpu, cuda or cuda:N")
 
     text_stream = sys.stderr if options.json else sys.stdout
-    verdicts = []
-    for verdict in examine(options.device):
-        verdicts.append(verdict)
-        print(f"{verdict.status:8}{verdict.name}: {verdict.detail}", file=text_stream, flush=True)
-        if verdict.fix:
-            print(f"{'':8}fix: {verdict.fix}", file=text_stream, flush=True)
+    results = []
+    for result in examine(options.device):
+        results.append(result)
+        print(f"{result.status:8}{result.name}: {result.detail}", file=text_stream, flush=True)
+        if result.fix:
+            print(f"{'':8}fix: {result.fix}", file=text_stream, flush=True)
 
-    is_healthy = all(verdict.status != "failed" for verdict in verdicts)
+    is_healthy = all(result.status != "failed" for result in results)
     print(f"\n{HEALTHY if is_healthy else BROKEN}", file=text_stream)
     if options.json:
-        checks = [verdict._asdict() for verdict in verdicts]
+        checks = [result._asdict() for result in results]
         print(json.dumps({"ok": is_healthy, "checks": checks}, indent=2))
     return 0 if is_healthy else 1

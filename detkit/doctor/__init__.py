@@ -1,4 +1,4 @@
 """The installation's self-test, `detkit doctor`.
 
-It tells a broken installation from bad data: every check runs on inputs that detkit makes itself.
+It separates a broken installation from bad data: every check runs on inputs that detkit makes itself.
 """

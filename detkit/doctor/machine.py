@@ -1,16 +1,18 @@
-"""Checks on the packages and the machine. This file works even if torch does not import."""
+"""Runs the checks of `detkit doctor`. Those on the packages and the machine work even if torch does not import."""
 
 import platform
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module, metadata
+from typing import Literal, NamedTuple
 
 from detkit.cache import cache_folder
-from detkit.doctor.verdict import Verdict, attempt
 from detkit.errors import DetkitError
 from detkit.files import SHARED_MEMORY
+
+Status = Literal["ok", "warning", "failed"]
 
 REINSTALL_TORCH = "pip install --force-reinstall torch torchvision, in one command, so that their builds match"
 # module: the package that pip knows it by
@@ -37,17 +39,40 @@ FIXES = {
 ENOUGH_SHARED_MEMORY = 2 * 2**30
 
 
-def check_packages() -> Iterator[Verdict]:
+class CheckResult(NamedTuple):
+    """One line of `detkit doctor`: what was checked, what was seen, and how to fix a fault."""
+
+    name: str
+    status: Status
+    detail: str
+    fix: str = ""
+
+
+def attempt(name: str, check: Callable[[], str], fix: str, on_fault: Status = "failed") -> CheckResult:
+    """Run a check, which returns what it saw or raises, and turn either into a CheckResult.
+
+    `fix` is for the faults that do not bring their own.
+    """
+    try:
+        return CheckResult(name, "ok", check())
+    except DetkitError as error:
+        return CheckResult(name, on_fault, error.what, error.fix or fix)
+    except Exception as error:  # a broken installation can raise anything
+        first_line = str(error).strip().partition("\n")[0]
+        return CheckResult(name, on_fault, f"{type(error).__name__}: {first_line}", fix)
+
+
+def check_packages() -> Iterator[CheckResult]:
     """Import each of PACKAGES, and yield its version, or its error with the fix."""
     python = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    yield Verdict("Python", "ok", python)
+    yield CheckResult("Python", "ok", python)
 
     for module, package in PACKAGES.items():
         fix = FIXES.get(module, f"pip install --force-reinstall {package}")
         yield attempt(package, partial(_version, module, package), fix)
 
 
-def check_storage() -> Iterator[Verdict]:
+def check_storage() -> Iterator[CheckResult]:
     """Check the shared memory and the cache folder. A fault in either is only a warning."""
     if SHARED_MEMORY.is_dir():
         fix = "in Docker, add --shm-size=8g or --ipc=host"
@@ -74,3 +99,16 @@ def _check_cache() -> str:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder):
         return str(folder)
+
+
+def examine(device: str = "auto") -> Iterator[CheckResult]:
+    """Run all checks. Each result comes as soon as it is known, so a crash shows how far they got."""
+    packages_work = True
+    for result in check_packages():
+        packages_work &= result.status == "ok"
+        yield result
+    yield from check_storage()
+    if packages_work:
+        from detkit.doctor.compute import check_compute  # only now is it known that torch imports
+
+        yield from check_compute(device)

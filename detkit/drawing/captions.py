@@ -1,15 +1,81 @@
-"""Writes each object's class and score beside its box, where they hide the least."""
+"""Writes each object's class and score beside its box: where they hide the least, in a font for their script."""
 
+import logging
+import os
 from collections.abc import Sequence
+from functools import cache, lru_cache
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
-from detkit.drawing.fonts import text_and_font
+from detkit.errors import printable
 from detkit.structures.luma import LUMA_WEIGHTS
 from detkit.structures.masks import Extent
 
+log = logging.getLogger(__name__)
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+BUNDLED_FONT = Path(__file__).with_name("DejaVuSans.ttf")  # Latin, Greek, Cyrillic and more, also on a bare server
+FONT_FOLDERS = (
+    *("/usr/share/fonts", "/usr/local/share/fonts", "~/.local/share/fonts", "~/.fonts"),
+    *("/System/Library/Fonts", "/Library/Fonts", "~/Library/Fonts"),
+    *("$WINDIR/Fonts", "$LOCALAPPDATA/Microsoft/Windows/Fonts"),
+)
+NO_CHARACTER = "\uffff"  # every font draws its box for missing glyphs
+
 LONGEST_NAME = 32
+
+
+def text_and_font(name: str, size: int) -> tuple[str, Font]:
+    """The text to draw for a name, and its font. If no font has it, the text is code points."""
+    name = printable(name)
+    path = None if name.isascii() else _font_file_for(name)
+    if path:
+        return name, _font(path, size)
+
+    escaped = name.encode("ascii", "backslashreplace").decode()
+    return escaped, _font(None, size)
+
+
+@lru_cache(64)
+def _font(path: str | None, size: int) -> Font:
+    return ImageFont.truetype(path, size) if path else ImageFont.load_default(size)
+
+
+@cache
+def _font_file_for(name: str) -> str | None:
+    """The first font that can write the name with a score. Cached, so that it warns once."""
+    text = f"{name} 0.9"
+    if _can_write(str(BUNDLED_FONT), text):
+        return str(BUNDLED_FONT)
+    for path in sorted(_system_fonts(), key=_plainest_first):
+        if _can_write(path, text):
+            return path
+
+    log.warning("no installed font can draw the class %r; install one, such as Debian's fonts-noto-cjk", name)
+    return None
+
+
+def _system_fonts() -> list[str]:
+    folders = [Path(os.path.expandvars(os.path.expanduser(folder))) for folder in FONT_FOLDERS]  # noqa: PTH111
+    files = [path for folder in folders for path in folder.rglob("*")]
+    return [str(path) for path in files if path.suffix.lower() in (".ttf", ".ttc", ".otf")]
+
+
+def _plainest_first(path: str) -> tuple[bool, bool, str]:
+    return "Regular" not in path, "Sans" not in path, path
+
+
+def _can_write(path: str, text: str) -> bool:
+    try:
+        # This fails for a bitmap font, which has only a few sizes.
+        font = ImageFont.truetype(path, 24, layout_engine=ImageFont.Layout.BASIC)
+        missing = bytes(font.getmask(NO_CHARACTER))
+        return all(bytes(font.getmask(character)) != missing for character in set(text) if not character.isspace())
+    except OSError:
+        return False
 
 
 class Captions:

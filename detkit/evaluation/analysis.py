@@ -19,7 +19,7 @@ ERROR_NAMES = {
 
 
 class F1Curve(NamedTuple):
-    """For each distinct score, from high to low: the figures of all detections down to it."""
+    """For each distinct score, from high to low: the metrics of all detections down to it."""
 
     scores: np.ndarray
     precision: np.ndarray

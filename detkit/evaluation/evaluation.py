@@ -38,9 +38,9 @@ class Evaluation:
         metrics, matches = score(truth, results, kinds, model.box_head.max_detections, sigmas)
 
         resampled = {kind: Resampled.of(matches[kind], len(truth.images)) for kind in metrics}
-        for kind, figures in metrics.items():
-            interval = None if figures["AP"] is None else resampled[kind].interval(figures["AP"])
-            figures.update(zip(INTERVAL_KEYS, interval or (None, None), strict=True))
+        for kind, summary in metrics.items():
+            interval = None if summary["AP"] is None else resampled[kind].interval(summary["AP"])
+            summary.update(zip(INTERVAL_KEYS, interval or (None, None), strict=True))
 
         outcomes = Outcomes.of(truth, results)
         threshold = best_threshold(outcomes, floor=model.box_head.score_threshold)
@@ -50,8 +50,8 @@ class Evaluation:
     def flat(self) -> dict[str, float | None]:
         """The metrics and losses as one row of a log, with keys like `bbox/AP` and `val/loss`."""
         row: dict[str, float | None] = {}
-        for kind, figures in self.metrics.items():
-            for name, value in coco_figures(figures).items():
+        for kind, summary in self.metrics.items():
+            for name, value in coco_figures(summary).items():
                 row[f"{kind}/{name}"] = value
 
         for name, loss in self.losses.items():

@@ -1,17 +1,34 @@
-"""The type of COCO metrics. It is apart from the scorer so that it imports no native code."""
+"""COCO metrics as a dict, and as text: for one model, or for runs side by side.
 
+`detkit --help` imports this, so it must import no native code.
+"""
+
+import json
 from typing import Any, Literal
+
+from detkit.errors import printable
 
 COCO_CAP = 100  # how many detections of one class in one image count
 
 Kind = Literal["bbox", "segm", "keypoints"]  # what pycocotools calls `iouType`
-Metrics = dict[str, dict[str, Any]]  # kind -> COCO's figures (AP, AP50, ...), and `per_class`
-INTERVAL_KEYS = ("AP_low", "AP_high")  # beside COCO's figures: the ends of AP's 95% interval
+Metrics = dict[str, dict[str, Any]]  # kind -> COCO's metrics (AP, AP50, ...), and `per_class`
+INTERVAL_KEYS = ("AP_low", "AP_high")  # beside COCO's metrics: the ends of AP's 95% interval
+
+KIND_NAMES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
+UNDEFINED = "n/a"
+
+Comparison = dict[str, Any]  # as docs/improving.md lists it
+LONGEST_VALUE = 40
+SPEEDS = {
+    "steps": "steps",
+    "training_images_per_second": "training, images/s",
+    "evaluation_images_per_second": "evaluation, images/s",
+}
 
 
-def coco_figures(figures: dict[str, Any]) -> dict[str, float | None]:
+def coco_figures(summary: dict[str, Any]) -> dict[str, float | None]:
     """One kind's AP, AP50 and so on, without the interval and the classes."""
-    return {name: value for name, value in figures.items() if name not in ("per_class", *INTERVAL_KEYS)}
+    return {name: value for name, value in summary.items() if name not in ("per_class", *INTERVAL_KEYS)}
 
 
 def ap_sum(metrics: Metrics) -> float:
@@ -19,12 +36,167 @@ def ap_sum(metrics: Metrics) -> float:
 
     Without a validation split it is always 0, so the best checkpoint is the last.
     """
-    return sum(figures["AP"] or 0 for figures in metrics.values())
+    return sum(summary["AP"] or 0 for summary in metrics.values())
 
 
 def unusual_cap(metrics: Metrics) -> int | None:
     """The most detections that were counted in an image, or None if that is COCO's 100."""
     # The cap is in the names of the recalls: AR1, AR10, AR100.
-    names = [name for figures in metrics.values() for name in figures]
+    names = [name for summary in metrics.values() for name in summary]
     cap = max(int(name[2:]) for name in names if name.startswith("AR") and name[2:].isdecimal())
     return cap if cap > COCO_CAP else None
+
+
+def headline(metrics: Metrics) -> str:
+    """One line for a log, such as "box AP 41.2 (AP50 62.0), mask AP 37.5 (AP50 59.1)"."""
+    parts = []
+    for kind, summary in metrics.items():
+        ap = cell(summary["AP"])
+        ap50 = cell(summary["AP50"])
+        parts.append(f"{KIND_NAMES[kind]} AP {ap} (AP50 {ap50})")
+    return ", ".join(parts)
+
+
+def format_metrics(metrics: Metrics) -> str:
+    """A table of COCO's metrics, then one with each class that has objects or detections."""
+    summary_rows = _summary_rows(metrics)
+    class_rows = _class_rows(metrics)
+    paragraphs = [align(summary_rows), align(class_rows)]
+    if any(summary.get("AP_low") is not None for summary in metrics.values()):
+        intervals = ", ".join(f"{KIND_NAMES[kind]} AP {with_interval(summary)}" for kind, summary in metrics.items())
+        paragraphs.insert(1, f"With 95% intervals over the images: {intervals}")
+
+    if any(UNDEFINED in row[1:] for row in summary_rows + class_rows):
+        paragraphs.append(f"{UNDEFINED}: the data has no objects of that size or class")
+    if _is_partly_labelled(metrics):
+        paragraphs.append(
+            "Some images are not labelled for every class. As in LVIS, a detection of such a class is no "
+            "false positive there; data.labelled_classes=all would count it."
+        )
+    if unusual_cap(metrics):
+        paragraphs.append(
+            f"These metrics count more than COCO's {COCO_CAP} detections per image, "
+            "so they cannot be compared with published ones."
+        )
+    return "\n\n".join(paragraphs)
+
+
+def with_interval(summary: dict[str, Any]) -> str:
+    """One kind's AP with its interval, if it has one, as in "41.2 (36.0 to 46.7)"."""
+    if summary.get("AP_low") is None:
+        return cell(summary["AP"])
+    return f"{cell(summary['AP'])} ({cell(summary['AP_low'])} to {cell(summary['AP_high'])})"
+
+
+def figure_groups(metrics: Metrics) -> dict[tuple[str, ...], list[str]]:
+    """Group the kinds that can share a table header: the metrics' names -> the kinds."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for kind, summary in metrics.items():
+        names = tuple(coco_figures(summary))
+        groups.setdefault(names, []).append(kind)
+    return groups
+
+
+def align(rows: list[list[str]]) -> str:
+    """Rows of equal length as a table, the first column flush left and the others flush right."""
+    rows = [[printable(text) for text in row] for row in rows]
+    name_width, *widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    lines = []
+    for name, *cells in rows:
+        padded_cells = [text.rjust(width) for text, width in zip(cells, widths, strict=True)]
+        lines.append("  ".join([name.ljust(name_width), *padded_cells]))
+    return "\n".join(lines)
+
+
+def _is_partly_labelled(metrics: Metrics) -> bool:
+    return any("unlabelled_images" in row for summary in metrics.values() for row in summary["per_class"].values())
+
+
+def _summary_rows(metrics: Metrics) -> list[list[str]]:
+    rows = []
+    for names, kinds in figure_groups(metrics).items():
+        rows.append(["", *names])
+        for kind in kinds:
+            cells = [cell(metrics[kind][name]) for name in names]
+            rows.append([KIND_NAMES[kind], *cells])
+
+    # Keypoints have fewer metrics than boxes and masks.
+    longest = max(len(row) for row in rows)
+    return [row + [""] * (longest - len(row)) for row in rows]
+
+
+def _class_rows(metrics: Metrics) -> list[list[str]]:
+    columns = [(kind, figure) for kind in metrics for figure in ("AP", "AP50")]
+    titles = [f"{KIND_NAMES[kind]} {figure}" for kind, figure in columns]
+    rows = [["class", "objects", "detections", *titles]]
+
+    any_kind = next(iter(metrics.values()))  # all have the same counts
+    for name, counts in any_kind["per_class"].items():
+        if counts["objects"] or counts["detections"]:
+            cells = [cell(metrics[kind]["per_class"][name][figure]) for kind, figure in columns]
+            rows.append([name, str(counts["objects"]), str(counts["detections"]), *cells])
+    return rows
+
+
+def cell(value: float | None) -> str:
+    """A figure with one decimal."""
+    return UNDEFINED if value is None else f"{value:.1f}"
+
+
+def format_comparison(comparison: Comparison) -> str:
+    """A column for each run, the best first, and a conclusion on each difference."""
+    runs = comparison["runs"]
+    sections = [_ap_rows(comparison), _speed_rows(runs), _setting_rows(comparison), _compared_class_rows(comparison)]
+    rows = [["", *(run["name"] for run in runs)]]
+    for section in filter(None, sections):
+        rows += [*section, [""] * (1 + len(runs))]
+    table = "\n".join(line.rstrip() for line in align(rows[:-1]).splitlines())
+
+    conclusions = [_conclusion(run, runs[0], kind) for run in runs[1:] for kind in comparison["kinds"]]
+    note = (
+        f"The intervals are 95%, from resampling the {comparison['images']} images. "
+        "They leave out the luck of training: for that, compare seeds."
+    )
+    return "\n\n".join([table, "\n".join(conclusions), note])
+
+
+def _ap_rows(comparison: Comparison) -> list[list[str]]:
+    runs = comparison["runs"]
+    return [
+        [f"{KIND_NAMES[kind]} AP", *(with_interval(run["metrics"][kind]) for run in runs)]
+        for kind in comparison["kinds"]
+    ]
+
+
+def _speed_rows(runs: list[dict[str, Any]]) -> list[list[str]]:
+    return [
+        [title, *(UNDEFINED if run[key] is None else f"{run[key]:g}" for run in runs)] for key, title in SPEEDS.items()
+    ]
+
+
+def _setting_rows(comparison: Comparison) -> list[list[str]]:
+    return [[key, *map(_setting, values)] for key, values in comparison["settings"].items()]
+
+
+def _setting(value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= LONGEST_VALUE else "..." + text[3 - LONGEST_VALUE :]
+
+
+def _compared_class_rows(comparison: Comparison) -> list[list[str]]:
+    rows = []
+    for kind in comparison["kinds"]:
+        by_run = [run["metrics"][kind]["per_class"] for run in comparison["runs"]]
+        for name in (name for name, summary in by_run[0].items() if summary["objects"]):
+            rows.append([f"{KIND_NAMES[kind]} AP of {name}", *(cell(classes[name]["AP"]) for classes in by_run)])
+    return rows
+
+
+def _conclusion(run: dict[str, Any], best: dict[str, Any], kind: str) -> str:
+    gap = run["against_best"][kind]
+    start = f"{run['name']} against {best['name']}, {KIND_NAMES[kind]} AP: {gap['difference']:+.1f}"
+    if gap["low"] is None:
+        return f"{start}; one image is too few to rule out noise"
+    conclusion = "more than noise" if gap["is_significant"] else "within the noise"
+    return f"{start} ({gap['low']:+.1f} to {gap['high']:+.1f}), {conclusion}"

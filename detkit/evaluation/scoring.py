@@ -16,7 +16,7 @@ from pycocotools import mask as coco_mask
 
 from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh
 from detkit.data.partial_labels import unlabelled_counts
-from detkit.evaluation.cells import Cell, Row, taken_apart
+from detkit.evaluation.cells import Cell, Row, split_if_crowded
 from detkit.evaluation.matches import IOU_COUNT, Matches, read_matches
 from detkit.evaluation.metrics import COCO_CAP, Kind, Metrics
 from detkit.structures.category import Id
@@ -52,7 +52,7 @@ class CocoResult:
 
 
 class Scores(NamedTuple):
-    """The figures, and for each kind the matches that they come from."""
+    """The metrics, and for each kind the matches that they come from."""
 
     metrics: Metrics
     matches: dict[str, Matches]
@@ -73,7 +73,7 @@ def score(
 ) -> Scores:
     """Score detections against the ground truth, as pycocotools' COCOeval does.
 
-    Each of the `kinds` gets COCO's figures, from 0 to 100 or None where undefined, and `per_class`.
+    Each of the `kinds` gets COCO's metrics, from 0 to 100 or None where undefined, and `per_class`.
     A `cap` above COCO's counts that many detections of each class in an image, and renames AR100
     to match. `sigmas` are OKS's, by keypoint name, and override COCO's.
 
@@ -183,7 +183,7 @@ def _score_cells(
     image_positions: dict[Id, int],
 ) -> _Tables:
     """The precision at the highest cap and the recall at each, for the classes `labels`."""
-    parts = [part for cell in cells for part in taken_apart(cell, kind)]
+    parts = [part for cell in cells for part in split_if_crowded(cell, kind)]
     coco_eval = _coco_eval(parts, labels, kind, caps, sigmas)
     precision, recall = _precision_and_recall(coco_eval)
 
@@ -277,7 +277,7 @@ def _result_row(result: CocoResult, kind: Kind, score: float) -> Row:
 
 
 def _summary(precision: np.ndarray, recall: np.ndarray, cap: int) -> dict[str, Any]:
-    """COCO's twelve figures for boxes or masks."""
+    """COCO's twelve metrics for boxes or masks."""
     cells = {
         "AP": precision[..., ALL_AREAS, HIGHEST_CAP],
         "AP50": precision[IOU_50, ..., ALL_AREAS, HIGHEST_CAP],
@@ -293,7 +293,7 @@ def _summary(precision: np.ndarray, recall: np.ndarray, cap: int) -> dict[str, A
 
 
 def _keypoint_summary(precision: np.ndarray, recall: np.ndarray) -> dict[str, Any]:
-    """COCO's ten figures by OKS, for which it has one cap and no small objects."""
+    """COCO's ten metrics by OKS, for which it has one cap and no small objects."""
     cells = {}
     for name, values in (("AP", precision), ("AR", recall)):
         cells[name] = values[..., ALL_AREAS, HIGHEST_CAP]

@@ -1,11 +1,13 @@
-"""Lays out line charts, which the page's template draws as SVG."""
+"""Lays out line charts, such as a run's losses and AP, which the page's template draws as SVG."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from detkit.evaluation.table import KIND_NAMES
 
 # The plot's edges, in an SVG view of 480 x 260.
 LEFT, RIGHT = 44, 468
@@ -14,6 +16,8 @@ TOP, BOTTOM = 10, 222
 MOST_POINTS = 250  # on a line
 MOST_STEPS = 6  # between the ticks of an axis
 PALETTE = ("#2563eb", "#f97316", "#16a34a", "#db2777", "#7c3aed", "#0891b2", "#ca8a04", "#64748b")
+
+LogRow = dict[str, Any]
 
 
 class Series(NamedTuple):
@@ -99,3 +103,45 @@ def _round_numbers_up_to(highest: float) -> list[float]:
     step = next(power * factor for factor in factors if MOST_STEPS * power * factor >= highest)
     steps = math.ceil(highest / step - 1e-9)
     return [step * index for index in range(steps + 1)]
+
+
+def training_curves(rows: Sequence[LogRow]) -> list[Chart]:
+    """The charts, by epoch, for which the rows have any values."""
+    lines_by_title = {
+        "Loss": [("training", "loss"), ("validation", "val/loss")],
+        "Validation AP": _ap_lines(),
+        "Training loss by term": _loss_term_lines(rows),
+        "Learning rate": [("learning rate", "lr")],
+    }
+
+    charts = []
+    for title, lines in lines_by_title.items():
+        series = [_series(rows, name, key) for name, key in lines]
+        charts.append(chart(title, "epoch", series))
+    return [one for one in charts if one.lines]
+
+
+def _ap_lines() -> list[tuple[str, str]]:
+    """Each line's name, and its key in a row."""
+    lines = []
+    for figure in ("AP", "AP50"):
+        for kind, name in KIND_NAMES.items():
+            lines.append((f"{name} {figure}", f"{kind}/{figure}"))
+    return lines
+
+
+def _loss_term_lines(rows: Sequence[LogRow]) -> list[tuple[str, str]]:
+    """Each line's name, and its key in a row."""
+    if not rows:
+        return []
+    keys = [key for key in rows[-1] if key.startswith("loss_")]
+    return [(key.removeprefix("loss_").replace("_", " "), key) for key in keys]
+
+
+def _series(rows: Sequence[LogRow], name: str, key: str) -> Series:
+    usable = [row for row in rows if _is_finite(row.get("epoch")) and _is_finite(row.get(key))]
+    return Series(name, x=[row["epoch"] for row in usable], y=[row[key] for row in usable])
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -120,13 +120,13 @@ def _class_rows(metrics: Metrics, counts: analysis.Counts) -> list[Values]:
     """A row for each class that has objects or detections."""
     any_kind = next(iter(metrics.values()))  # all have the same classes and counts
     rows = []
-    for label, (name, figures) in enumerate(any_kind["per_class"].items()):
-        if not figures["objects"] and not figures["detections"]:
+    for label, (name, summary) in enumerate(any_kind["per_class"].items()):
+        if not summary["objects"] and not summary["detections"]:
             continue
         class_counts = [int(column[label]) for column in counts]
         row = {
             "name": name,
-            "objects": figures["objects"],
+            "objects": summary["objects"],
             "scores": {kind: metrics[kind]["per_class"][name] for kind in metrics},
         }
         rows.append(row | _precision_and_recall(*class_counts))

@@ -41,7 +41,7 @@ def default_classes(count: int, first_label: int) -> tuple[Category, ...]:
 
 
 def are_unnamed(classes: Sequence[Category]) -> bool:
-    """Tell whether the classes have only the `class_N` names of `default_classes`."""
+    """Whether the classes have only the `class_N` names of `default_classes`."""
     return all(category.name == f"class_{category.id}" for category in classes)
 
 

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import logging
+import os
 from collections.abc import Callable
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse, IncompleteRead, responses
@@ -13,6 +14,7 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
+from detkit.cache import is_writable
 from detkit.errors import WeightsError
 from detkit.files import atomic_write, partial_files
 from detkit.progress import progress_bar
@@ -25,6 +27,8 @@ LONGEST_WAIT = 60  # seconds, whatever the server asks for
 TIMEOUT = 30  # seconds of silence
 CHUNK_BYTES = 256 * 1024
 CANNOT_WRITE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+
+HUB_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 
 
 def download(url: str, path: Path, sha256: str) -> Path:
@@ -58,7 +62,7 @@ def download(url: str, path: Path, sha256: str) -> Path:
 
 
 def is_intact(path: Path, sha256: str) -> bool:
-    """Tell whether a file exists and its checksum starts with `sha256`, which may be empty."""
+    """Whether a file exists and its checksum starts with `sha256`, which may be empty."""
     if not path.is_file():
         return False
     return not sha256 or _checksum(path).startswith(sha256)
@@ -113,7 +117,7 @@ def _is_busy(status: int) -> bool:
 
 
 def _is_transient(error: BaseException) -> bool:
-    """Tell whether another attempt may succeed. A machine that is offline is to be told so at once."""
+    """Whether another attempt may succeed. A machine that is offline is to be told so at once."""
     if isinstance(error, HTTPError):
         return _is_busy(error.code)
     if isinstance(error, URLError):  # while connecting
@@ -165,3 +169,32 @@ def _save_body(response: HTTPResponse, path: Path, label: str) -> None:
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_hub_cache_read_only() -> bool:
+    """Whether the hub's cache is in its default place and cannot be written. A chosen one is respected."""
+    from huggingface_hub import constants
+
+    is_chosen = any(os.environ.get(name) for name in HUB_CACHE_VARIABLES)
+    return not is_chosen and not is_writable(Path(constants.HF_HUB_CACHE))
+
+
+def fetch_without_hub_cache(repository: str, file: str, path: Path) -> Path:
+    """The file in the hub's cache if it is there, and otherwise a download of it to `path`.
+
+    Another `cache_dir` for the hub's client would not do: its Xet transfers write into the home too.
+    """
+    from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(repository, file)
+    if isinstance(cached, str):
+        return Path(cached)
+
+    fix = f"{constants.HF_HUB_CACHE} is read-only, so set HF_HOME to a writable folder"
+    if constants.HF_HUB_OFFLINE:
+        what = "the weights are not in the hub's cache, and its client is set offline"
+        raise WeightsError(what, repository, f"unset HF_HUB_OFFLINE, or put the file at {path}")
+    try:
+        return download(hf_hub_url(repository, file), path, sha256="")
+    except WeightsError as error:  # only the hub's client can log in, or list a repository's files
+        raise WeightsError(error.what, error.where, f"{fix}; or {error.fix}") from None

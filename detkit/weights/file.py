@@ -71,7 +71,7 @@ def read_metrics(path: Path) -> dict[str, Any]:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Tell whether a file is one of detkit's weight files. A resume state raises a WeightsError."""
+    """Whether a file is one of detkit's weight files. A resume state raises a WeightsError."""
     if not is_safetensors(path):
         return False
 
@@ -101,7 +101,8 @@ def write_safetensors(
 ) -> None:
     """Write contiguous CPU tensors to a safetensors file atomically, straight from their memory.
 
-    The library's own writers either copy all tensors first, or hide the operating system's errors.
+    The library's `save` copies all tensors first. Its `save_file` hides the operating system's
+    errors, and gives a file that only its owner can read.
     """
     # With the widest types first, every tensor starts at a multiple of its element size.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
@@ -139,7 +140,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def is_safetensors(path: Path) -> bool:
-    """Tell by its content whether a file is in the safetensors format."""
+    """Whether, by its content, a file is in the safetensors format."""
     # It starts with the header's length in eight little-endian bytes, of which the last three are
     # zero for any real header. Then comes the header's JSON.
     with path.open("rb") as file:

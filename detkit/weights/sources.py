@@ -34,7 +34,7 @@ LOG_IN = "log in with hf auth login, or set HF_TOKEN"
 
 
 def is_onnx(source: str | Path) -> bool:
-    """Tell by its name whether a source is an ONNX file."""
+    """Whether, by its name, a source is an ONNX file."""
     return str(source).lower().endswith(".onnx")
 
 
@@ -67,7 +67,7 @@ def locate(source: str) -> Path:
 
 
 def _names_a_repository(source: str, path: Path) -> bool:
-    """Tell OWNER/REPOSITORY from a mistyped path, which must not be sent to the hub."""
+    """Distinguish OWNER/REPOSITORY from a mistyped path, which must not be sent to the hub."""
     is_in_a_local_folder = path.parent.is_dir() and path.parent.name != "timm"
     if path.suffix in SUFFIXES or is_in_a_local_folder:
         return False

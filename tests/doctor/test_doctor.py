@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from detkit.cli.main import main
-from detkit.doctor import compute, machine, ops
+from detkit.doctor import compute, machine
 from detkit.models.rpn import rpn_head
 from detkit.ops import dispatch, pooling
 from detkit.ops.cuda.compiler import Program
@@ -18,7 +18,7 @@ SCENE = SMALL._replace(height=64, width=96)
 
 
 def faults(device="cpu"):
-    return {verdict.name: verdict for verdict in compute.check_compute(device, SCENE) if verdict.status != "ok"}
+    return {result.name: result for result in compute.check_compute(device, SCENE) if result.status != "ok"}
 
 
 def test_production_size_is_a_real_steps():
@@ -62,7 +62,7 @@ def test_a_wrong_op_and_a_wrong_step_are_found(monkeypatch):
 def test_a_wrong_kernel_is_a_warning_since_the_portable_implementation_takes_over(host, monkeypatch):
     source = Program.source.fget
     monkeypatch.setattr(Program, "source", property(lambda program: source(program).replace("> threshold", "> 0")))
-    for module in (dispatch, ops):
+    for module in (dispatch, compute):
         monkeypatch.setattr(module, "is_nvidia", lambda _: True)
     (fault,) = faults().values()
     assert (fault.name, fault.status) == ("NMS kernel", "warning") and "disagrees" in fault.detail

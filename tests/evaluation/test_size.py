@@ -12,7 +12,7 @@ from pycocotools.cocoeval import COCOeval
 
 import detkit
 from detkit.api.check import inspect
-from detkit.evaluation import cells, neighbours
+from detkit.evaluation import matching
 from detkit.evaluation.metrics import coco_figures
 from detkit.evaluation.outcomes import Outcomes
 from detkit.evaluation.scoring import CocoResult
@@ -79,8 +79,8 @@ def pycocotools_figures(folder, rows, kind, cap):
     ids=["classes", "crowded"],
 )
 def test_in_pieces_ap_is_pycocotools(tmp_path, monkeypatch, size, cap):
-    monkeypatch.setattr(cells, "CROWDED", 20)
-    monkeypatch.setattr(neighbours, "MOST_PAIRS", 200)
+    monkeypatch.setattr(matching, "CROWDED", 20)
+    monkeypatch.setattr(matching, "MOST_PAIRS", 200)
     rows = write_problem(tmp_path, masks=True, **size)
     for kind, figures in evaluate(tmp_path, cap).items():
         by_class = [row["AP"] for row in figures.pop("per_class").values()]
@@ -92,7 +92,7 @@ def test_in_blocks_the_mistakes_are_the_same(tmp_path, monkeypatch):
     truth = inspect(tmp_path / "val.json", labels_only=True).written.popitem()[1]
     results = [CocoResult(0, row["category_id"], row["score"], row["bbox"]) for row in rows]
     whole = Outcomes.of(truth, results)
-    monkeypatch.setattr(neighbours, "MOST_PAIRS", 50)
+    monkeypatch.setattr(matching, "MOST_PAIRS", 50)
     in_blocks = Outcomes.of(truth, results)
     assert len(set(whole.match_types)) >= 5
     assert np.array_equal(whole.match_types, in_blocks.match_types)

@@ -1,6 +1,6 @@
-"""A CUDA kernel as a Python function.
+"""A CUDA kernel as a Python function, and the struct that several kernels take.
 
-Its only signature is the one in its `.cu` file. Arguments go by name, and are checked against it.
+A kernel's only signature is the one in its `.cu` file. Arguments go by name, and are checked against it.
 """
 
 import ctypes
@@ -30,6 +30,10 @@ POINTER_DTYPES = {
     "Index": torch.int64,
     "Window": torch.int64,
 }
+
+# Both along one side.
+MAX_BINS = 2**15
+MAX_SAMPLING_RATIO = 64
 
 
 class Parameter(NamedTuple):
@@ -149,3 +153,25 @@ def _parse_parameter(declaration: str) -> Parameter:
 
 def _as_ctypes(value: Any) -> Any:
     return ctypes.c_void_p(value.data_ptr()) if isinstance(value, Tensor) else value
+
+
+class Grid(ctypes.Structure):
+    """The struct of the same name in bilinear.cuh."""
+
+    _fields_ = (
+        ("height", ctypes.c_int32),
+        ("width", ctypes.c_int32),
+        ("sampling_ratio", ctypes.c_int32),
+        ("aligned", ctypes.c_int32),
+    )
+
+
+def checked_grid(grid: Sequence[int]) -> Grid:
+    """The struct for (height, width, sampling ratio, aligned), if the kernels can take them."""
+    height, width, sampling_ratio, aligned = grid
+    sides_fit = 0 < height <= MAX_BINS and 0 < width <= MAX_BINS
+    if not sides_fit or not 0 <= sampling_ratio <= MAX_SAMPLING_RATIO:
+        what = f"the output is {height} x {width}, with {sampling_ratio} samples"
+        fix = f"keep each side from 1 to {MAX_BINS}, and the sampling ratio at most {MAX_SAMPLING_RATIO}"
+        raise DataError(what, "RoIAlign", fix)
+    return Grid(height, width, sampling_ratio, bool(aligned))
