@@ -107,9 +107,9 @@ def test_voc_lists_its_splits_and_may_count_from_0(tmp_path):
     writers.voc(tmp_path / "Annotations", first=0.0)
     path = tmp_path / "Annotations/a.xml"
     path.write_bytes(
-        path.read_text("utf-8").replace("utf-8", "gbk").replace(">4.0<", ">0<").replace("cône", "狗").encode("gbk")
+        path.read_text("utf-8").replace("utf-8", "gbk").replace(">4.0<", ">0<").replace("cône", "猫").encode("gbk")
     )
-    assert objects_of(read(tmp_path)) == [("a.jpg", "cat", 0, 6, 24, 30), ("a.jpg", "狗", 34, 20, 24, 20)]
+    assert objects_of(read(tmp_path)) == [("a.jpg", "cat", 0, 6, 24, 30), ("a.jpg", "猫", 34, 20, 24, 20)]
 
 
 @pytest.mark.parametrize("names", ["[no, 010]", "{0: no, 1: '010'}"])

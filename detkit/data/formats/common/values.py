@@ -19,7 +19,6 @@ import msgspec
 import numpy as np
 
 from detkit.data.annotations import Xywh
-from detkit.data.formats.common import values
 from detkit.data.images.naming import IMAGE_SUFFIXES
 from detkit.data.limits import is_too_large
 from detkit.data.mask_table import WrittenMask
@@ -33,6 +32,8 @@ TRUE_SPELLINGS = {"1", "1.0", "true"}
 FALSE_SPELLINGS = {"0", "0.0", "false", "none", ""}
 
 XML_DECLARATION = r"(?s)^\s*(<\?xml.*?\?>)?"  # the parser refuses a malformed one, or space before it
+# A declared UTF is left to detection, since editors save a file in another one and leave the declaration as it was.
+XML_CODE_PAGE = rb"(?i)\s*<\?xml[^>]*encoding=[\"'](?!utf)([\w-]+)"
 
 # Tools add custom fields to every format, so unread geometry is recognised by the words in a field's name.
 SHAPE_NAME = re.compile(
@@ -90,7 +91,7 @@ def read_records(path: Path) -> list[Any]:
 
 def read_xml(path: Path) -> ElementTree.Element:
     """The root element of an XML file, with no namespace in any tag."""
-    text = decode_text(values.read_bytes(path))
+    text = _xml_text(read_bytes(path))
     if "<!ENTITY" in text:
         raise ValueError("it defines XML entities, which can expand without bound")
     try:
@@ -101,6 +102,14 @@ def read_xml(path: Path) -> ElementTree.Element:
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2]
     return root
+
+
+def _xml_text(content: bytes) -> str:
+    """A code page that the file declares beats a guess, unless the file is not in it."""
+    if declared := re.match(XML_CODE_PAGE, content):
+        with suppress(LookupError, UnicodeError):
+            return content.decode(declared[1].decode())
+    return decode_text(content)
 
 
 def parse_object(value: Any) -> dict[str, Any]:
