@@ -1,4 +1,4 @@
-"""A user's own parts. Name one in the config, like `model.box_head.type=my_parts:FocalHead`.
+"""Custom parts of a model. Name one in the config, like `model.box_head.type=my_parts:FocalHead`.
 
 Subclass these to change how a part trains, such as its `losses` or its `sample`. The subclass has
 the standard layers, so pretrained weights load into it.
@@ -16,7 +16,8 @@ Implement these protocols, in a class of your own, to bring other layers or anot
     Transform      augment.transforms
 
 The `options` beside a `type` become keyword arguments. The other names here are the types that
-those methods take and return, and two helpers for padded tensors. docs/models.md has examples.
+those methods take and return, and two helpers for padded tensors. A head finds a Dataset's other
+per-object values, such as a weight, in `batch.targets.extras`. docs/models.md has examples.
 """
 
 from __future__ import annotations

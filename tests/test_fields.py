@@ -51,13 +51,13 @@ def batches_of(dataset, *overrides):
 
 
 def painted_weights(batch):
-    """The median gray under each object's mask, [B, G]."""
+    """The commonest gray under each object's mask, [B, G]. Resampling blends the pixels at its edge."""
     masks = batch.targets.masks
     weights = torch.zeros(batch.targets.valid.shape)
     for image, slot in batch.targets.valid.nonzero().tolist():
         start, x0, y0, width, height = masks.windows[image, slot].tolist()
         mask = masks.pixels[start : start + width * height].view(height, width).bool()
-        weights[image, slot] = batch.images[image, y0 : y0 + height, x0 : x0 + width, 0][mask].median() / 255
+        weights[image, slot] = batch.images[image, y0 : y0 + height, x0 : x0 + width, 0][mask].mode().values / 255
     return weights
 
 
@@ -102,7 +102,7 @@ def test_every_object_keeps_its_own_value_and_row(library, monkeypatch):
     objects = 0
     for batch in (batches[position] for position in range(20)):
         valid, extras = batch.targets.valid, batch.targets.extras
-        torch.testing.assert_close(extras["weight"][valid], painted_weights(batch)[valid], atol=3 / 255, rtol=0)
+        torch.testing.assert_close(extras["weight"][valid], painted_weights(batch)[valid])
         assert torch.equal(extras["twice"], extras["weight"][..., None].expand(-1, -1, 2))
         assert not extras["weight"][~(valid | batch.targets.crowd)].any()
         objects += int(valid.sum())

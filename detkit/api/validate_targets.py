@@ -13,7 +13,7 @@ from detkit.public import public
 def validate_targets(
     images: Sequence[Tensor] | Tensor, targets: Sequence[Target], num_classes: int
 ) -> list[dict[str, Any]]:
-    """Raise a DetkitError, naming image, object, cause and fix, unless the targets are fit to train on.
+    """Raise a DetkitError, naming image, object, cause and fix, if the targets cannot be trained on.
 
     `images` are [C, H, W]. A target has `boxes` [N, 4] as corners in pixels, and `labels` [N] from
     1 to `num_classes` - 1, since 0 is the background. It may have `masks` [N, H, W] of 0 and 1, and

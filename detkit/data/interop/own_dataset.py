@@ -87,8 +87,8 @@ class OwnDatasets:
 class OwnSource:
     """The Source of those items of a user's Dataset that `annotations` lists.
 
-    It fetches an item anew each time, so that the dataset's own random transforms work, and so it
-    also checks it anew. `class_names` name the dataset's labels, and `classes` are the model's.
+    It fetches and checks an item again each time, so that the dataset's random transforms work.
+    `class_names` name the dataset's labels, and `classes` are the model's.
     If the split `is_scored`, each image must come out as it was when its ground truth was read.
     `extras` are the extra fields to keep, each as an empty array [0, ...].
     """
@@ -134,9 +134,8 @@ class OwnSource:
         if self._is_scored and _image_digest(sample) != self._digests[index]:
             what = "a validation image differs each time, so it cannot be scored"
             raise DataError(what, sample.name, "give `val` a Dataset without random transforms")
-        return Sample(
-            sample.name, sample.image, self._for_model(sample.instances, sample.size), self._unlabelled[index]
-        )
+        instances = self._for_model(sample.instances, sample.size)
+        return Sample(sample.name, sample.image, instances, self._unlabelled[index])
 
     def _for_model(self, instances: Instances, size: Size) -> Instances:
         """An item's objects with the model's labels. Those of other classes are left out."""
@@ -239,7 +238,7 @@ def _shared_extras(by_item: dict[str, dict[str, np.ndarray]], where: Path) -> di
 def _add_sample(
     builder: Builder, sample: Sample, index: int, class_names: list[str] | None, keypoint_names: tuple[str, ...]
 ) -> None:
-    """Add an item as a reader would: its index is the image's id, its labels are category ids."""
+    """Add an item as a label file's reader would: its index is the image's id, its labels are category ids."""
     image = ImageEntry(index, sample.name, sample.size, builder.path, digest=_image_digest(sample))
     builder.add_image(image)
     if sample.unlabelled is not None:

@@ -51,7 +51,7 @@ def _batch(tensors: dict[str, Tensor], number: int, row: dict[str, Any]) -> Batc
         names = [name for name in tensors if name.startswith(prefix)]
         return {name.removeprefix(prefix): tensors.pop(name) for name in names}
 
-    # The innermost records come first, so that each outer one gets only what is left.
+    # The longest prefixes come first, so that a shorter one gets only what is left.
     masks = PackedMasks(**take(f"{number}/targets.masks."))
     extras = Extras(take(f"{number}/targets.extras."))
     targets = Targets(**take(f"{number}/targets."), masks=masks, extras=extras)

@@ -22,6 +22,7 @@ from detkit.data.checks.targets import check_sample
 from detkit.data.loading.collate import training_padding
 from detkit.data.transforms.augmentation import Augmentation
 from detkit.errors import ConfigError
+from detkit.structures import fields
 from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Bitmap
 
@@ -123,6 +124,14 @@ def test_the_seed_alone_decides_also_in_a_worker_and_transforms_draw_independent
 def test_a_pipeline_that_would_spoil_the_samples_is_refused(build, source, names, message):
     with pytest.raises(ConfigError, match=message):
         build(source, **names)(scene(), np.random.default_rng(0))
+
+
+@pytest.mark.slow
+def test_a_geometric_field_that_the_library_cannot_move_is_refused(build, monkeypatch):
+    monkeypatch.setitem(fields.KINDS, "angle", fields.Field())
+    sample = replace(scene(), instances=replace(scene().instances, extras={"angle": np.zeros(3)}))
+    with pytest.raises(ConfigError, match="cannot move the objects' angle"):
+        build("A.Compose([A.D4()])")(sample, np.random.default_rng(0))
 
 
 @pytest.mark.slow
