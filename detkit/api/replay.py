@@ -52,8 +52,8 @@ def replay(path: str | Path, overrides: Sequence[str] = ()) -> Iterator[Replayed
 
 def _forward_and_backward(model: Detector, batch: Batch) -> dict[str, float]:
     model.zero_grad()
-    figures = named_losses(model(batch))
-    figures["loss"].backward()
+    metrics = named_losses(model(batch))
+    metrics["loss"].backward()
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    figures["grad_norm"] = nn.utils.get_total_norm(gradients)
-    return {name: value.item() for name, value in figures.items()}
+    metrics["grad_norm"] = nn.utils.get_total_norm(gradients)
+    return {name: value.item() for name, value in metrics.items()}

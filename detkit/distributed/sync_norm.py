@@ -3,7 +3,6 @@
 torch's own SyncBatchNorm runs on GPUs alone, and waits for them in every layer.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,34 +12,50 @@ from detkit.distributed.world import World
 
 
 def synchronise_norms(model: nn.Module, world: World) -> None:
-    """Make every BatchNorm2d in `model` train on the statistics of all ranks, in place."""
-    for module in model.modules():
+    """Replace every BatchNorm2d inside `model` with a SyncBatchNorm. The state_dict stays the same."""
+    for name, module in list(model.named_modules(remove_duplicate=False)):
         if isinstance(module, nn.BatchNorm2d):
-            # Only this instance's forward is replaced, not the module. The norm may be a subclass
-            # from timm or from the user, whose children and evaluation must stay as they are.
-            vars(module)["forward"] = partial(_synchronised_forward, module, world)
+            model.set_submodule(name, SyncBatchNorm(module, world))
 
 
-@torch.compiler.disable
-def _synchronised_forward(norm: Any, world: World, input: Tensor) -> Tensor:
-    """[B, C, H, W] -> [B, C, H, W]. The ranks' B, H and W may differ."""
-    if not norm.training:
-        return type(norm).forward(norm, input)
+class SyncBatchNorm(nn.BatchNorm2d):
+    """Takes the place of `norm`, and trains on the statistics of all ranks.
 
-    count, mean, variance = _statistics_of_all_ranks(input, world)
-    with torch.no_grad():
-        unbiased_variance = variance * count / (count - 1)
-        norm.running_mean.lerp_(mean.float(), norm.momentum)
-        norm.running_var.lerp_(unbiased_variance.float(), norm.momentum)
+    `norm` may be a subclass from timm or from the user. So this layer shares all of its tensors,
+    children and settings, as a shallow copy does, and leaves evaluation to it.
+    """
 
-    scale = norm.weight * (variance + norm.eps).rsqrt()
-    shift = norm.bias - mean * scale
-    output = torch.addcmul(shift.float()[:, None, None], input, scale.float()[:, None, None])
-    output = output.to(input.dtype)
+    running_mean: Tensor
+    running_var: Tensor
+    momentum: float
 
-    if hasattr(norm, "act"):  # timm's norms hold their activation
-        return norm.act(norm.drop(output))
-    return output
+    def __init__(self, norm: nn.BatchNorm2d, world: World) -> None:
+        super().__init__(norm.num_features)
+        vars(self).update(vars(norm))
+        norm.training = False  # not `eval()`, which would reach the shared children
+        self._evaluate = norm.forward
+        self._world = world
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor) -> Tensor:
+        """[B, C, H, W] -> [B, C, H, W]. The ranks' B, H and W may differ."""
+        if not self.training:
+            return self._evaluate(input)
+
+        count, mean, variance = _statistics_of_all_ranks(input, self._world)
+        with torch.no_grad():
+            unbiased_variance = variance * count / (count - 1)
+            self.running_mean.lerp_(mean.float(), self.momentum)
+            self.running_var.lerp_(unbiased_variance.float(), self.momentum)
+
+        scale = self.weight * (variance + self.eps).rsqrt()
+        shift = self.bias - mean * scale
+        output = torch.addcmul(shift.float()[:, None, None], input, scale.float()[:, None, None])
+        output = output.to(input.dtype)
+
+        if hasattr(self, "act"):  # timm's norms hold their dropout and their activation
+            return self.get_submodule("act")(self.get_submodule("drop")(output))
+        return output
 
 
 def _statistics_of_all_ranks(input: Tensor, world: World) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,1 +1,1 @@
-"""The training loop and the entry points that put everything together."""
+"""Training. To follow a run, read setup.py, run.py, trainer.py and train_step.py, in that order."""

@@ -11,7 +11,7 @@ import torch
 from detkit.data.loading.batches import TrainingBatches
 from detkit.distributed.world import World
 from detkit.engine.checkpoint.failed_step import write_record
-from detkit.engine.checkpoint.run_output import run_output
+from detkit.engine.checkpoint.run_folder import run_output
 from detkit.engine.micro_batching import micro_batchings
 from detkit.engine.setup import Start
 from detkit.engine.step_loader import StepLoader
@@ -21,7 +21,7 @@ from detkit.memory import is_out_of_memory
 from detkit.structures.batch import Batch
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# Many of these failures are plain RuntimeErrors, which only their text tells apart.
+# Many of these failures are plain RuntimeErrors, so only their text identifies them.
 DEVICE_ERROR = r"CUDA (driver )?error|HIP error|cuDNN error|CUBLAS_STATUS|CUDNN_STATUS|device-side assert"
 
 MEMORY_FIX = "close other programs that use the memory, and --resume"

@@ -11,23 +11,18 @@ from detkit.data.preparation import TrainingData
 from detkit.distributed.world import World
 from detkit.engine.checkpoint.checkpointer import Checkpointer
 from detkit.engine.checkpoint.run_config import write_config
-from detkit.engine.checkpoint.run_files import write_data_decisions, write_report
+from detkit.engine.checkpoint.run_folder import REPORT, write_data_decisions
 from detkit.engine.device import choose_device, describe_device
 from detkit.engine.failures import explained
-from detkit.engine.fast_step.planning import checked_buckets, has_few_sizes, wants_fast_paths
-from detkit.engine.fast_step.step import GraphedStep
-from detkit.engine.metrics.build import build_writers
-from detkit.engine.metrics.writers import Writer
+from detkit.engine.fast_step.step import GraphedStep, checked_buckets, has_few_sizes, wants_fast_paths
 from detkit.engine.micro_batching import MemoryProbe, micro_batchings
-from detkit.engine.optim.schedule import Schedule
-from detkit.engine.optim.time_budget import TimeBudget
-from detkit.engine.progress import Progress
+from detkit.engine.schedule import Progress, Schedule
 from detkit.engine.setup import Start
 from detkit.engine.step_loader import StepLoader
-from detkit.engine.stopwatch import Stopwatch
-from detkit.engine.time_limit import TimeLimit
+from detkit.engine.time_limit import Stopwatch, TimeLimit
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.engine.trainer import Trainer
+from detkit.engine.writers import ROWS_FILE, Writer, build_writers, read_rows
 from detkit.errors import Stopped, shell_quoted
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
@@ -35,6 +30,7 @@ from detkit.evaluation.metrics import Metrics
 from detkit.fast.precision import choose_precision
 from detkit.memory import using_device
 from detkit.ops.cpu.openmp import sharing_the_cores
+from detkit.report.model_page import write_model_page
 from detkit.weights.file import read_checkpoint
 
 log = logging.getLogger(__name__)
@@ -56,9 +52,8 @@ def run_training(start: Start, data: TrainingData, world: World, started_at: flo
     world.use(device)
     batches = _training_batches(start, data, device, world)
     schedule = Schedule.of(config.train, batches.sampler.epoch_steps, progress.extended_at)
-    schedule = schedule.with_stored_fit(progress)
 
-    steps = StepLoader(batches, progress, schedule.most_steps, device, config.data.workers, world)
+    steps = StepLoader(batches, progress, schedule.steps, device, config.data.workers, world)
 
     with explained(start, steps, world), using_device(device), ExitStack() as stack:
         # The steps seed the global generators, which the caller gets back as they were.
@@ -67,10 +62,13 @@ def run_training(start: Start, data: TrainingData, world: World, started_at: flo
 
         train_step = _build_train_step(start, data, steps, schedule, device, world)
         evaluator = _build_evaluator(start, data, train_step)
-        batch_seconds = _rehearse(evaluator, train_step, stopwatch)
+        evaluator.rehearse()  # a sanity check on one batch, so that a fault shows before any training
+        train_step.model.train()
+        validation = evaluator if splits.has_val else None
         _announce(start, schedule, train_step)
 
         checkpointer = None
+        time_limit = None
         writers: list[Writer] = []
         if world.is_main:
             write_config(folder, config, start.config_file)
@@ -78,17 +76,19 @@ def run_training(start: Start, data: TrainingData, world: World, started_at: flo
             writers = build_writers(folder.path, progress.logged_step, config)
             stack.callback(_close_writers, writers, progress)
             checkpointer = Checkpointer(folder, config, splits.fingerprints, train_step, progress)
+            if minutes := config.train.max_minutes:
+                time_limit = TimeLimit(minutes, schedule, stopwatch, validation)
 
         trainer = Trainer(
             train_step,
             schedule,
             progress,
-            evaluator=evaluator if splits.has_val else None,
+            evaluator=validation,
             val_images=data.val,
             checkpointer=checkpointer,
             writers=writers,
             stopwatch=stopwatch,
-            time_limit=_time_limit(start, evaluator, batch_seconds, stopwatch) if world.is_main else None,
+            time_limit=time_limit,
         )
         stack.callback(steps.close)
         try:
@@ -100,7 +100,7 @@ def run_training(start: Start, data: TrainingData, world: World, started_at: flo
 
         evaluation = _best_evaluation(start, evaluator, checkpointer)
         if world.is_main:
-            write_report(folder, data, evaluation)
+            _write_report(start, data, evaluation)
         return world.from_main(lambda: checkpointer.best_metrics if checkpointer else {})
 
 
@@ -168,24 +168,6 @@ def _build_evaluator(start: Start, data: TrainingData, train_step: TrainStep) ->
     )
 
 
-def _rehearse(evaluator: Evaluator, train_step: TrainStep, stopwatch: Stopwatch) -> float:
-    """Try one batch, so that a fault in evaluation shows before any training. Returns its seconds."""
-    began_at = stopwatch.read()
-    evaluator.rehearse()
-    train_step.model.train()
-    return stopwatch.read() - began_at
-
-
-def _time_limit(start: Start, evaluator: Evaluator, batch_seconds: float, stopwatch: Stopwatch) -> TimeLimit | None:
-    train = start.config.train
-    if not train.max_minutes:
-        return None
-
-    batches = evaluator.batches_per_rank if start.splits.has_val else 0
-    budget = TimeBudget(60 * train.max_minutes, batch_seconds * batches, evaluator.inputs / train.batch_size)
-    return TimeLimit(budget, stopwatch, evaluator)
-
-
 def _best_evaluation(start: Start, evaluator: Evaluator, checkpointer: Checkpointer | None) -> Evaluation:
     """The best model's evaluation, on rank 0. One from before a resume is made again."""
     world = evaluator.world
@@ -206,3 +188,16 @@ def _announce(start: Start, schedule: Schedule, train_step: TrainStep) -> None:
 
     log.info("schedule: %s", schedule.describe())
     log.info("training on %s in %s, into %s", devices, precision, start.folder.path)
+
+
+def _write_report(start: Start, data: TrainingData, evaluation: Evaluation) -> None:
+    """Write report.html, from the logged rows and the best model's `evaluation`."""
+    splits = start.splits
+    facts = {"Weights": str(start.folder.best), "Trained on": splits.train.describe()}
+    if splits.has_val:
+        held_out = ", held out" if splits.is_held_out else ""
+        facts["Scored on"] = splits.truth.describe() + held_out
+
+    rows = read_rows(start.folder.path / ROWS_FILE)
+    page = start.folder.path / REPORT
+    write_model_page(page, facts, rows, evaluation, lambda index: data.val.sample(index).image)

@@ -10,16 +10,18 @@ from detkit.data.loading.batches import TrainingBatches
 from detkit.data.loading.loader import load
 from detkit.distributed.world import World
 from detkit.engine.micro_batching import MicroBatching
-from detkit.engine.progress import Progress
-from detkit.engine.train_step import TrainStep
-from detkit.structures.batch import Batch
+from detkit.engine.schedule import Progress
+from detkit.engine.train_step import LABELLED, Streams, TrainStep
 
 log = logging.getLogger(__name__)
 LOADER_STEPS = 100_000  # a loader needs a list of its steps, so a run with no fixed end takes one after another
 
 
-class StepLoader(Iterator[tuple[Batch, ...]]):
-    """Gives this rank's micro-batches on its device, for each step from `progress` to `last_step`."""
+class StepLoader(Iterator[list[Streams]]):
+    """Gives this rank's micro-batches on its device, for each step from `progress` to `last_step`.
+
+    It makes the streams that the step's objective reads, which is the labelled one alone.
+    """
 
     def __init__(
         self,
@@ -40,7 +42,7 @@ class StepLoader(Iterator[tuple[Batch, ...]]):
         self._leaner_ways: list[MicroBatching] = []
         self._steps = self._load_steps()
 
-    def __next__(self) -> tuple[Batch, ...]:
+    def __next__(self) -> list[Streams]:
         return next(self._steps)
 
     def split(self, ways: list[MicroBatching]) -> None:
@@ -75,7 +77,7 @@ class StepLoader(Iterator[tuple[Batch, ...]]):
         self._steps.close()
         self._steps = self._load_steps()
 
-    def _load_steps(self) -> Generator[tuple[Batch, ...], None, None]:
+    def _load_steps(self) -> Generator[list[Streams], None, None]:
         world = self._world
         for first in range(self._progress.step, self._last_step, LOADER_STEPS):
             steps = range(first, min(first + LOADER_STEPS, self._last_step))
@@ -84,4 +86,4 @@ class StepLoader(Iterator[tuple[Batch, ...]]):
             loader = load(self.batches, positions.ravel(), self._device, self._workers, world.local_size)
             with closing(loader):
                 for step_positions in positions:
-                    yield tuple(next(loader) for _ in step_positions)
+                    yield [{LABELLED: next(loader)} for _ in step_positions]

@@ -1,7 +1,11 @@
-"""One training step: forward, backward, clipping and the update."""
+"""One training step: forward, backward, clipping and the update.
+
+What a step minimises is its `Objective`. That gets one micro-batch from each named stream of data,
+so another way to train, such as with a teacher on unlabelled images, needs no change to the step.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,10 +14,7 @@ from torch import Tensor, nn
 
 from detkit.config.schema import TrainConfig
 from detkit.distributed.world import World
-from detkit.engine.optim.ema import ModelEMA, bn_running_stats
-from detkit.engine.optim.foreach import copy_each_
-from detkit.engine.optim.loss_scaler import LossScaler
-from detkit.engine.optim.optimizer import Optimizer
+from detkit.engine.optimizer import LossScaler, ModelEMA, Optimizer, bn_running_stats, copy_each_
 from detkit.fast.graph import cudnn_benchmark
 from detkit.fast.precision import DTYPES, autocast
 from detkit.memory import unless_out_of_memory
@@ -23,6 +24,16 @@ from detkit.ops.cpu.onednn import fast_products, limit_kernel_cache
 from detkit.structures.batch import Batch
 
 ALIGNMENT = 64  # elements: the fused optimisers read aligned gradients faster
+LABELLED = "labelled"  # the stream that every run has
+
+Streams = Mapping[str, Batch]  # one micro-batch from each stream, by the stream's name
+# (model, streams, static) -> scalar losses, under the same names at every step. `static` is as for `Detector.losses`.
+Objective = Callable[[Detector, Streams, bool], dict[str, Tensor]]
+
+
+def supervised(model: Detector, streams: Streams, static: bool) -> dict[str, Tensor]:
+    """The usual objective: the model's losses on the labelled images."""
+    return model(streams[LABELLED], static)
 
 
 class StepDoesNotFit(MemoryError):
@@ -37,6 +48,7 @@ class StepSettings:
     precision: str = "fp32"  # never `auto`
     world: World = field(default_factory=World)
     cudnn_benchmark: bool = False
+    objective: Objective = supervised
 
     @property
     def syncs_norms(self) -> bool:
@@ -63,8 +75,8 @@ class TrainStep:
         self.world = settings.world
         limit_kernel_cache(model.config.input.short_side)
 
-        self.parameters = _trainable_parameters(model)
-        self.optimizer = Optimizer(self.parameters, config.optimizer, model.backbone)
+        self.optimizer = Optimizer(model, config.optimizer)
+        self.parameters = self.optimizer.parameters
         self.loss_scaler = LossScaler(model.device, dynamic=self.dtype == torch.float16)
         self.ema = ModelEMA(model, config.ema) if config.ema else None
         self._norm_statistics = bn_running_stats(model)
@@ -87,8 +99,10 @@ class TrainStep:
         """The model to evaluate and to save: the EMA if there is one."""
         return self.ema.model if self.ema else self.model
 
-    def __call__(self, batches: Sequence[Batch], rate: float) -> dict[str, Tensor]:
+    def __call__(self, batches: Sequence[Streams | Batch], rate: float) -> dict[str, Tensor]:
         """Make one update from this process's micro-batches, at the learning rate `rate`.
+
+        A bare Batch stands for the labelled stream alone.
 
         Returns, each as [micro-batches] on the device: every loss, their sum `loss`, `grad_norm`,
         `skipped`, and `overflow`, which says that only the float16 loss scale was at fault.
@@ -107,7 +121,7 @@ class TrainStep:
         outcome = self.update(rate)
         return losses | {name: value.expand(len(batches)) for name, value in outcome.items()}
 
-    def accumulate_gradients(self, batches: Sequence[Batch], static: bool = False) -> dict[str, Tensor]:
+    def accumulate_gradients(self, batches: Sequence[Streams | Batch], static: bool = False) -> dict[str, Tensor]:
         """Forward and backward on each micro-batch. Returns each loss as [micro-batches].
 
         `static` is as for `Detector.losses`.
@@ -115,8 +129,9 @@ class TrainStep:
         torch.div(self.loss_scaler.value, len(batches) * self.world.size, out=self._loss_weight)
         rows = []
         for batch in batches:
-            _seed_generators(int(batch.seed), self.model.device)
-            rows.append(self._forward_backward(batch, static))
+            streams = {LABELLED: batch} if isinstance(batch, Batch) else batch
+            _seed_generators(int(streams[LABELLED].seed), self.model.device)
+            rows.append(self._forward_backward(streams, static))
         return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
     def update(self, rate: float) -> dict[str, Tensor]:
@@ -149,7 +164,7 @@ class TrainStep:
             if name in saved:
                 tensor.copy_(saved[name])
 
-    def _accumulate_on_every_rank(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
+    def _accumulate_on_every_rank(self, batches: Sequence[Streams | Batch]) -> dict[str, Tensor]:
         if self.settings.syncs_norms:  # the other ranks wait inside the forward pass, so there is no way back
             return self.accumulate_gradients(batches)
 
@@ -161,12 +176,12 @@ class TrainStep:
             raise StepDoesNotFit
         return losses
 
-    def _forward_backward(self, batch: Batch, static: bool) -> dict[str, Tensor]:
+    def _forward_backward(self, streams: Streams, static: bool) -> dict[str, Tensor]:
         """Add a micro-batch's gradients to the parameters'. Returns its losses."""
         device = self.model.device
         with fast_products(device), cudnn_benchmark(self.settings.cudnn_benchmark):
             with autocast(device, self.dtype):
-                losses = named_losses(self.model(batch, static))
+                losses = named_losses(self.settings.objective(self.model, streams, static))
             (losses["loss"] * self._loss_weight).backward()
         return {name: value.detach() for name, value in losses.items()}
 
@@ -192,10 +207,6 @@ class TrainStep:
             self.ema.update(skipped)
         self.loss_scaler.update(overflow)
         return {"grad_norm": grad_norm, "skipped": skipped, "overflow": overflow}
-
-
-def _trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
 
 def _flat_gradients(parameters: list[nn.Parameter]) -> Tensor:

@@ -1,26 +1,25 @@
-"""The training loop."""
+"""The training loop: step, save, evaluate, log."""
 
 import logging
-import time
+import signal
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Self
 
 import numpy as np
 from tqdm import tqdm
 
 from detkit.data.loading.dataset import Source
 from detkit.engine.checkpoint.checkpointer import Checkpointer
-from detkit.engine.metrics.monitor import Monitor
-from detkit.engine.metrics.pace import Pace, describe_duration
-from detkit.engine.metrics.writers import LogEntry, Writer
-from detkit.engine.optim.ema import bn_running_stats
-from detkit.engine.optim.schedule import ENDLESS, Schedule
-from detkit.engine.optim.time_budget import SETTLING_STEPS, Fit
-from detkit.engine.progress import Progress
-from detkit.engine.signals import DeferredSignals
+from detkit.engine.monitor import Monitor, Throughput
+from detkit.engine.optimizer import bn_running_stats
+from detkit.engine.schedule import ENDLESS, Progress, Schedule
 from detkit.engine.step_loader import StepLoader
-from detkit.engine.stopwatch import Stopwatch
-from detkit.engine.time_limit import TimeLimit
-from detkit.engine.train_step import StepDoesNotFit, TrainStep
+from detkit.engine.time_limit import Stopwatch, TimeLimit
+from detkit.engine.train_step import StepDoesNotFit, Streams, TrainStep
+from detkit.engine.writers import LogEntry, Writer
 from detkit.errors import DetkitError, RunError, as_detkit_error, stopped_by
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
@@ -28,14 +27,13 @@ from detkit.evaluation.metrics import ap_sum
 from detkit.evaluation.table import headline
 from detkit.progress import progress_bar
 from detkit.report.pictures import sample_predictions
-from detkit.structures.batch import Batch
 
 log = logging.getLogger(__name__)
 FORECAST_AFTER = 5  # steps; the first ones are slow
 
 
 class Trainer:
-    """Takes a run from its `progress` to its end: step, checkpoint, evaluate, log.
+    """Takes a run from its `progress` to its end.
 
     Every rank runs one. Only rank 0 has a `checkpointer`, `writers`, a `time_limit` if one is set,
     and the steps' losses in its `progress`. `evaluator` is None without a validation split, whose
@@ -67,13 +65,11 @@ class Trainer:
         self.world = train_step.world
         self.signals = DeferredSignals()
         self.monitor = Monitor(progress, self.world, train_step.dtype)
-        self.pace = Pace(schedule.config.batch_size)
-        self._saved_at = time.monotonic()
-        self._is_diverging = False  # at the latest checkpoint, which then saved nothing
+        self.throughput = Throughput(schedule.config.batch_size)
+        self._saved_at = stopwatch.read()
+        self._is_diverging = False  # at the latest save, which then wrote nothing
         self._first_step = progress.step
         self._has_forecast = False
-        # The latest step's, since a fit may change the schedule before that step is logged.
-        self._lr = schedule.rate(progress.step) if progress.step else 0.0
 
     def run(self, steps: StepLoader) -> None:
         """Train on `steps`, which gives this process's micro-batches for each step that is left."""
@@ -82,93 +78,156 @@ class Trainer:
             return
 
         with self.signals, self._progress_bar() as bar:
-            if progress.step == 0:
-                self._checkpoint(with_last=False)  # a disk that is too small shows now
-            elif progress.logged_step < progress.step:
-                self._evaluate_and_log(bar)  # the state was saved before this
+            self._begin(bar)
+            while not progress.is_finished:
+                self._step(steps, bar)
+                stop_signal, is_save_due, evaluates = self._agree()
 
-            if not progress.is_finished:
-                self._train(steps, bar)
-            self._save_finished()
+                # Saving comes first, so that a failure or a signal in an evaluation loses no training.
+                if stop_signal or is_save_due or evaluates:
+                    # An evaluation saves last.safetensors itself, with the score threshold that it finds.
+                    self._save(with_last=bool(stop_signal) or not evaluates)
+                if stop_signal:
+                    raise stopped_by(stop_signal, by_all=True)
+                evaluation = self._evaluate() if evaluates else None
+                self._log(evaluation, bar)
+            self._finish()
+
+    def _begin(self, bar: tqdm) -> None:
+        """Save a new run, so that a disk that is too small shows at once; or complete a resumed run's last step."""
+        progress = self.progress
+        if progress.step == 0:
+            self._save(with_last=False)
+        elif progress.logged_step < progress.step:
+            # Where the time decides the length, only the last evaluation is certain to be paid for.
+            is_due = progress.fitted_steps is None and self.schedule.evaluates(progress.step)
+            self._log(self._evaluate() if is_due or self._is_last_step else None, bar)
 
         if self.time_limit:
-            self.time_limit.announce_end(self.schedule, progress.step)
+            self.time_limit.begin(has_saved=progress.step == 0)
 
-    def _train(self, steps: StepLoader, bar: tqdm) -> None:
-        if self.time_limit:
-            self.time_limit.begin(has_saved=self.progress.step == 0)
-
-        timed_steps = self.pace.timed(steps)
-        while not self.progress.is_finished:
+    def _step(self, steps: StepLoader, bar: tqdm) -> None:
+        """Take the next step. If the memory runs out, repeat it in smaller micro-batches."""
+        progress = self.progress
+        step = progress.step + 1
+        time_share = self.schedule.next_time_share(progress)
+        while True:
+            batches = self._load(steps)
+            self.world.begin_step(step)
             try:
-                self._step(self._load(timed_steps))
+                metrics = self.train_step(batches, self.schedule.rate(step, time_share))
+                break
             except StepDoesNotFit:
-                if steps.make_room(self.train_step):
-                    continue
-                self._save_before_failing()
-                raise
-            signal, is_save_due = self._agree()
-            bar.total = self._known_steps
-            bar.update()
-            if signal:
-                self._checkpoint(with_last=True)
-                raise stopped_by(signal, by_all=True)
+                del batches  # their memory is needed
+                if not steps.make_room(self.train_step):
+                    self._save_before_failing()
+                    raise
 
-            # Saving comes first, so that a failure or a signal in an evaluation loses no training.
-            if self.schedule.evaluates(self.progress.step):
-                # `_evaluate` saves last.safetensors, once it has chosen the score threshold.
-                self._checkpoint(with_last=False)
-            elif is_save_due:
-                self._checkpoint(with_last=True)
+        images = [tuple(name for batch in streams.values() for name in batch.names) for streams in batches]
+        self.monitor.add(step, images, metrics)
+        progress.step = step
+        progress.time_share = time_share
+        bar.total = self._known_steps
+        bar.update()
 
-            self._evaluate_and_log(bar)
-            if self.time_limit and self.schedule.evaluates(self.progress.step):
-                self.time_limit.note_evaluation()
+    def _agree(self) -> tuple[int, bool, bool]:
+        """Agree with the other ranks on what follows a step: a signal to stop for, a save, an evaluation.
 
-    def _agree(self) -> tuple[int, int]:
-        """Any rank's signal, and whether a save is due: all must save and stop at the same step.
-
-        The same exchange brings rank 0's fit of the schedule to the others, which offer zeros.
+        The same exchange brings rank 0's plan for the time limit to the others, which offer zeros.
         """
-        step = self.progress.step
-        own_fit = self.time_limit.fit(self.schedule, step) if self.time_limit else Fit()
-        agreed = self.world.all_reduce_max(self.signals.received, self._is_save_due(), *own_fit)
-        signal, is_save_due, steps, skips_evaluation = agreed
+        progress = self.progress
+        plan = self.time_limit.plan(progress) if self.time_limit else (0, False)
+        is_late = self.stopwatch.read() - self._saved_at > 60 * self.schedule.config.save_every_minutes
+        stop_signal, is_save_due, fitted_steps, skips = self.world.all_reduce_max(self.signals.received, is_late, *plan)
 
-        if steps:
-            is_settled = step > self._first_step + SETTLING_STEPS
-            self.schedule = self.schedule.fitted(step, steps, bool(skips_evaluation), is_settled)
-            self.schedule.store_fit(self.progress)
-        return signal, is_save_due
+        progress.fitted_steps = fitted_steps or progress.fitted_steps
+        evaluates = self._is_last_step or (self.schedule.evaluates(progress.step) and not skips)
+        return stop_signal, bool(is_save_due), evaluates
 
-    def _load(self, steps: Iterator[Sequence[Batch]]) -> Sequence[Batch]:
+    def _save(self, with_last: bool) -> None:
+        """Save the resume state, and before it last.safetensors if `with_last`."""
+        self.monitor.collect(self._is_last_step)
+        if self.checkpointer:
+            self._prepare_to_save()
+            if with_last:
+                self.checkpointer.save_last()
+            self.checkpointer.save_state()
+        # This also waits for rank 0: no rank may stop before the state is whole.
+        self._is_diverging = self.world.from_main(lambda: self.progress.is_diverging)
+        self._saved_at = self.stopwatch.read()
+
+    def _evaluate(self) -> Evaluation:
+        """Score the model, and save it as the last and perhaps as the best."""
+        self._forecast_once()
+        self.world.begin(f"the evaluation after step {self.progress.step}")
+        with self.throughput.paused():
+            try:
+                evaluation = self._score()
+            except DetkitError as error:
+                self._note_the_save(error)
+                raise
+            finally:
+                if self.checkpointer:  # the weights are of use even if scoring fails or is interrupted
+                    self.checkpointer.save_last()
+
+            if self.checkpointer:
+                is_best = self.checkpointer.save_if_best(evaluation)
+                self._announce_scores(evaluation, is_best)
+        return evaluation
+
+    def _log(self, evaluation: Evaluation | None, bar: tqdm) -> None:
+        """Write a row of the log if one is due, and decide whether the run has finished."""
+        progress = self.progress
+        if evaluation is None and not self.schedule.logs(progress.step):
+            return
+
+        self.monitor.collect()  # it waits for the device, so it comes before the speed is read
+        if progress.step >= self._first_step + FORECAST_AFTER:
+            self._forecast_once()
+        rate = self.schedule.rate(progress.step, progress.time_share)
+        metrics = {"epoch": self._epoch, "lr": rate, **self.monitor.pop_means(), **self.throughput.read()}
+        if self.world.is_main:
+            self._write(metrics, evaluation or Evaluation(), bar)
+
+        progress.logged_step = progress.step
+        progress.is_finished = self._is_last_step or self._stops_early()
+        self.throughput.restart()
+        if self.time_limit and evaluation is not None and progress.step > self._first_step:
+            self.time_limit.note_evaluation()
+
+    def _finish(self) -> None:
+        if self.checkpointer:
+            self._prepare_to_save()
+            self.checkpointer.save_finished()
+        self.world.wait_for_main()
+        if self.time_limit:
+            self.time_limit.announce_end(self.progress)
+
+    def _load(self, steps: StepLoader) -> list[Streams]:
         """The next step's micro-batches. If any rank cannot load its own, all save and stop.
 
         A deleted image or a dead worker does the model no harm, so no training need be lost.
         """
         failure = None
         try:
-            batches = next(steps)
+            with self.throughput.loading():
+                batches = next(steps)
         except Exception as error:  # a user's Dataset can raise anything
             failure = error
 
-        signal, has_failed = self.world.all_reduce_max(self.signals.received, failure is not None)
+        stop_signal, has_failed = self.world.all_reduce_max(self.signals.received, failure is not None)
         if not has_failed:
             return batches
 
         self._save_before_failing()
-        if signal:  # it was sent to the whole job, and has ended the workers
-            raise stopped_by(signal, by_all=True)
+        if stop_signal:  # it was sent to the whole job, and has ended the workers
+            raise stopped_by(stop_signal, by_all=True)
         failure = self._loading_error(failure)
         self._note_the_save(failure)
         raise failure
 
-    def _save_before_failing(self) -> None:
-        if self.progress.step > self._first_step:
-            self._checkpoint(with_last=True)
-
     def _loading_error(self, failure: Exception | None) -> Exception:
-        """This rank's own `failure`, or else one that quotes another rank's. Call it on all."""
+        """This rank's own `failure`, or else one that quotes another rank's. Call it on every rank."""
         quoted = None
         if failure is not None:
             cause = as_detkit_error(failure)
@@ -178,6 +237,10 @@ class Trainer:
         by_rank = self.world.gather(quoted)
         first = self.world.from_main(lambda: next(filter(None, by_rank)))
         return failure or first
+
+    def _save_before_failing(self) -> None:
+        if self.progress.step > self._first_step:
+            self._save(with_last=True)
 
     def _note_the_save(self, error: Exception) -> None:
         """Add to an error that the run has been saved at this very step."""
@@ -189,58 +252,11 @@ class Trainer:
         else:
             error.add_note(note)
 
-    def _step(self, batches: Sequence[Batch]) -> None:
-        step = self.progress.step + 1
-        self.world.begin_step(step)
-        self._lr = self.schedule.rate(step)
-        train_metrics = self.train_step(batches, self._lr)
-        self.monitor.add(step, [batch.names for batch in batches], train_metrics)
-        self.progress.step = step
-
-    def _checkpoint(self, with_last: bool) -> None:
-        """Save the resume state, and before it last.safetensors if `with_last`."""
-        self.monitor.collect(is_last=self.progress.step == self.schedule.steps)
-        if self.checkpointer:
-            self._flush_writers()
-            if with_last:
-                self.checkpointer.save_last()
-            self.progress.seconds = self.stopwatch.read()
-            self.checkpointer.save_state()
-        # This also waits for rank 0: no rank may stop before the state is whole.
-        self._is_diverging = self.world.from_main(lambda: self.progress.is_diverging)
-        self._saved_at = time.monotonic()
-
-    def _evaluate_and_log(self, bar: tqdm) -> None:
-        """Evaluate and log if this step calls for it, and decide whether the run has finished."""
-        step = self.progress.step
-        if not self.schedule.logs(step):  # a step that evaluates also logs
-            return
-
-        train_metrics = self._training_metrics()
-        self._forecast_once(train_metrics["images_per_second"])
-        evaluation = self._evaluate() if self.schedule.evaluates(step) else Evaluation()
-        self._log(train_metrics, evaluation, bar)
-
-        self.progress.logged_step = step
-        self.progress.is_finished = step >= self.schedule.steps or self._stops_early()
-        self.pace.restart()
-
-    def _evaluate(self) -> Evaluation:
-        """Score the model, and save it as the last and perhaps as the best."""
-        self.world.begin(f"the evaluation after step {self.progress.step}")
-        try:
-            evaluation = self._score()
-        except DetkitError as error:
-            self._note_the_save(error)
-            raise
-        finally:
-            if self.checkpointer:  # the weights are of use even if scoring fails or is interrupted
-                self.checkpointer.save_last()
-
-        if self.checkpointer:
-            is_best = self.checkpointer.save_if_best(evaluation)
-            self._announce_scores(evaluation, is_best)
-        return evaluation
+    def _prepare_to_save(self) -> None:
+        """A state holds the time used, and says which rows are logged, so those must reach the disk first."""
+        for writer in self.writers:
+            writer.flush()
+        self.progress.seconds = self.stopwatch.read()
 
     def _score(self) -> Evaluation:
         if self.evaluator is None:
@@ -256,46 +272,26 @@ class Trainer:
         self.progress.threshold = evaluation.threshold
         return evaluation
 
-    def _log(self, train_metrics: dict[str, float | None], evaluation: Evaluation, bar: tqdm) -> None:
-        if not self.world.is_main:
-            return
-
-        entry = LogEntry(self.progress.step, train_metrics, evaluation.flat(), self._pictures(evaluation))
+    def _write(self, metrics: dict[str, float | None], evaluation: Evaluation, bar: tqdm) -> None:
+        entry = LogEntry(self.progress.step, metrics, evaluation.flat(), self._pictures(evaluation))
         for writer in self.writers:
             writer.write(entry)
 
-        shown = {
-            "loss": train_metrics["loss"],
-            "img/s": train_metrics["images_per_second"],
-            "data wait": train_metrics["data_wait"],
-        }
+        shown = {"loss": metrics["loss"], "img/s": metrics["images_per_second"], "data wait": metrics["data_wait"]}
         bar.set_postfix(shown, refresh=False)
-
-    def _save_finished(self) -> None:
-        if self.checkpointer:
-            self._flush_writers()
-            # A run resumed with less patience may stop between evaluations, with its weights unsaved.
-            if not self.schedule.evaluates(self.progress.step):
-                self.checkpointer.save_last()
-            self.progress.seconds = self.stopwatch.read()
-            self.checkpointer.save_finished()
-        self.world.wait_for_main()
-
-    def _flush_writers(self) -> None:
-        """A state says which rows have been logged, so they must reach the disk before it does."""
-        for writer in self.writers:
-            writer.flush()
 
     @property
     def _epoch(self) -> float:
         return self.progress.step / self.schedule.epoch_steps
 
     @property
-    def _known_steps(self) -> int | None:
-        return None if self.schedule.steps == ENDLESS else self.schedule.steps
+    def _is_last_step(self) -> bool:
+        return self.progress.step >= self.schedule.last_step(self.progress)
 
-    def _is_save_due(self) -> bool:
-        return time.monotonic() - self._saved_at > 60 * self.schedule.config.save_every_minutes
+    @property
+    def _known_steps(self) -> int | None:
+        last_step = self.schedule.last_step(self.progress)
+        return None if last_step == ENDLESS else last_step
 
     def _stops_early(self) -> bool:
         if not self.schedule.is_out_of_patience(self.progress):
@@ -303,16 +299,6 @@ class Trainer:
         evaluations = self.progress.stale_evaluations
         log.info("stopping early: AP has not risen in %d evaluations", evaluations)
         return True
-
-    def _training_metrics(self) -> dict[str, float | None]:
-        """The mean losses and the speed since the last row of the log."""
-        self.monitor.collect()
-        return {
-            "epoch": self._epoch,
-            "lr": self._lr,
-            **self.monitor.pop_means(),
-            **self.pace.read(),
-        }
 
     def _pictures(self, evaluation: Evaluation) -> dict[str, np.ndarray]:
         """The predictions on a few validation images."""
@@ -332,20 +318,17 @@ class Trainer:
             message += f"; validation loss {evaluation.losses['loss']:.3f}"
         log.info("epoch %.3g: %s", self._epoch, message)
 
-    def _forecast_once(self, images_per_second: float | None) -> None:
-        """Say how long the run will take, as soon as its speed is known."""
-        step = self.progress.step
-        has_warmed_up = step >= self._first_step + FORECAST_AFTER
-        if self._has_forecast or self.schedule.is_fitted or not images_per_second:
-            return
-        if not (has_warmed_up or self.schedule.evaluates(step)):
+    def _forecast_once(self) -> None:
+        """Say how long the run will take, as soon as its speed is known. A time limit makes its own forecast."""
+        images_per_second = self.throughput.read()["images_per_second"]
+        if self._has_forecast or self.progress.fitted_steps or not images_per_second:
             return
 
         validation_images = self.evaluator.inputs if self.evaluator else 0
-        seconds = self.schedule.images_left(step, validation_images) / images_per_second
+        seconds = self.schedule.images_left(self.progress.step, validation_images) / images_per_second
         if minutes := self.schedule.config.max_minutes:
             seconds = min(seconds, 60 * minutes - self.stopwatch.read())
-        log.info("expected time: %s", describe_duration(seconds))
+        log.info("expected time: %s", _describe_duration(seconds))
         self._has_forecast = True
 
     def _progress_bar(self) -> tqdm:
@@ -358,3 +341,53 @@ class Trainer:
             mininterval=1,
             disable=not self.world.is_main,
         )
+
+
+class DeferredSignals:
+    """Holds Ctrl-C and SIGTERM back until the step has ended and the run is saved.
+
+    Inside this context they only set `received`. A second Ctrl-C still raises.
+    """
+
+    def __init__(self) -> None:
+        self.received = 0  # the signal's number
+        self._is_deferring = True
+        self._earlier_handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._earlier_handlers[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let a signal raise at once: for long work after a save, where stopping loses nothing."""
+        self._is_deferring = False
+        try:
+            if self.received:
+                raise stopped_by(self.received)
+            yield
+        finally:
+            self._is_deferring = True
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        is_second_ctrl_c = number == signal.SIGINT and self.received == signal.SIGINT
+        self.received = number
+        if is_second_ctrl_c or not self._is_deferring:
+            raise stopped_by(number)
+
+
+def _describe_duration(seconds: float) -> str:
+    """A rough duration in words, such as "about 12 minutes"."""
+    if seconds <= 45:
+        return "under a minute"
+    if seconds < 90:
+        return "about a minute"
+    if seconds < 2 * 3600:
+        return f"about {seconds / 60:.0f} minutes"
+    return f"about {seconds / 3600:.1f} hours"

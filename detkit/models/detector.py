@@ -1,5 +1,6 @@
 """Faster R-CNN; and with more heads or stages, Mask, Keypoint and Cascade R-CNN."""
 
+import copy
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -10,16 +11,16 @@ from detkit.config.features import PYRAMID_STRIDES
 from detkit.config.model import ModelConfig
 from detkit.models.backbone.blocks import checkpoint_block, residual_blocks
 from detkit.models.backbone.build import build_backbone, build_neck
+from detkit.models.custom_parts import BaseHead, build_head
+from detkit.models.layers import ConvNorm, Normalise, ParameterGroup, parameter_groups
 from detkit.models.losses import add_losses
-from detkit.models.normalise import Normalise
-from detkit.models.own_parts import build_head
-from detkit.models.roi_heads.build import build_box_head, build_keypoint_head, build_mask_head
+from detkit.models.roi_heads.box_head import BoxHead
+from detkit.models.roi_heads.cascade import Cascade
 from detkit.models.roi_heads.foreground import compact, every_slot, select_foreground
 from detkit.models.roi_heads.keypoint_head import KeypointHead
-from detkit.models.roi_heads.mask_head import MaskHead
-from detkit.models.roi_heads.rescoring import rescore
+from detkit.models.roi_heads.mask_head import MaskHead, rescore
 from detkit.models.roi_heads.roi_head import RoiHead
-from detkit.models.rpn.rpn import RPN
+from detkit.models.rpn import RPN
 from detkit.ops.cpu.onednn import fast_products
 from detkit.ops.dispatch import Ops
 from detkit.structures.batch import Batch, Detections
@@ -53,14 +54,25 @@ class Detector(nn.Module):
         super().__init__()
         self.config = config
         self.classes = tuple(classes)
+        self.ops = ops
 
         self.normalise = Normalise(config.input)
         self.backbone, backbone_channels = build_backbone(config.backbone, config.input.network_channels)
         self.neck = build_neck(config.neck, backbone_channels)
-        self.rpn = build_head(RPN, config.rpn, config.neck.channels, ops)
-        self.box_head = build_box_head(config, len(classes), ops)
-        self.mask_head = build_mask_head(config, len(classes), ops)
-        self.keypoint_head = build_keypoint_head(config, ops)
+        channels = config.neck.channels
+        self.rpn = build_head(RPN, config.rpn, channels, ops)
+
+        stages = [
+            build_head(BoxHead, config.box_head, config.roi_align, channels, len(classes), ops, stage)
+            for stage in range(len(config.box_head.stage_ious))
+        ]
+        self.box_head = Cascade(config.box_head, stages, ops) if len(stages) > 1 else stages[0]
+        self.mask_head: MaskHead | None = None
+        if config.mask_head:
+            self.mask_head = build_head(MaskHead, config.mask_head, config.roi_align, channels, len(classes), ops)
+        self.keypoint_head: KeypointHead | None = None
+        if config.keypoint_head:
+            self.keypoint_head = build_head(KeypointHead, config.keypoint_head, config.roi_align, channels, ops)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, batch: Batch, static: bool = False) -> dict[str, Tensor]:
@@ -141,6 +153,18 @@ class Detector(nn.Module):
         """All the parts that read the feature pyramid."""
         return [self.rpn, self.box_head, *self.object_heads]
 
+    def parameter_groups(self) -> dict[nn.Parameter, ParameterGroup]:
+        """Say how each parameter learns. The heads know their output layers, and the backbone its depths."""
+        groups = parameter_groups(self)
+        for head in self.modules():
+            if isinstance(head, BaseHead):
+                groups |= head.parameter_groups()
+
+        # What `depths` leaves out, such as the ViT's adapter, is not pretrained and learns like a head.
+        depths_of = getattr(self.backbone, "depths", None)
+        depths = depths_of() if callable(depths_of) else dict.fromkeys(self.backbone.parameters(), 0)
+        return groups | {parameter: groups[parameter]._replace(depth=depth) for parameter, depth in depths.items()}
+
     def static_parts(self) -> list[nn.Module]:
         """List the parts that can be compiled: their shapes depend only on the padded images'."""
         return [self.normalise, self.backbone, self.neck, self.rpn.head]
@@ -166,3 +190,36 @@ class Detector(nn.Module):
 
 def _is_trainable(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
+
+
+@torch.no_grad()
+def folded_copy(model: Detector, dtype: torch.dtype) -> Detector:
+    """Copy a detector for inference, with its BatchNorm layers folded into the convolutions.
+
+    The large weights are cast to `dtype`, which autocast would otherwise do on every call. The copy
+    is in evaluation mode and cannot be trained. `model` is left as it is.
+    """
+    folded = copy.deepcopy(model).eval().requires_grad_(False)
+    for module in list(folded.modules()):
+        if isinstance(module, ConvNorm):
+            _fold(module, dtype)
+        elif isinstance(module, BoxHead):
+            module.fcs.to(dtype)
+    return folded
+
+
+def _fold(conv: ConvNorm, dtype: torch.dtype) -> None:
+    """Move a convolution's BatchNorm, frozen or not, into its weight and bias, and cast those."""
+    norm = conv.norm
+    weight, bias = conv.folded()  # this covers frozen BatchNorm
+    if isinstance(norm, nn.BatchNorm2d):
+        assert norm.running_mean is not None and norm.running_var is not None
+        weight, bias = nn.utils.fuse_conv_bn_weights(
+            weight, bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        )
+
+    # GroupNorm's scale depends on its input, so it cannot be folded.
+    if not isinstance(norm, nn.GroupNorm):
+        conv.norm = None
+    conv.weight = nn.Parameter(weight.to(dtype), requires_grad=False)
+    conv.bias = None if bias is None else nn.Parameter(bias.to(dtype), requires_grad=False)

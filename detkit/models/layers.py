@@ -1,17 +1,36 @@
-"""The layers that all parts of the model use: a convolution with its norm, and a predictor."""
+"""The layers that the parts of the model share, and the groups in which their parameters learn."""
 
 import math
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from detkit.config.input import InputConfig
 from detkit.config.section import Norm
+from detkit.errors import DataError
 from detkit.ops.cpu import winograd
+from detkit.structures.luma import LUMA_WEIGHTS
 
 DEFAULT_EPS = 1e-5
+
+
+class ParameterGroup(NamedTuple):
+    """What an optimiser needs to know about a parameter. The model says it, so no optimiser reads names."""
+
+    is_weight: bool  # false for biases, norms, position tables and tokens, which get no weight decay
+    is_output: bool = False  # each of its rows is a class or a coordinate, which Muon must not mix
+    depth: int | None = None  # in the pretrained backbone, the number of blocks after it; otherwise None
+
+
+def parameter_groups(module: nn.Module, outputs: tuple[str, ...] = ()) -> dict[nn.Parameter, ParameterGroup]:
+    """Group a module's parameters. Those whose names end with one of `outputs` belong to output layers."""
+    return {
+        parameter: ParameterGroup(parameter.dim() > 1 and name.endswith("weight"), name.endswith(outputs))
+        for name, parameter in module.named_parameters()
+    }
 
 
 class FrozenBatchNorm(nn.Module):
@@ -156,3 +175,49 @@ def _group_count(channels: int) -> int:
     if channels % 2 == 1:
         return 1
     return math.gcd(32, channels // 2)
+
+
+class Normalise(nn.Module):
+    """Puts images into the network's channel order, and normalises them by its mean and std."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: InputConfig) -> None:
+        super().__init__()
+        self.channels = config.channels
+        self.bands = config.bands
+
+        mean = torch.tensor(config.for_each_channel(config.mean)).float()
+        std = torch.tensor(config.for_each_channel(config.std)).float()
+        self.register_buffer("mean", mean, persistent=False)
+        self.register_buffer("std", std, persistent=False)
+
+    def forward(self, images: Tensor, sizes: Tensor) -> Tensor:
+        """uint8 [B, H, W, bands] -> float32 [B, C, H, W], channels last, and zero in the padding.
+
+        `sizes` [B, 2] are the images' heights and widths without the padding.
+        """
+        bands = images.shape[3]
+        if bands != self.bands:
+            what = f"the images have {bands} channels, and the model takes {self.bands}"
+            raise DataError(what, "model.input.channels", f"set it to {bands}")
+
+        is_inside = _is_inside(images, sizes)
+        if self.channels == "gray":
+            red, green, blue = LUMA_WEIGHTS
+            images = red * images[..., :1] + green * images[..., 1:2] + blue * images[..., 2:]
+        elif self.channels == "bgr":
+            images = images.flip(3)
+
+        # In PyTorch this is only a view. ONNX's runtimes are slow along a last axis of three.
+        planes = images.permute(0, 3, 1, 2)
+        normalised = (planes - self.mean[:, None, None]).div_(self.std[:, None, None])
+        return normalised.mul_(is_inside)
+
+
+def _is_inside(images: Tensor, sizes: Tensor) -> Tensor:
+    """Which pixels are not padding, bool [B, 1, H, W]."""
+    rows = torch.arange(images.shape[1], device=images.device) < sizes[:, :1]
+    columns = torch.arange(images.shape[2], device=images.device) < sizes[:, 1:]
+    return rows[:, None, :, None] & columns[:, None, None, :]

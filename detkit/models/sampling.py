@@ -45,7 +45,7 @@ def sample(
 ) -> SampledIndices:
     """Draw `count` candidates for each image, of which at most `positive_fraction` are foreground.
 
-    `state` [B, N] is the Matcher's verdict on each candidate: POSITIVE, NEGATIVE or IGNORED. If the
+    `state` [B, N] is the Matcher's result for each candidate: POSITIVE, NEGATIVE or IGNORED. If the
     rows were padded with ignored candidates, `width` is N as it was before, and the draw stays the
     same.
     """

@@ -5,20 +5,20 @@ import sys
 from types import SimpleNamespace
 
 from detkit.cli import main
-from detkit.engine import stopwatch
+from detkit.engine import time_limit
 from detkit.engine.trainer import Trainer
 
 clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
 step = Trainer._step
 
 
-def timed_step(trainer, batches):
+def timed_step(trainer, *arguments):
     clock.now += 4 if os.environ["RANK"] == "0" else 40
-    step(trainer, batches)
+    step(trainer, *arguments)
 
 
 if __name__ == "__main__":
     Trainer._step = timed_step
     main.time = clock
-    stopwatch.monotonic = clock.monotonic
+    time_limit.monotonic = clock.monotonic
     sys.exit(main.main(sys.argv[1:]))

@@ -8,7 +8,7 @@ import torch
 import detkit
 from detkit.cli.main import main
 from detkit.doctor.compute import check_compute
-from detkit.engine.torch_builds import has_kernels
+from detkit.engine.device import has_kernels
 from tests.engine.recipes import TINY
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]

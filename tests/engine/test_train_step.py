@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from detkit.config.schema import OptimizerConfig, TrainConfig
-from detkit.engine.train_step import StepSettings, TrainStep
+from detkit.engine.train_step import LABELLED, StepSettings, TrainStep, supervised
 from detkit.ops.cpu.onednn import fast_products
 from detkit.weights.fit import without_counters
 from tests.helpers import random_batch, tiny_model
@@ -71,8 +71,8 @@ def test_float16_overflow_is_told_from_a_loss_that_is_not_finite():
     train_step.loss_scaler.value.fill_(2**24)
     assert train_step([batch], 1e-4)["overflow"]
     spoil(train_step.model)
-    figures = train_step([batch], 1e-4)
-    assert figures["skipped"] and not figures["overflow"]
+    metrics = train_step([batch], 1e-4)
+    assert metrics["skipped"] and not metrics["overflow"]
 
 
 def test_accumulation_averages_the_micro_batches_gradients():
@@ -80,6 +80,20 @@ def test_accumulation_averages_the_micro_batches_gradients():
     plain = copy.deepcopy(model)
     (sum(sum(plain(batch).values()) for batch in batches) / 2).backward()
     TrainStep(model, StepSettings(PLAIN_SGD))(batches, 1.0)
+    for stepped, before in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(stepped, before - before.grad)
+
+
+def test_an_objective_over_two_streams_trains_on_both():
+    def with_small_features(model, streams, static):
+        return supervised(model, streams, static) | {"features": model.features(streams["other"]).maps[0].abs().mean()}
+
+    model, streams = tiny_model(), {LABELLED: random_batch(), "other": random_batch(seed=1, **ONE_SMALL)}
+    plain = copy.deepcopy(model)
+    losses = with_small_features(plain, streams, False)
+    sum(losses.values()).backward()
+    metrics = TrainStep(model, StepSettings(PLAIN_SGD, objective=with_small_features))([streams], 1.0)
+    torch.testing.assert_close(metrics["loss_features"][0], losses["features"])
     for stepped, before in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(stepped, before - before.grad)
 

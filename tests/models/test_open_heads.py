@@ -221,7 +221,7 @@ def test_detecting_with_a_subclass_is_never_a_graph(override, is_captured, monke
         ("box_head.type=my_heads:InsideRPN", "a head for model.rpn", "box_head.type", "model.rpn.type="),
         ("rpn.type=my_heads:SameMask", "a head for model.mask_head", "rpn.type", "model.mask_head.type="),
         ("neck.type=my_heads:FocalHead", "a head for model.box_head", "neck.type", "model.box_head.type="),
-        ("rpn.type=torch.nn:Identity", "no subclass of RPN", "rpn.type", "detkit.parts.RPN"),
+        ("rpn.type=torch.nn:Identity", "not a subclass of RPN", "rpn.type", "detkit.parts.RPN"),
         ("rpn.type=my_heads:masked_mean", "not a class", "rpn.type", "docs/models.md"),
         ("rpn.type=standrad", "no part of type", "rpn.type", "did you mean 'standard'"),
         ("rpn.options.gamma=2", "for a class of your own", "rpn.options", "leave them out"),

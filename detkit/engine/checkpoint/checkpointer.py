@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from detkit.config.schema import Config
 from detkit.data.fingerprint import Fingerprint
-from detkit.engine.checkpoint.run_folder import RunFolder
-from detkit.engine.checkpoint.run_output import BEST_METRICS, run_output
+from detkit.engine.checkpoint.run_folder import BEST_METRICS, RunFolder, run_output
 from detkit.engine.checkpoint.state_file import State, finished_file, mark_finished, write_state
-from detkit.engine.progress import Progress
+from detkit.engine.schedule import Progress
 from detkit.engine.train_step import TrainStep
 from detkit.errors import WeightsError
 from detkit.evaluation.evaluation import Evaluation
@@ -41,6 +40,7 @@ class Checkpointer:
         self._train_step = train_step
         self._progress = progress
         self._state_checksums: dict[int, str] = {}  # of the states that it has written, by step
+        self._last_saved_step: int | None = None  # the step whose weights it wrote to last.safetensors
 
         self.best_metrics: Metrics = {}
         self.best_evaluation: Evaluation | None = None  # None if the best is from before a resume
@@ -55,6 +55,7 @@ class Checkpointer:
         checkpoint = self._checkpoint_of(self._train_step.eval_model)
         checkpoint = replace(checkpoint, threshold=self._progress.threshold)
         write_checkpoint(checkpoint, self._folder.last, self._output.atomic_write)
+        self._last_saved_step = self._progress.step
 
     def save_if_best(self, evaluation: Evaluation) -> bool:
         """Write best.safetensors, and return True, unless an earlier evaluation was better."""
@@ -94,6 +95,9 @@ class Checkpointer:
         So the tensors are not written again.
         """
         step = self._progress.step
+        if self._last_saved_step != step:  # a run resumed with less patience may stop between evaluations
+            self.save_last()
+
         checksum = self._state_checksums.get(step)
         if checksum is None:  # the run was resumed, and may have other settings than its state
             self.save_state()

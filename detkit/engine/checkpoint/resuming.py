@@ -12,8 +12,7 @@ from detkit.data.fingerprint import Fingerprint
 from detkit.data.preparation import Splits
 from detkit.engine.checkpoint.run_folder import RunFolder
 from detkit.engine.checkpoint.state_file import State, read_state
-from detkit.engine.optim.schedule import Schedule
-from detkit.engine.progress import Progress
+from detkit.engine.schedule import Progress, Schedule
 from detkit.errors import RunError, WeightsError, abridge
 
 log = logging.getLogger(__name__)
@@ -95,7 +94,7 @@ def resumed_progress(schedule: Schedule, splits: Splits, folder: RunFolder, stat
         raise RunError(what, folder.path, "raise train.epochs or train.max_steps")
 
     if _length(schedule.config) != _length(state.weights.config.train):
-        progress.forget_fit()
+        _refit(schedule, progress)
     if progress.is_finished and (limit := _reached_limit(schedule, progress)):
         log.warning("the run finished at step %d; to extend it, resume with a higher %s", step, limit)
         return progress
@@ -117,9 +116,17 @@ def _length(config: TrainConfig) -> tuple[float | None, ...]:
     return config.epochs, config.max_steps, config.max_minutes
 
 
+def _refit(schedule: Schedule, progress: Progress) -> None:
+    """The run has been given another length, so the time that it has used is another share of it."""
+    minutes = schedule.config.max_minutes
+    goes_by_time = progress.fitted_steps is not None or not schedule.has_stated_length
+    progress.time_share = min(progress.seconds / (60 * minutes), 1) if minutes and goes_by_time else 0.0
+    progress.fitted_steps = None
+
+
 def _reached_limit(schedule: Schedule, progress: Progress) -> str | None:
     """The setting that keeps a finished run from going on, if any does."""
-    if progress.step == schedule.most_steps:
+    if progress.step == schedule.steps:
         return "train.epochs or train.max_steps"
 
     minutes = schedule.config.max_minutes

@@ -1,33 +1,49 @@
-"""Chooses the folder that a run writes to, and keeps other runs out of it."""
+"""A run's folder: the names of its files, which of them are detkit's, and the lock that keeps other runs out."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import yaml
 from filelock import FileLock, Timeout
 
+from detkit.config.load import dump_tree
+from detkit.config.resolver import validate_stored
+from detkit.data.formats.write_coco import is_written_coco, write_coco
+from detkit.data.preparation import Splits
 from detkit.distributed.launch import Launch
-from detkit.engine.checkpoint import run_output as names
-from detkit.engine.checkpoint.run_output import LAUNCHES, LOCK, run_output
-from detkit.engine.metrics.writers import ROWS_FILE
-from detkit.errors import RunError
+from detkit.engine.checkpoint.failed_step import RECORD_KEY
+from detkit.engine.writers import ROWS_FILE
+from detkit.errors import DetkitError, RunError
 from detkit.files import RUNS, new_run_folder, partial_files, write_text
-from detkit.outputs import Output
+from detkit.outputs import Output, are_rows, starts_with
+from detkit.report.page import is_report
+from detkit.weights.file import METADATA_KEY, STATE_KEY, read_metadata, read_metrics
+
+CONFIG = "config.yaml"
+RESOLVED_CONFIG = "config.resolved.yaml"  # every setting, where config.yaml is the user's
+APPLIED_CONFIG = "resume/applied-config.yaml"  # what the user's config.yaml said at the last start
+BEST = "best.safetensors"
+LAST = "last.safetensors"
+BEST_METRICS = "metrics.json"
+REPORT = "report.html"
+HELD_OUT = "held_out.json"
+DROPPED = "dropped.txt"
+LOCK = ".detkit.lock"
+LOCK_SECONDS = 2  # a killed run's loader workers hold its lock for a moment
+LAUNCHES = ".launches"  # the ids of the torchrun commands that are writing to the folder
+
+STATES = "resume/step-*.safetensors"
+FINISHED_STATES = "resume/step-*.finished.json"
+FAILED_STEPS = "failed-step-*.safetensors"
+METADATA_KEYS = {BEST: METADATA_KEY, LAST: METADATA_KEY, STATES: STATE_KEY, FAILED_STEPS: RECORD_KEY}
 
 # What any run may write, beside its config.yaml and its states.
-RUN_FILES = (
-    names.BEST,
-    names.LAST,
-    ROWS_FILE,
-    names.BEST_METRICS,
-    names.REPORT,
-    names.RESOLVED_CONFIG,
-    names.APPLIED_CONFIG,
-    LAUNCHES,
-)
-LOCK_SECONDS = 2  # a killed run's loader workers hold its lock for a moment
+RUN_FILES = (BEST, LAST, ROWS_FILE, BEST_METRICS, REPORT, RESOLVED_CONFIG, APPLIED_CONFIG, LAUNCHES)
 
 
 @dataclass(frozen=True)
@@ -39,15 +55,15 @@ class RunFolder:
 
     @property
     def config(self) -> Path:
-        return self.path / names.CONFIG
+        return self.path / CONFIG
 
     @property
     def best(self) -> Path:
-        return self.path / names.BEST
+        return self.path / BEST
 
     @property
     def last(self) -> Path:
-        return self.path / names.LAST
+        return self.path / LAST
 
     def state(self, step: int) -> Path:
         """The path of the resume state after a step."""
@@ -55,7 +71,7 @@ class RunFolder:
 
     def states(self) -> list[Path]:
         """The resume states that exist, the newest first."""
-        paths = [path for path in self.path.glob(names.STATES) if re.fullmatch(r"step-[0-9]+", path.stem)]
+        paths = [path for path in self.path.glob(STATES) if re.fullmatch(r"step-[0-9]+", path.stem)]
         return sorted(paths, key=self.step_of, reverse=True)
 
     @staticmethod
@@ -115,7 +131,7 @@ def _earlier_runs() -> list[Path]:
 
 
 def _last_start(path: Path) -> float:
-    configs = (path / names.CONFIG, path / names.RESOLVED_CONFIG)
+    configs = (path / CONFIG, path / RESOLVED_CONFIG)
     return max(config.stat().st_mtime for config in configs if config.exists())
 
 
@@ -141,13 +157,13 @@ def _claim_files(folder: RunFolder) -> None:
         paths += [folder.config, *folder.states()]
     elif not folder.config.is_file():  # a file is read, and stays as it is if it is the user's
         paths.append(folder.config)
-    finished_states = folder.path.glob(names.FINISHED_STATES) if not folder.states() else ()
+    finished_states = folder.path.glob(FINISHED_STATES) if not folder.states() else ()
     output.claim([*paths, *finished_states])
 
     for place in (folder.path, folder.path / "resume"):
-        for partial, target in partial_files(place).items():
-            if any(target.match(pattern) for pattern in (names.CONFIG, "resume/step-*", names.FAILED_STEPS)):
-                partial.unlink()
+        for half_written, target in partial_files(place).items():
+            if any(target.match(pattern) for pattern in (CONFIG, "resume/step-*", FAILED_STEPS)):
+                half_written.unlink()
 
 
 def _refuse_to_overwrite_a_run(folder: RunFolder, output: Output) -> None:
@@ -187,3 +203,92 @@ def _remove_if_unused(new_folders: list[Path]) -> None:
         (run_folder / LAUNCHES).unlink(missing_ok=True)
         for folder in new_folders:
             folder.rmdir()
+
+
+def run_output(folder: Path) -> Output:
+    """The owner of the files of the run in `folder`.
+
+    Resume states, failed steps, the report and the log are not in the outputs list, since they are
+    large or grow. They are recognised by their content. So are the other files where the list is
+    missing, because such a run must still resume: it may have been copied without its hidden files.
+    """
+    return Output(folder, "train", partial(_is_run_file, folder))
+
+
+def _is_run_file(folder: Path, path: Path) -> bool:
+    with suppress(DetkitError, ValueError, KeyError, yaml.YAMLError):
+        return _is_known_by_content(path) or (_has_saved(folder) and _is_as_written(folder, path))
+    return False
+
+
+def _is_known_by_content(path: Path) -> bool:
+    """Whether the content alone shows that a run wrote the file."""
+    for pattern, key in METADATA_KEYS.items():
+        if path.match(pattern):
+            return key in read_metadata(path)
+    if path.match(FINISHED_STATES):
+        return starts_with(path, b'{"progress": {')
+    if path.name == REPORT:
+        return is_report(path)
+    if path.name == LAUNCHES:
+        return _all_lines_match(path, rb"[^/]*/\d+/[^/]*")
+    return path.name == ROWS_FILE and path.stat().st_size == 0
+
+
+def _has_saved(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in (STATES, BEST, LAST))
+
+
+def _is_as_written(folder: Path, path: Path) -> bool:
+    """Whether a file has the form that a run gives it. Outside a run that would prove little."""
+    if path.name == ROWS_FILE:
+        return are_rows(path, b'{"step": ')
+    if path.name == HELD_OUT:
+        return is_written_coco(path)
+    if path.name == DROPPED:
+        return _all_lines_match(path, rb"[a-z_]+: .*")
+
+    text = path.read_text(encoding="utf-8")
+    if path.name == BEST_METRICS:
+        return json.loads(text) in map(read_metrics, folder.glob("best*.safetensors"))
+    if path.name == CONFIG:
+        return not (folder / RESOLVED_CONFIG).exists() and _is_saved_config(folder, text)
+    return path in (folder / RESOLVED_CONFIG, folder / APPLIED_CONFIG) and _is_dump(text)
+
+
+def _is_saved_config(folder: Path, text: str) -> bool:
+    """Whether it is the newest state's config, without a comment or a changed value."""
+    states = sorted(folder.glob(STATES))
+    if not states or not text.startswith("version: ") or not _is_dump(text):
+        return False
+    header = json.loads(read_metadata(states[-1])[STATE_KEY])
+    return validate_stored(yaml.safe_load(text)) == validate_stored(header["config"])
+
+
+def _is_dump(text: str) -> bool:
+    return text == dump_tree(yaml.safe_load(text))
+
+
+def _all_lines_match(path: Path, pattern: bytes) -> bool:
+    return all(re.fullmatch(pattern, line) for line in path.read_bytes().splitlines())
+
+
+def claim_data_decisions(folder: RunFolder, splits: Splits) -> None:
+    """Raise an error if a file of the user's is where `write_data_decisions` will write."""
+    is_needed = {DROPPED: bool(splits.dropped), HELD_OUT: splits.is_held_out}
+    run_output(folder.path).claim(folder.path / name for name in is_needed if is_needed[name])
+
+
+def write_data_decisions(folder: RunFolder, splits: Splits) -> None:
+    """Write dropped.txt and held_out.json, if records were dropped or images were held out."""
+    output = run_output(folder.path)
+    if not folder.resumes:  # an attempt that failed may have had other data
+        output.remove([folder.path / DROPPED, folder.path / HELD_OUT])
+
+    if splits.dropped:
+        output.write_text(folder.path / DROPPED, "".join(f"{line}\n" for line in splits.dropped))
+
+    if splits.is_held_out:
+        images = splits.truth.images
+        names = [str(image.path.absolute()) if image.path else image.file_name for image in images]
+        write_coco(splits.truth, names, folder.path / HELD_OUT, output.atomic_write)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from detkit.config.resolver import validate_stored
 from detkit.data.fingerprint import Fingerprint
-from detkit.engine.progress import Progress
+from detkit.engine.schedule import Progress
 from detkit.errors import WeightsError, require_known_format
 from detkit.files import write_text
 from detkit.structures.category import Category
@@ -113,10 +113,18 @@ def _fingerprints(header: dict[str, Any]) -> dict[str, Fingerprint]:
 
 
 def _progress(fields: dict[str, Any]) -> Progress:
-    """Format 1 listed `fast_paths`, in which "half precision" meant bfloat16 on a CPU."""
+    """Read a stored progress. Each field that only format 1 has is migrated here."""
     fields = dict(fields)
-    if "half precision" in (fields.pop("fast_paths", None) or ()):
+    if "half precision" in (fields.pop("fast_paths", None) or ()):  # that meant bfloat16 on a CPU
         fields["precision"] = "bf16"
+
+    # Format 1 spread the learning rate's curve, from an anchor on it, evenly over the steps to `fitted_steps`.
+    fields.pop("skipped_evaluation", None)
+    anchor_step = fields.pop("anchor_step", 0)
+    anchor_share = fields.pop("anchor_fraction", 0.0)
+    if fields.get("fitted_steps") and "time_share" not in fields:
+        done = (fields["step"] - anchor_step) / (fields["fitted_steps"] - anchor_step)
+        fields["time_share"] = anchor_share + (1 - anchor_share) * done
     return Progress(**fields)
 
 

@@ -1,1 +1,1 @@
-"""The training step as CUDA graphs, and the decision whether a run takes it."""
+"""The training step as CUDA graphs."""

@@ -1,4 +1,4 @@
-"""The RoI head that classifies proposals and refines their boxes."""
+"""The RoI head that classifies proposals and refines their boxes, and the NMS that makes detections of them."""
 
 from typing import NamedTuple
 
@@ -9,15 +9,13 @@ from torch.nn import functional as F
 from detkit.config.heads import BoxHeadConfig, RoiAlignConfig
 from detkit.models.layers import predictor
 from detkit.models.losses import BoxLoss, masked_mean
-from detkit.models.roi_heads.pooler import image_index
-from detkit.models.roi_heads.postprocess import select_detections
 from detkit.models.roi_heads.roi_head import RoiHead
-from detkit.models.rpn.proposals import Proposals
+from detkit.models.rpn import Proposals
 from detkit.models.sampling import SampledBoxes, sample
 from detkit.ops.dispatch import Ops
 from detkit.ops.matching import IGNORED, Matcher
 from detkit.structures.batch import Batch, Detections
-from detkit.structures.boxes import clip, decode, of_class, take
+from detkit.structures.boxes import clip, decode, of_class, sides, take
 from detkit.structures.pyramid import Pyramid
 
 
@@ -40,7 +38,7 @@ class BoxHead(RoiHead):
     def __init__(
         self, config: BoxHeadConfig, roi_align: RoiAlignConfig, channels: int, classes: int, ops: Ops, stage: int = 0
     ) -> None:
-        super().__init__(config, roi_align, channels, config.conv_channels, ops, own_layers_flatten=True)
+        super().__init__(config, roi_align, channels, config.conv_channels, ops, custom_layers_flatten=True)
         self.config = config
         self.stage = stage
         self.background = classes  # the background's label
@@ -105,7 +103,8 @@ class BoxHead(RoiHead):
 
     def predict(self, pyramid: Pyramid, boxes: Tensor) -> BoxOutputs:
         """Run the head's layers on the boxes [B, S, 4]."""
-        features = self.roi_features(pyramid, boxes.flatten(0, 1), image_index(boxes))
+        image = torch.arange(len(boxes), device=boxes.device)[:, None].expand(boxes.shape[:2]).flatten()
+        features = self.roi_features(pyramid, boxes.flatten(0, 1), image)
         if not self.config.is_own:
             features = features.permute(0, 2, 3, 1).flatten(1)
         for fc in self.fcs:
@@ -158,3 +157,49 @@ class BoxHead(RoiHead):
         """Apply each class's deltas to the boxes [B, S, 4], and clip to the image: [B, S, K, 4]."""
         decoded = decode(outputs.deltas, boxes[:, :, None], self.box_loss.delta_weights)
         return clip(decoded, sizes)
+
+
+def select_detections(
+    boxes: Tensor, scores: Tensor, threshold: float | Tensor, config: BoxHeadConfig, ops: Ops
+) -> Detections:
+    """Run class-wise NMS on boxes [B, R, K, 4] with scores [B, R, K], and keep each image's best.
+
+    An RoI's row, a class and a position in the class-by-rank table are three different indices.
+    Mixing them up reads out of bounds, so each has its own name.
+    """
+    is_finite = scores.sum().isfinite()
+    scores = scores.nan_to_num(0)
+    if config.agnostic_nms:
+        # Each RoI keeps only its best class, and NMS sees them all as one class.
+        scores, best_class = scores.max(2)
+        scores = scores[..., None]
+        boxes = of_class(boxes, best_class)[:, :, None]
+    images, rois, classes = scores.shape
+
+    # The table [B, K, R] has a row for each class, in which the RoIs are ranked by score.
+    scores, roi_row = scores.transpose(1, 2).sort(dim=2, descending=True, stable=True)
+    boxes = boxes.transpose(1, 2).gather(2, roi_row[..., None].expand(-1, -1, -1, 4))
+    valid = (scores > threshold) & (sides(boxes) >= config.min_size).all(-1)
+    keep = ops.batched_nms(boxes.flatten(0, 1), valid.flatten(0, 1), config.nms_iou)
+
+    keep = keep.reshape(images, classes * rois)
+    boxes = boxes.flatten(1, 2)
+    scores = scores.flatten(1)
+    # Survivors rank above all others. Those still rank by score, to show how near a model has come.
+    priority = torch.where(keep, scores, scores - 2)
+    slots = min(config.max_detections, classes * rois)
+    table_position = priority.topk(slots).indices
+
+    if config.agnostic_nms:
+        detected_row = roi_row[:, 0].gather(1, table_position)
+        labels = best_class.gather(1, detected_row)
+    else:
+        labels = table_position // rois
+
+    return Detections(
+        boxes=take(boxes, table_position),
+        scores=scores.gather(1, table_position),
+        labels=labels,
+        valid=keep.gather(1, table_position),
+        is_finite=is_finite,
+    )

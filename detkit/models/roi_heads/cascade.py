@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from detkit.config.heads import BoxHeadConfig
 from detkit.models.losses import add_losses
-from detkit.models.roi_heads.box_head import BoxHead, BoxOutputs
-from detkit.models.roi_heads.postprocess import select_detections
-from detkit.models.rpn.proposals import MIN_SIDE, Proposals
+from detkit.models.roi_heads.box_head import BoxHead, BoxOutputs, select_detections
+from detkit.models.rpn import MIN_SIDE, Proposals
 from detkit.models.sampling import SampledBoxes, SampledIndices
 from detkit.ops.dispatch import Ops
 from detkit.ops.matching import IGNORED, POSITIVE

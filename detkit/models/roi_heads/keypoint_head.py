@@ -39,7 +39,7 @@ class KeypointHead(RoiHead):
         nn.init.normal_(self.predictor.weight, std=0.001)
 
     def can_learn(self, targets: Targets) -> Tensor:
-        """Tell which objects have a labelled keypoint, bool [B, G]."""
+        """Find the objects that have a labelled keypoint, bool [B, G]."""
         return (targets.keypoints[..., 2] > 0).any(2)
 
     def forward(self, pyramid: Pyramid, rois: ForegroundRois, batch: Batch) -> dict[str, Tensor]:

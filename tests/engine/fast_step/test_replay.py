@@ -11,10 +11,10 @@ from detkit.config.load import load_config
 from detkit.config.schema import OptimizerConfig, TrainConfig
 from detkit.engine.fast_step.buckets import Buckets, copy_into, static_batch
 from detkit.engine.fast_step.step import GraphedStep, check_step_graphs
-from detkit.engine.optim.optimizer import Optimizer
+from detkit.engine.optimizer import Optimizer
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.fast.check import GraphMismatch
-from detkit.models.rpn import rpn
+from detkit.models import rpn
 from detkit.weights.build import initial_model
 from detkit.weights.fit import without_counters
 from tests.engine.recipes import TINY, TINY_VIT

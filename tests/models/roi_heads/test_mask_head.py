@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from detkit.models.roi_heads import mask_head
-from detkit.models.roi_heads.pooler import Pooler
+from detkit.models.roi_heads.roi_head import Pooler
 from tests.helpers import liven, tiny_model
 
 

@@ -1,7 +1,10 @@
-"""Collects the steps' figures on the device, and stops a run that has diverged."""
+"""Collects the steps' metrics and their speed, and stops a run that has diverged."""
 
 import logging
 import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from statistics import fmean
 from typing import NamedTuple
 
@@ -9,7 +12,7 @@ import torch
 from torch import Tensor
 
 from detkit.distributed.world import World
-from detkit.engine.progress import Progress, Row
+from detkit.engine.schedule import Progress, Row
 from detkit.errors import RunError, abridge
 
 log = logging.getLogger(__name__)
@@ -20,23 +23,23 @@ DIVERGENCE_FIX = "lower train.optimizer.lr, lengthen train.schedule.warmup or se
 
 
 class _PendingStep(NamedTuple):
-    """A step whose figures are still on the device."""
+    """A step whose metrics are still on the device."""
 
     step: int
     images: list[tuple[str, ...]]  # the names in each micro-batch
-    figures: dict[str, Tensor]  # each [micro-batches]
+    metrics: dict[str, Tensor]  # each [micro-batches]
 
 
 class _MicroBatch(NamedTuple):
-    """The figures of one micro-batch, read from the device."""
+    """The metrics of one micro-batch, read from the device."""
 
     step: int
     images: tuple[str, ...]
-    figures: Row
+    metrics: Row
 
 
 class Monitor:
-    """Keeps each step's figures on the device until `collect` reads them all at once.
+    """Keeps each step's metrics on the device until `collect` reads them all at once.
 
     A step that is not finite never reaches the weights, so noticing it can wait until then.
     """
@@ -47,9 +50,9 @@ class Monitor:
         self._dtype = dtype
         self._pending: list[_PendingStep] = []
 
-    def add(self, step: int, images: list[tuple[str, ...]], figures: dict[str, Tensor]) -> None:
+    def add(self, step: int, images: list[tuple[str, ...]], metrics: dict[str, Tensor]) -> None:
         """Keep what a TrainStep returned, with the names of each micro-batch's images."""
-        self._pending.append(_PendingStep(step, images, figures))
+        self._pending.append(_PendingStep(step, images, metrics))
 
     def collect(self, is_last: bool = False) -> None:
         """Read what is pending on all ranks into rank 0's `progress.unlogged`, a row a step.
@@ -62,8 +65,8 @@ class Monitor:
                 by_step.setdefault(batch.step, []).append(batch)
 
         for step, batches in by_step.items():
-            names = batches[0].figures
-            row = {name: fmean(batch.figures[name] for batch in batches) for name in names}
+            names = batches[0].metrics
+            row = {name: fmean(batch.metrics[name] for batch in batches) for name in names}
             is_overflow = row.pop("overflow")  # of the float16 loss scale, which is routine
             if row["skipped"] and not is_overflow:
                 self._note_bad_step(step, batches, is_last and step == self._progress.step)
@@ -91,16 +94,16 @@ class Monitor:
         if not pending:
             return []
 
-        # One table [micro-batches, figures], so that the device is read once.
-        names = list(pending[0].figures)
-        columns = [torch.cat([one.figures[name] for one in pending]).float() for name in names]
+        # One table [micro-batches, metrics], so that the device is read once.
+        names = list(pending[0].metrics)
+        columns = [torch.cat([one.metrics[name] for one in pending]).float() for name in names]
         table = iter(torch.stack(columns, 1).tolist())
 
         batches = []
         for one in pending:
             for images in one.images:
-                figures = dict(zip(names, next(table), strict=True))
-                batches.append(_MicroBatch(one.step, images, figures))
+                metrics = dict(zip(names, next(table), strict=True))
+                batches.append(_MicroBatch(one.step, images, metrics))
         return batches
 
     def _note_bad_step(self, step: int, batches: list[_MicroBatch], is_last: bool) -> None:
@@ -108,7 +111,7 @@ class Monitor:
         bad_steps.append(step)
         self._progress.bad_steps = bad_steps
 
-        culprits = [batch for batch in batches if not math.isfinite(batch.figures["loss"])]
+        culprits = [batch for batch in batches if not math.isfinite(batch.metrics["loss"])]
         cause = ", ".join(_non_finite_losses(culprits)) or "the gradient"
         images = [name for batch in culprits or batches for name in batch.images]
         where = f"step {step}, on {abridge(images)}"
@@ -131,7 +134,46 @@ class Monitor:
 def _non_finite_losses(batches: list[_MicroBatch]) -> list[str]:
     names = set()
     for batch in batches:
-        for name, value in batch.figures.items():
+        for name, value in batch.metrics.items():
             if name.startswith("loss_") and not math.isfinite(value):
                 names.add(name)
     return sorted(names)
+
+
+class Throughput:
+    """Times the steps since its last `restart`. `batch_size` counts the images of all processes."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self.restart()
+
+    def restart(self) -> None:
+        self._started_at = time.perf_counter()
+        self._seconds_waited = 0.0
+        self._steps = 0
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Count a step, whose data the block waits for."""
+        asked_at = time.perf_counter()
+        yield
+        self._seconds_waited += time.perf_counter() - asked_at
+        self._steps += 1
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave the block's time out."""
+        paused_at = time.perf_counter()
+        yield
+        self._started_at += time.perf_counter() - paused_at
+
+    def read(self) -> dict[str, float | None]:
+        """`images_per_second`, and `data_wait`: the seconds that a step waited for its data."""
+        if not self._steps:
+            return {"images_per_second": None, "data_wait": None}
+
+        seconds = time.perf_counter() - self._started_at
+        return {
+            "images_per_second": self._steps * self._batch_size / seconds,
+            "data_wait": self._seconds_waited / self._steps,
+        }

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from detkit.distributed.world import World
-from detkit.engine.metrics.monitor import Monitor
-from detkit.engine.progress import Progress
+from detkit.engine.monitor import Monitor
+from detkit.engine.schedule import Progress
 from detkit.errors import RunError
 
 NAN = torch.nan

@@ -8,8 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import detkit
 from detkit.config.load import load_config
-from detkit.engine.metrics.build import build_writers
-from detkit.engine.metrics.writers import LogEntry, read_rows
+from detkit.engine.writers import LogEntry, build_writers, read_rows
 from tests.engine.recipes import TINY
 
 PICTURE = np.full((24, 32, 3), (200, 100, 0), np.uint8)

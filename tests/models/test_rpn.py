@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from detkit.config.rpn import ProposalConfig, RpnConfig
-from detkit.models.rpn.proposals import select_proposals
-from detkit.models.rpn.rpn_head import RpnHead
+from detkit.models.rpn import RpnHead, select_proposals
 from detkit.ops.dispatch import Ops
 from detkit.structures.pyramid import Pyramid
 from tests.helpers import liven, random_batch, tiny_model

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from detkit.config.schema import OptimizerConfig, TrainConfig
-from detkit.engine.optim.muon import ITERATIONS, NEWTON_SCHULZ, muon_step, orthogonalise
+from detkit.engine.optimizer import ITERATIONS, NEWTON_SCHULZ, Optimizer, muon_step, orthogonalise
 from detkit.engine.train_step import StepSettings, TrainStep
 from tests.engine.recipes import VIT
 from tests.helpers import random_batch, tiny_model
@@ -51,3 +51,11 @@ def test_muon_takes_the_new_hidden_layers_and_adamw_the_rest():
     assert {"backbone.adapter.project.weight", "neck.outputs.0.weight", "box_head.fcs.0.weight"} <= by_muon
     assert not [name for name in by_muon if ".vit." in name or "norm" in name or "bias" in name or "or.weight" in name]
     assert not [name for name in by_muon if torch.equal(before[name], model.state_dict()[name])]
+
+
+def test_a_custom_layer_that_is_named_like_an_output_layer_stays_with_adamw():
+    model = tiny_model()
+    model.box_head.iou_predictor, model.box_head.hidden = torch.nn.Linear(4, 1), torch.nn.Linear(4, 4)
+    state = Optimizer(model, OptimizerConfig(type="muon")).state
+    assert "exp_avg" in state[model.box_head.iou_predictor.weight]
+    assert "momentum_buffer" in state[model.box_head.hidden.weight]

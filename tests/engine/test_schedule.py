@@ -1,7 +1,7 @@
 import pytest
 
 from detkit.config.load import load_config
-from detkit.engine.optim.schedule import Schedule
+from detkit.engine.schedule import Schedule
 
 
 def schedule(name, images, *overrides):
@@ -27,7 +27,7 @@ def test_the_schedule_fits_any_length(steps):
     short = schedule("mask_rcnn_r18_small", 61, f"train.max_steps={steps}")
     rates = [short.rate(step) for step in range(1, steps + 1)]
     assert short.steps == steps and min(rates) > 0 and max(rates) == pytest.approx(3e-4)
-    assert short.evaluates(steps) and short.logs(steps)
+    assert short.evaluates(steps)
 
 
 def test_an_extension_warms_up_to_the_longer_runs_rate():
@@ -35,3 +35,9 @@ def test_an_extension_warms_up_to_the_longer_runs_rate():
     extended = Schedule.of(longer.config, longer.epoch_steps, extended_at=100)
     shares = [extended.rate(step) / longer.rate(step) for step in (101, 105, 110, 200)]
     assert shares == pytest.approx([0.1, 0.5, 1, 1])
+
+
+def test_the_rate_follows_the_larger_of_the_steps_share_and_the_times():
+    stated = schedule("mask_rcnn_r18_small", 61, "train.max_steps=200")
+    assert stated.rate(100, time_share=0.25) == stated.rate(100)
+    assert stated.rate(100, time_share=0.75) == stated.rate(150) < stated.rate(100)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from detkit.models.roi_heads.rescoring import mask_quality
+from detkit.models.roi_heads.mask_head import mask_quality
 from tests.helpers import frozen_model, random_batch
 
 HEADS = ["model.box_head.max_detections=12", "model.keypoint_head={convs: 1, channels: 8, names: [a, b]}"]

@@ -1,1 +1,0 @@
-"""Collects a run's figures, and writes them to its logs. `build.py` lists the writers."""

@@ -1,1 +1,0 @@
-"""What updates the weights: the optimiser, its schedule, the loss scaler and the EMA."""
