@@ -160,7 +160,9 @@ class TimeLimit:
         batches = self._evaluator.batches_per_rank
         sampled = min(SAMPLED_BATCHES, math.ceil(batches / 6))
         is_half_time = self._timed_steps > 1 and self._seconds_left <= self._now
-        if is_half_time and self._now + self._evaluation_seconds * sampled / batches < self._limit:
+        # A sample makes a late run later. But early on, slow first steps may have inflated the guess.
+        cost = min(self._evaluation_seconds * sampled / batches, self._now)
+        if is_half_time and self._now + cost < self._limit:
             self._evaluator.sample(sampled)
             self._measured_evaluation = self._lap() * batches / sampled + self._save_seconds
 
