@@ -16,8 +16,8 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from detkit.config.explain import sections_of
 from detkit.config.schema import Config
+from detkit.config.validation import sections_of
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/config.md"
 MARKER = "<!-- The rest is made from the schema, by scripts/config_reference.py. -->\n"
@@ -51,8 +51,13 @@ def _rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
         subsections = sections_of(field)
         if not subsections or name in meanings:
             yield _row(prefix + name, field, meanings[name])
+
+        # The kinds of backbone share some keys. The first kind that has a key describes it.
+        rows: dict[str, str] = {}
         for subsection in subsections:
-            yield from _rows(subsection, f"{prefix}{name}.")
+            for row in _rows(subsection, f"{prefix}{name}."):
+                rows.setdefault(row.split("`")[1], row)
+        yield from rows.values()
 
 
 def _row(key: str, field: FieldInfo, meaning: str) -> str:

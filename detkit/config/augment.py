@@ -4,8 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from detkit.config.parts import PartConfig, is_import_path
-from detkit.config.section import Contradiction, Fraction, Section, Text
+from detkit.config.section import Contradiction, Fraction, PartConfig, Section, Text, is_import_path
 
 Side = Annotated[int, Field(ge=32)]
 
@@ -44,15 +43,15 @@ class AugmentConfig(Section):
     rotation: Annotated[float, Field(ge=0, le=180)] = 0
     """The largest angle, in degrees, of a random rotation either way. 180 allows any angle."""
     mosaic: Fraction = 0
-    """The probability that a sample is made of windows of four images."""
+    """The probability that a sample is a mosaic of crops from four images."""
     copy_paste: Fraction = 0
     """The probability that objects of another image are pasted in. The data must have masks."""
     swap_classes: tuple[tuple[Text, Text], ...] = ()
     """Pairs of classes that a horizontal or vertical flip swaps, like `[[left_hand,
     right_hand]]`."""
     swap_keypoints: tuple[tuple[Text, Text], ...] = ()
-    """Pairs of keypoints that a horizontal or vertical flip swaps. Those whose names differ by left
-    and right are swapped anyway."""
+    """Pairs of keypoints that a horizontal or vertical flip swaps. Keypoints whose names differ only
+    by left and right are swapped without being listed."""
     random_crop: RandomCropConfig | None = None
     """Crops a random part of the image, which is then resized as a whole image would be."""
     scale_jitter: tuple[PositiveFloat, PositiveFloat] = (1, 1)
@@ -67,7 +66,7 @@ class AugmentConfig(Section):
     """The import path of [an Albumentations pipeline](training.md#albumentations), like
     `my_augs:pipeline`: an `A.Compose`, or a function that returns one."""
     transforms: tuple[PartConfig, ...] = ()
-    """A list of [your own transforms](models.md#your-own-parts), which run after the built-in
+    """A list of [custom transforms](models.md#your-own-parts), which run after the built-in
     ones."""
 
     @property

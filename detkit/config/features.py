@@ -1,11 +1,24 @@
-"""The settings of the backbone and the neck, which turn an image into a feature pyramid."""
+"""The settings of the backbone and the neck, which turn an image into a feature pyramid.
 
-from typing import Annotated, Literal, Self
+Each kind of backbone has a section class with only the keys that it uses.
+"""
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+import re
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
 
-from detkit.config.parts import PartConfig
-from detkit.config.section import Contradiction, Norm, PathText, Text
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+from pydantic.fields import FieldInfo
+
+from detkit.config.section import Contradiction, Norm, PartConfig, PathText, Text
 
 PYRAMID_STRIDES = (4, 8, 16, 32, 64)  # of the levels P2 to P6
 
@@ -19,77 +32,155 @@ RESNET_BLOCKS = {
     152: (3, 8, 36, 3),
 }
 
+# The names of timm's plain ViTs, less their relatives that are built differently. Asking timm
+# would import torch, which reading a config must not do.
+VIT_NAME = re.compile(
+    r"(?!\w*(relpos|rope|dinov3|_pe_|sapiens2|lingbot|distilled|resnet|_r\d*_s\d|mci))"
+    r"(vit_|flexivit_|deit3?_|beit3_|eva_large_|test_vit)"
+)
 
-class BackboneConfig(PartConfig):
-    """`model.backbone`: a ResNet, a ViT, any timm model, or a class of the user's own."""
+
+class BaseBackboneConfig(PartConfig):
+    """The keys that every kind of backbone has."""
 
     BUILT_IN = ("resnet", "vit", "timm")
 
     type: Text = "resnet"
-    """The kind of backbone: `resnet`, `vit`, `timm`, or the import path of [your
-    own](models.md#your-own-parts)."""
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
-    """The name of a [timm model](models.md#backbones). It also sets the pretrained weights, the
-    preprocessing, and the type unless that is given beside it."""
-    drop_path: Annotated[float, Field(ge=0, lt=1)] = 0
-    """The stochastic depth rate of a ViT or a timm model."""
-    depth: int = 50
-    """The depth of a ResNet: 10, 18, 34, 50, 101 or 152."""
-    width: PositiveInt = 64
-    """The number of channels of a ResNet's stem."""
+    """The kind of backbone: `resnet`, `vit`, `timm`, or the import path of [a custom
+    class](models.md#your-own-parts). If you give only a `name`, it is `vit` for a plain ViT and
+    `timm` for any other model. When you change the kind, the inherited keys that the new kind does
+    not have are dropped."""
     weights: PathText | None = None
-    """The backbone's pretrained weights, which are used when `model.weights` is not set."""
-    norm: Literal["frozen_bn", "bn", "gn"] = "frozen_bn"
-    """The backbone's normalisation layers. Frozen BatchNorm needs pretrained weights, and `bn`
-    needs a batch size above 1. A ViT has no such choice."""
-    norm_eps: NonNegativeFloat = 1e-5
-    """The epsilon that the normalisation layers add to the variance."""
+    """The backbone's pretrained weights. They are not used if `model.weights` is set."""
     frozen_stages: Annotated[int, Field(ge=0, le=5)] = 2
     """The number of stages that are frozen, counting the stem as the first. A ViT's four stages
-    are the quarters of its blocks."""
-    stride_in_1x1: bool = False
-    """Whether a bottleneck block strides in its first 1x1 convolution, as in detectron2's model
-    zoo."""
+    are the quarters of its blocks. It has no effect on a custom class."""
 
-    @model_validator(mode="after")
-    def _keys_suit_the_type(self) -> Self:
-        is_timm = self.type in ("timm", "vit")
-        lacks_name = is_timm and self.name is None
-        has_stray_timm_keys = not is_timm and (self.name is not None or self.drop_path > 0)
-        if lacks_name or has_stray_timm_keys:
-            raise Contradiction(
-                "a timm backbone needs a name, as does a vit, and only those take a name or a drop_path",
-                ("type", "name", "drop_path"),
-                "write it like {type: timm, name: convnext_tiny}",
-            )
-        if self.type == "vit" and self.norm != "frozen_bn":
-            raise Contradiction("a ViT always uses LayerNorm", ("type", "norm"), "leave norm out")
-        if is_timm and self.norm == "gn":
-            raise Contradiction(
-                "a timm model keeps its own kind of normalisation layer, so it cannot use gn",
-                ("type", "norm"),
-                "use frozen_bn or bn",
-            )
-        return self
+
+class _NormKeys(BaseBackboneConfig):
+    norm: Literal["frozen_bn", "bn", "gn"] = "frozen_bn"
+    """The normalisation layers of any backbone but a ViT. `frozen_bn` needs pretrained weights, `bn`
+    needs a batch size above 1, and a timm model cannot use `gn`."""
+
+
+class _TimmKeys(BaseBackboneConfig):
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")]
+    """For `vit` and `timm`: the name of a [timm model](models.md#backbones). The model's pretrained
+    weights and its preprocessing come with it."""
+    drop_path: Annotated[float, Field(ge=0, lt=1)] = 0
+    """For `vit` and `timm`: the stochastic depth rate."""
+
+
+class ResNetConfig(_NormKeys):
+    """detkit's ResNet."""
+
+    depth: int = 50
+    """For `resnet`: the number of layers, which is 10, 18, 34, 50, 101 or 152."""
+    width: PositiveInt = 64
+    """For `resnet`: the number of channels of the stem."""
+    norm_eps: NonNegativeFloat = 1e-5
+    """For `resnet`: the epsilon that the normalisation layers add to the variance."""
+    stride_in_1x1: bool = False
+    """For `resnet`: whether a bottleneck block has its stride in the first 1x1 convolution, as in
+    detectron2's model zoo."""
 
     @model_validator(mode="after")
     def _depth_exists(self) -> Self:
         if self.depth not in RESNET_BLOCKS:
-            raise Contradiction(
-                f"there is no ResNet of depth {self.depth}",
-                ("depth",),
-                f"choose from {list(RESNET_BLOCKS)}",
-            )
+            what = f"there is no ResNet of depth {self.depth}"
+            raise Contradiction(what, ("depth",), f"choose from {list(RESNET_BLOCKS)}")
         return self
 
 
+class TimmConfig(_NormKeys, _TimmKeys):
+    """Any timm model that has feature maps."""
+
+    type: Text = "timm"
+
+    @model_validator(mode="after")
+    def _has_no_group_norm(self) -> Self:
+        if self.norm == "gn":
+            what = "a timm model keeps its own kind of normalisation layer, so it cannot use gn"
+            raise Contradiction(what, ("type", "norm"), "use frozen_bn or bn")
+        return self
+
+
+class ViTConfig(_TimmKeys):
+    """A plain vision transformer from timm, with a learnt feature pyramid."""
+
+    type: Text = "vit"
+
+    @property
+    def norm(self) -> str:
+        """Always LayerNorm. This lets code ask any kind of backbone whether it has BatchNorm."""
+        return "ln"
+
+
+class CustomBackboneConfig(_NormKeys):
+    """A class of the user's. Its `norm` only tells detkit whether it has BatchNorm."""
+
+
+BackboneConfig = ResNetConfig | TimmConfig | ViTConfig | CustomBackboneConfig
+BUILT_IN_BACKBONES: dict[str, type[BackboneConfig]] = {"resnet": ResNetConfig, "timm": TimmConfig, "vit": ViTConfig}
+
+
+def backbone_type(section: object) -> str:
+    """The `type` of a `model.backbone` section that is not validated yet, or the one that its `name` implies."""
+    keys = section if isinstance(section, dict) else {}
+    if keys.get("type"):
+        return str(keys["type"])
+    if keys.get("name"):
+        return "vit" if VIT_NAME.match(str(keys["name"])) else "timm"
+    return "resnet"
+
+
+def keys_of_other_backbones(kind: str) -> dict[str, FieldInfo]:
+    """The keys that some backbone has, but not one whose `type` is `kind`."""
+    used = BUILT_IN_BACKBONES.get(kind, CustomBackboneConfig).model_fields
+    fields = (item for other in BUILT_IN_BACKBONES.values() for item in other.model_fields.items())
+    return {key: field for key, field in fields if key not in used}
+
+
+def _as_its_kind(section: Any) -> Any:
+    """Validate a `model.backbone` section with the class that its `type` chooses."""
+    if isinstance(section, BaseBackboneConfig):
+        return section
+    if not isinstance(section, dict):
+        return ResNetConfig.model_validate(section)  # which says that it must be a section
+
+    kind = backbone_type(section)
+    if kind in ("timm", "vit") and not section.get("name"):
+        fix = "write it like {type: timm, name: convnext_tiny} or {type: vit, name: vit_small_patch14_dinov2}"
+        raise Contradiction(f"a {kind} backbone needs a name", ("type", "name"), fix)
+
+    unused = keys_of_other_backbones(kind)
+    used = {key: value for key, value in section.items() if key not in unused}
+    config = BUILT_IN_BACKBONES.get(kind, CustomBackboneConfig).model_validate(used | {"type": kind})
+    for key, value in section.items():
+        if key in unused and not _is_null_or_default(value, unused[key]):
+            owners = " or ".join(name for name, other in BUILT_IN_BACKBONES.items() if key in other.model_fields)
+            fix = f"leave it out; it is for the type {owners}"
+            raise Contradiction(f"{key} has no effect on a {kind} backbone", (key,), fix)
+    return config
+
+
+def _is_null_or_default(value: object, field: FieldInfo) -> bool:
+    """Such a value, like `name: null` for a ResNet, asks for nothing, so any kind may ignore it."""
+    with suppress(ValidationError):
+        return value is None or TypeAdapter(field.annotation).validate_python(value) == field.default
+    return False
+
+
+AnyBackboneConfig = Annotated[BackboneConfig, BeforeValidator(_as_its_kind)]
+
+
 class NeckConfig(PartConfig):
-    """`model.neck`: the FPN, or a class of the user's own in its place."""
+    """`model.neck`: the FPN, or a custom class."""
 
     BUILT_IN = ("fpn",)
 
     type: Text = "fpn"
-    """The kind of neck: `fpn`, or the import path of [your own](models.md#your-own-parts). It gives
+    """The kind of neck: `fpn`, or the import path of [a custom class](models.md#your-own-parts). It gives
     five levels, at strides 4 to 64."""
     channels: PositiveInt = 256
     """The number of channels of each pyramid level."""

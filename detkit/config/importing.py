@@ -1,4 +1,4 @@
-"""Imports a user's own class, and builds it from its section of the config."""
+"""Imports a user's custom class, and builds it from its section of the config."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from detkit.config.augment import AugmentConfig
-from detkit.config.parts import PartConfig
+from detkit.config.section import PartConfig
 from detkit.errors import ConfigError, suggest
 
 
@@ -22,9 +22,9 @@ def build_part(config: PartConfig, key: str, base: type, *arguments: object) -> 
 
     `key` is the config's section, such as "augment.transforms", which errors name.
     """
-    own_class = import_class(config, key)
-    require_subclass(own_class, base, config, key)
-    return instantiate(own_class, config, key, arguments)
+    custom_class = import_class(config, key)
+    require_subclass(custom_class, base, config, key)
+    return instantiate(custom_class, config, key, arguments)
 
 
 def import_class(config: PartConfig, key: str) -> type:
@@ -58,32 +58,32 @@ def add_working_folder_to_path() -> None:
         sys.path.append(folder)  # last, so that it hides no installed package
 
 
-def require_subclass(own_class: type, base: type, config: PartConfig, key: str) -> None:
+def require_subclass(custom_class: type, base: type, config: PartConfig, key: str) -> None:
     """Raise a ConfigError unless the class that `config` names is a subclass of `base`."""
-    if not issubclass(own_class, base):
+    if not issubclass(custom_class, base):
         raise ConfigError(f"{config.type} is no subclass of {base.__name__}", f"{key}.type", "see docs/models.md")
 
 
 def instantiate(
-    own_class: type, config: PartConfig, key: str, arguments: Sequence[object], extends: type | None = None
+    custom_class: type, config: PartConfig, key: str, arguments: Sequence[object], extends: type | None = None
 ) -> Any:
-    """Call `own_class(*arguments, **config.options)`, with the options read by their annotations.
+    """Call `custom_class(*arguments, **config.options)`, with the options read by their annotations.
 
     If it `extends` one of detkit's classes, the options may also be those of a class between the
     two, to which its `**kwargs` pass them on.
     """
-    classes = [own_class] if extends is None else _classes_between(own_class, extends)
+    classes = [custom_class] if extends is None else _classes_between(custom_class, extends)
     annotations = _annotations(classes)
     options = {name: _read_option(name, value, annotations.get(name), key) for name, value in config.options.items()}
 
     try:
-        inspect.signature(own_class).bind(*arguments, **options)
+        inspect.signature(custom_class).bind(*arguments, **options)
     except TypeError as error:
         fix = f"it is called with {len(arguments)} arguments and then the options; see docs/models.md"
         raise ConfigError(f"{config.type} cannot be built: {error}", f"{key}.options", fix) from None
 
     try:
-        return own_class(*arguments, **options)
+        return custom_class(*arguments, **options)
     except TypeError as error:
         # `**kwargs` takes any option, so a wrong one shows only in the class that it is passed to.
         refused = [name for name in options if f"argument {name!r}" in str(error)]
@@ -116,7 +116,7 @@ def _is_allowed(import_path: str, allowed: Sequence[str]) -> bool:
 
 
 def _import_paths_in(value: object) -> Iterator[str]:
-    """Everything of the user's own that is named in `value`, however deep."""
+    """Every import path that is named in `value`, however deep."""
     if isinstance(value, PartConfig) and value.is_own:
         yield value.type
     if isinstance(value, AugmentConfig) and value.albumentations:
@@ -134,17 +134,17 @@ def _split(import_path: str) -> tuple[str, str]:
     return module, name
 
 
-def _classes_between(own_class: type, base: type) -> list[type]:
+def _classes_between(custom_class: type, base: type) -> list[type]:
     """The class and its ancestors, up to but without `base`."""
-    ancestors = list(own_class.__mro__)
+    ancestors = list(custom_class.__mro__)
     return ancestors[: ancestors.index(base)]
 
 
 def _annotations(classes: Sequence[type]) -> dict[str, Any]:
     """The named parameters of the classes' constructors, each with its annotation or else None."""
     annotations: dict[str, Any] = {}
-    for own_class in classes:
-        for name, parameter in _signature(own_class).parameters.items():
+    for custom_class in classes:
+        for name, parameter in _signature(custom_class).parameters.items():
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 annotations.setdefault(name, _usable_annotation(parameter))
     return annotations
@@ -157,11 +157,11 @@ def _usable_annotation(parameter: inspect.Parameter) -> Any:
     return annotation
 
 
-def _signature(own_class: type) -> inspect.Signature:
+def _signature(custom_class: type) -> inspect.Signature:
     try:
-        return inspect.signature(own_class, eval_str=True)
+        return inspect.signature(custom_class, eval_str=True)
     except NameError:  # an annotation names a type that is imported only for type checkers
-        return inspect.signature(own_class)
+        return inspect.signature(custom_class)
 
 
 def _read_option(name: str, value: object, annotation: Any, key: str) -> object:

@@ -1,34 +1,117 @@
-"""The `model` section of the config. See docs/config.md."""
+"""The `model` section of the config: the detector, how images become its input, and the sizes."""
 
-from typing import Any, Literal, Self
+from functools import cache
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from detkit.config.features import BackboneConfig, NeckConfig
-from detkit.config.heads import BoxHeadConfig, HeadConfig, KeypointHeadConfig, MaskHeadConfig, RoiAlignConfig
-from detkit.config.input import InputConfig
-from detkit.config.rpn import RpnConfig
+from detkit.config.features import AnyBackboneConfig, NeckConfig, ResNetConfig
+from detkit.config.heads import BoxHeadConfig, HeadConfig, KeypointHeadConfig, MaskHeadConfig, RoiAlignConfig, RpnConfig
 from detkit.config.section import Contradiction, PathText, Section, Text
+from detkit.config.shipped import shipped_folder
+from detkit.config.source import read_file
 from detkit.structures.keypoints import Skeleton
 
-Size = Literal["nano", "small", "medium", "large"]
+ModelSize = Literal["nano", "small", "medium", "large"]
+SIZES: tuple[str, ...] = get_args(ModelSize)
 
-_DINOV2_SMALL = {"type": "vit", "name": "vit_small_patch14_dinov2", "weights": "facebook/dinov2-small"}
-# The backbone that each size stands for. The recipe chooses the rest.
-SIZE_BACKBONES: dict[str, dict[str, Any]] = {
-    "nano": {"type": "resnet", "depth": 18, "weights": "timm/resnet18.a1_in1k"},
-    "small": _DINOV2_SMALL,
-    "medium": _DINOV2_SMALL,
-    "large": {"type": "vit", "name": "vit_base_patch14_dinov2", "weights": "facebook/dinov2-base"},
-}
+
+def _name_usual_counts(channels: object) -> object:
+    """1 channel means `gray`, and 3 mean `rgb`."""
+    return {"1": "gray", "3": "rgb"}.get(str(channels), channels)
+
+
+BandCount = Annotated[int, Field(ge=1, le=256)]
+Channels = Annotated[Literal["rgb", "bgr", "gray"] | BandCount, BeforeValidator(_name_usual_counts)]
+
+
+class TilesConfig(Section):
+    """`model.input.tiles`: how a large image is cut into overlapping tiles."""
+
+    size: Annotated[int, Field(ge=64, multiple_of=32)] = 1024
+    """The side of a tile, and of a training crop, in pixels."""
+    overlap: Annotated[float, Field(ge=0.05, le=0.5)] = 0.2
+    """The least overlap of neighbouring tiles, as a fraction of their side."""
+    scale: Annotated[float, Field(ge=0.01, le=8)] = 1
+    """The factor by which the image is resized before it is cut. 1 is full resolution."""
+
+
+class InputConfig(Section):
+    """`model.input`: how an image is decoded, resized and normalised."""
+
+    short_side: Annotated[int, Field(ge=32)] = 800
+    """Images are resized so that their short side has this length, in pixels."""
+    max_side: Annotated[int, Field(ge=32)] = 1333
+    """The limit on the long side. If an image would exceed it, the image is resized so that its long
+    side has this length."""
+    tiles: TilesConfig | None = None
+    """For [large images](prediction.md#large-images): train on crops and detect in tiles, instead
+    of resizing to `short_side`."""
+    resize: Literal["pillow", "torchvision"] = "pillow"
+    """How images are resized. `pillow` antialiases and rounds the size; `torchvision` does not
+    antialias, and rounds the size down."""
+    channels: Channels = "rgb"
+    """The channels that the network takes. For `rgb`, `bgr` and `gray` you always give RGB images;
+    a number means that many [bands](models.md#channels), as they are stored."""
+    mean: tuple[float, ...] = (123.675, 116.28, 103.53)
+    """The mean that is subtracted from each channel, for pixels from 0 to 255. The default is
+    ImageNet's. Three values are accepted for any number of channels."""
+    std: tuple[PositiveFloat, ...] = (58.395, 57.12, 57.375)
+    """The standard deviation that each channel is divided by, in the same form as `mean`."""
+    exif: Literal["apply", "ignore"] = "apply"
+    """Whether images are rotated as their EXIF orientation tag says."""
+    white_level: PositiveFloat | None = None
+    """The pixel value of a 16-bit or float image that becomes 255. Unset: 65535 for 16 bits, and
+    1.0 for floats."""
+
+    @property
+    def bands(self) -> int:
+        """The number of channels of an image as it is loaded. Gray is made later, from RGB."""
+        return self.channels if isinstance(self.channels, int) else 3
+
+    @property
+    def network_channels(self) -> int:
+        """The number of channels that the backbone takes."""
+        return 1 if self.channels == "gray" else self.bands
+
+    def for_each_channel(self, values: tuple[float, ...]) -> tuple[float, ...]:
+        """`mean` or `std`, with one value for each of the network's channels."""
+        if len(values) == self.network_channels:
+            return values
+        # The statistics of red, green and blue say little about other bands, which get their mean.
+        average = sum(values) / len(values)
+        return (average,) * self.network_channels
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        valid_counts = (3, self.network_channels)
+        if len(self.mean) not in valid_counts or len(self.std) not in valid_counts:
+            raise Contradiction(
+                f"there are {len(self.mean)} means and {len(self.std)} stds for {self.network_channels} channels",
+                ("channels", "mean", "std"),
+                "give one of each for every channel",
+            )
+        if self.short_side > self.max_side:
+            raise Contradiction(
+                f"short_side ({self.short_side}) is larger than max_side ({self.max_side})",
+                ("short_side", "max_side"),
+                "raise max_side too",
+            )
+        if 0 < max(self.mean) < 1 and max(self.std) < 1:
+            raise Contradiction(
+                "the mean and std are for pixels from 0 to 1, but detkit's pixels go from 0 to 255",
+                ("mean", "std"),
+                "multiply both by 255",
+            )
+        return self
 
 
 class ModelConfig(Section):
     """All that is needed to rebuild a detector and to prepare its images."""
 
-    size: Size | None = None
-    """[Trades speed for AP](training.md#sizes): it stands for a backbone, and the keys that you
-    leave open are chosen to suit it and the data."""
+    size: ModelSize | None = None
+    """A [model size](training.md#sizes), which trades speed for AP. It sets the backbone, and detkit
+    chooses the keys that you do not set to suit the size and the data."""
     weights: PathText | None = None
     """A [trained detector](weights.md) to start from."""
     weights_classes: tuple[Text, ...] | PathText | None = None
@@ -37,7 +120,7 @@ class ModelConfig(Section):
     """Whether the model [keeps the classes](weights.md#adding-classes) of those weights that the
     data has no objects of. They are not trained as background."""
     input: InputConfig = InputConfig()
-    backbone: BackboneConfig = BackboneConfig()
+    backbone: AnyBackboneConfig = ResNetConfig()
     neck: NeckConfig = NeckConfig()
     rpn: RpnConfig = RpnConfig()
     roi_align: RoiAlignConfig = RoiAlignConfig()
@@ -65,12 +148,12 @@ class ModelConfig(Section):
 
     @property
     def has_own_features(self) -> bool:
-        """Whether the backbone or the neck is a class of the user's own."""
+        """Whether the backbone or the neck is a custom class."""
         return self.backbone.is_own or self.neck.is_own
 
     @property
     def has_own_heads(self) -> bool:
-        """Whether the RPN, an RoI head or the layers of one are a class of the user's own."""
+        """Whether the RPN, an RoI head or the layers of one are a custom class."""
         return self.rpn.is_own or any(head.is_own for head in self.roi_heads)
 
     @property
@@ -90,11 +173,11 @@ class ModelConfig(Section):
         return Skeleton(self.keypoint_names, pairs)
 
     @model_validator(mode="after")
-    def _backbone_is_the_sizes(self) -> Self:
+    def _backbone_suits_the_size(self) -> Self:
         if self.size is None:
             return self
-        for key, value in SIZE_BACKBONES[self.size].items():
-            found = getattr(self.backbone, key)
+        for key, value in size_preset(self.size).backbone_keys().items():
+            found = getattr(self.backbone, key)  # `type` is the first, so the others exist
             if key != "weights" and found != value:
                 raise Contradiction(
                     f"the size {self.size} has a backbone whose {key} is {value}, not {found}",
@@ -103,15 +186,31 @@ class ModelConfig(Section):
                 )
         return self
 
-    @model_validator(mode="after")
-    def _sized_vit_has_no_resnet_keys(self) -> Self:
-        if self.size is None or self.backbone.type != "vit":
-            return self
-        for key in ("depth", "width", "stride_in_1x1"):
-            if getattr(self.backbone, key) != BackboneConfig.model_fields[key].default:
-                raise Contradiction(
-                    f"the size {self.size} has a ViT, on which a ResNet's {key} has no effect",
-                    ("size", f"backbone.{key}"),
-                    "leave one of them out",
-                )
-        return self
+
+class SizeBudget(Section):
+    """The limits within which the recipe chooses the resolution and the length of a run. Sides are in pixels."""
+
+    short_sides: tuple[int, int]  # the least and the most
+    small_object_side: int  # the side to which the small objects are scaled
+    cpu_crop: int
+    cpu_minutes: int
+
+
+class SizePreset(Section):
+    """What a `model.size` stands for: a file in configs/sizes/."""
+
+    model: ModelConfig
+    budget: SizeBudget
+
+    def backbone_keys(self) -> dict[str, Any]:
+        """The backbone's keys that the file sets."""
+        return self.model.backbone.model_dump(exclude_unset=True)
+
+
+@cache
+def size_preset(size: str) -> SizePreset:
+    """Read the file of one of the SIZES."""
+    return SizePreset.model_validate(read_file(shipped_folder() / "sizes" / f"{size}.yaml").tree)
+
+
+SIZE_BACKBONES = SIZES  # MOVED

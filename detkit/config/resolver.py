@@ -1,4 +1,4 @@
-"""The one place that decides which value wins when several sources set a key. From the strongest to the weakest:
+"""Reads configs, and decides which value wins when several sources set a key. From the strongest to the weakest:
 
 KEY=VALUE, --data, the config file, its base    what the user states now
 the run's config.yaml, its resume state         when a run is resumed
@@ -14,20 +14,23 @@ from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from pydantic import ValidationError
+import yaml
 
-from detkit.config.config_files import read_with_base
-from detkit.config.explain import explain
-from detkit.config.model import SIZE_BACKBONES
-from detkit.config.parts import is_import_path
+from detkit.config.features import BUILT_IN_BACKBONES, backbone_type, keys_of_other_backbones
+from detkit.config.migration import migrate
+from detkit.config.model import SIZES, size_preset
 from detkit.config.schema import Config
-from detkit.config.source import ConfigSource
-from detkit.config.yaml_reader import read_file, read_overrides
+from detkit.config.section import is_import_path
+from detkit.config.shipped import shipped_configs
+from detkit.config.source import ConfigSource, Tree, merge, read_file, read_overrides
+from detkit.config.validation import validate
+from detkit.errors import ConfigError, suggest
+from detkit.structures.keypoints import Skeleton
 
+BACKBONE = "model.backbone"
 DataPaths = str | Path | Sequence[str | Path] | None
-# A source that sets the key on the left means it: what it would inherit for the keys on the right is dropped.
+# If a source sets the key on the left, the values that it would inherit for the keys on the right are dropped.
 REPLACES = {
     "train.epochs": ["train.max_minutes"],
     "train.max_steps": ["train.epochs", "train.max_minutes"],
@@ -50,11 +53,11 @@ class ConfigResolver:
         """What the user states. `config` is a file or a shipped name, and `data` replaces its whole dataset."""
         user = ConfigSource()
         if config:
-            file, base = read_with_base(config)
-            user = _with_implied_keys(file).over(_with_implied_keys(base))
+            file, base = _read_with_base(config)
+            user = _overlay(_with_implied_keys(file), _with_implied_keys(base))
         if data is not None:
             user = _dataset(data).over(user)
-        user = _with_implied_keys(read_overrides(overrides)).over(user)
+        user = _overlay(_with_implied_keys(migrate(read_overrides(overrides))), user)
         _allow_named_classes(user)
         return cls(user)
 
@@ -66,9 +69,9 @@ class ConfigResolver:
         if state_config:
             saved = ConfigSource.of(state_config.model_dump(mode="json"), "the resume state")
         if config_file and config_file.is_file():
-            saved = read_file(config_file).over(saved)
+            saved = _overlay(read_config_file(config_file), saved)
         if edits:
-            saved = edits.over(saved)
+            saved = _overlay(edits, saved)
         saved.tree.pop("allow_imports", None)  # the folder may be someone else's
         if self.user.get("train.epochs") is not None:
             saved.set("train.max_steps", None, "the default")  # or it would cut a new length short
@@ -82,7 +85,7 @@ class ConfigResolver:
 
     def merged(self) -> ConfigSource:
         """The winning value of every key that a source sets, and where it came from. It is a copy."""
-        settings = self.user.over(self.saved_run).over(self.recipe).over(self.weights)
+        settings = _overlay(self.user, _overlay(self.saved_run, _overlay(self.recipe, self.weights)))
         return deepcopy(settings.over(_backbone_of_size(settings)))
 
     def resolve(self) -> Config:
@@ -90,22 +93,71 @@ class ConfigResolver:
         return validate(self.merged())
 
 
-def validate(source: ConfigSource) -> Config:
-    """One source as a Config. A ConfigError names the faulty key, where it was set, and the fix."""
-    try:
-        return Config.model_validate(source.tree)
-    except ValidationError as failure:
-        raise explain(failure, source) from None
+def load_config(config: str | Path, overrides: Sequence[str] = (), data: DataPaths = None) -> Config:
+    """A file or a shipped config, with KEY=VALUE `overrides` and, if given, another dataset."""
+    return ConfigResolver.of(config, overrides, data).resolve()
 
 
-def validate_stored(tree: dict[str, Any]) -> Config:
-    """The Config in a weight file or a resume state.
+def read_config_file(path: Path) -> ConfigSource:
+    """The settings in one YAML file, in the current format. They are not yet validated."""
+    return migrate(read_file(path))
 
-    One that lacks `data.group_related` was split without it, and must get that split again.
-    One that lacks `data.labelled_classes` took every image for fully labelled.
-    """
-    data = {"group_related": False, "labelled_classes": "all"} | tree.get("data", {})
-    return validate(ConfigSource(tree | {"data": data}))
+
+def validate_stored(tree: Tree) -> Config:
+    """The Config in a weight file, a resume state or an ONNX file. Only format 1 may lack its `version`."""
+    tree = tree if {"group_related", "labelled_classes"} <= {*tree.get("data", ())} else tree | {"version": 1}  # MOVED
+    return validate(migrate(ConfigSource({"version": 1} | tree)))
+
+
+def dump_config(config: Config) -> str:
+    """Every setting as YAML, which `load_config` reads back unchanged."""
+    return dump_tree(config.model_dump(mode="json"))
+
+
+def dump_tree(tree: Tree) -> str:
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=110)
+
+
+def with_skeleton(config: Config, skeleton: Skeleton) -> Config:
+    """A copy whose keypoint head has the skeleton's names and edges."""
+    head = {"names": skeleton.names, "skeleton": skeleton.edges}
+    changes = {"model": {"keypoint_head": head}, "allow_imports": config.allow_imports}
+    return validate(ConfigSource(merge(config.model_dump(), changes)))
+
+
+def _read_with_base(config: str | Path) -> tuple[ConfigSource, ConfigSource]:
+    """The settings of a file or a shipped config, and those of its `base`, which are empty without one."""
+    path = _find(str(config), Path())
+    settings = read_config_file(path)
+    if "base" not in settings.tree:
+        return settings, ConfigSource()
+
+    base_name = settings.tree.pop("base")
+    where = settings.origins["base"]
+    if not isinstance(base_name, str):
+        raise ConfigError("`base` is not one name or file", where, "write it like base: mask_rcnn_r18_small")
+    base_path = _find(base_name, path.parent, where, other_than=path)
+    base = read_config_file(base_path)
+    if "base" in base.tree:
+        raise ConfigError(
+            f"the base {base_path} has a base of its own, and a config has at most one",
+            where,
+            f"use base: {base.tree['base']}, and copy the settings of {base_path.name} into {path.name}",
+        )
+    return settings, base
+
+
+def _find(name: str, folder: Path, where: str = "--config", other_than: Path | None = None) -> Path:
+    """A file in `folder`, or else a shipped config. A file may be called as the shipped config that is its base."""
+    path = folder / Path(name).expanduser()
+    if path.is_file() and not (other_than and path.samefile(other_than)):
+        return path
+    shipped = shipped_configs()
+    shipped_name = name.removesuffix(".yaml")
+    if shipped_name in shipped:
+        return shipped[shipped_name]
+    what = f"{name!r} is neither a file ({path.absolute()}) nor a shipped config"
+    raise ConfigError(what, where, suggest(Path(name).stem, shipped))
 
 
 def _dataset(data: str | Path | Sequence[str | Path]) -> ConfigSource:
@@ -121,24 +173,45 @@ def _with_implied_keys(source: ConfigSource) -> ConfigSource:
             if source.get(key) is not None and replaced not in source.origins:
                 source.set(replaced, None, source.origins[key])
 
-    # Another backbone has no use for the inherited one's weights.
-    timm_name = source.get("model.backbone.name")
-    if timm_name or is_import_path(source.get("model.backbone.type")):
-        implied = {"type": "timm", "name": None, "weights": f"timm/{timm_name}" if timm_name else None}
-        for key, value in implied.items():
-            if f"model.backbone.{key}" not in source.origins:
-                source.set(f"model.backbone.{key}", value, source.origin("model.backbone") or "")
+    name = source.get(f"{BACKBONE}.name")
+    if name and not source.has(f"{BACKBONE}.weights"):
+        source.set(f"{BACKBONE}.weights", f"timm/{name}", source.origin(f"{BACKBONE}.name") or "")
     return source
+
+
+def _overlay(above: ConfigSource, below: ConfigSource) -> ConfigSource:
+    """Both sources as one. If `above` chooses another backbone, it inherits only the keys that suit that one."""
+    new_type, new_name = above.get(f"{BACKBONE}.type"), above.get(f"{BACKBONE}.name")
+    has_another_name = new_name and new_name != below.get(f"{BACKBONE}.name")
+    if not new_type and not has_another_name:
+        return above.over(below)
+
+    new_kind = backbone_type(above.get(BACKBONE))
+    old_kind = backbone_type(below.get(BACKBONE))
+    dropped = ["type"]
+    if new_kind != old_kind:
+        dropped += keys_of_other_backbones(new_kind)
+        if new_kind in BUILT_IN_BACKBONES:
+            dropped.append("options")
+        if {new_kind, old_kind} != {"timm", "vit"}:  # these two load the same files
+            dropped.append("weights")
+
+    below = deepcopy(below)
+    below.remove(*(f"{BACKBONE}.{key}" for key in dropped))
+    return above.over(below)
 
 
 def _backbone_of_size(settings: ConfigSource) -> ConfigSource:
     """The backbone's settings for the `model.size` of settings that are not yet validated, if they have one."""
-    size = str(settings.get("model.size"))
-    backbone = SIZE_BACKBONES.get(size)
-    # Another type is left as it is, for the schema to refuse.
-    if backbone is None or settings.get("model.backbone.type") not in (None, backbone["type"]):
+    size = settings.get("model.size")
+    if size not in SIZES:
         return ConfigSource()
-    return ConfigSource.of({"model": {"backbone": dict(backbone)}}, f"model.size={size}")
+
+    backbone = size_preset(size).backbone_keys()
+    names_a_backbone = settings.get(f"{BACKBONE}.type") or settings.get(f"{BACKBONE}.name")
+    if names_a_backbone and backbone_type(settings.get(BACKBONE)) != backbone["type"]:
+        return ConfigSource()  # the schema refuses the two together
+    return ConfigSource.of({"model": {"backbone": backbone}}, f"model.size={size}")
 
 
 def _allow_named_classes(user: ConfigSource) -> None:

@@ -14,10 +14,10 @@ from pydantic import (
 )
 
 from detkit.config.augment import AugmentConfig
+from detkit.config.migration import CONFIG_VERSION
 from detkit.config.model import ModelConfig
 from detkit.config.section import Contradiction, Fraction, PathText, Section, Text
 
-CONFIG_VERSION = 1
 DEVICE_NAME = r"auto|cpu|cuda(:\d+)?"
 Format = Literal[
     "coco", "voc", "yolo", "labelme", "via", "bdd100k", "masks", "cvat", "table", "label_studio", "createml"
@@ -59,8 +59,8 @@ class DataConfig(Section):
     split_seed: NonNegativeInt = 0
     """The seed that decides which images are held out."""
     group_related: bool = True
-    """Whether the copies of a photo, and the frames of a video, are
-    [held out together](data.md#without-a-validation-split)."""
+    """Whether copies of the same photo, or frames of the same video,
+    [stay in the same split](data.md#without-a-validation-split)."""
     keep_classes: tuple[Text, ...] = ()
     """The only classes to use, by name or id."""
     drop_classes: tuple[Text, ...] = ()
@@ -68,30 +68,31 @@ class DataConfig(Section):
     rename_classes: dict[Text, Text] = Field(default_factory=dict)
     """Maps a class's name or id to a new name. Classes that get the same name are merged."""
     labelled_classes: Literal["listed", "used", "all"] = "listed"
-    """The classes that a dataset [is labelled for](data.md#partly-labelled-data); no others are
-    taken for background in its images. `listed`: those that it lists, or as in LVIS each image.
-    `used`: of those, the ones that it has objects of. `all`: every class, whatever the files say."""
+    """Which classes a dataset [is labelled for](data.md#partly-labelled-data). Objects of other classes
+    may be unlabelled in its images, so they are not trained as background. `listed` means the classes
+    that the dataset lists or, as in LVIS, that each image lists. `used` means the listed classes that
+    have at least one object. `all` means every class, whatever the files say."""
     drop_bad_records: bool = False
     """Whether to leave out the images and objects that have
     [errors](errors.md#errors-in-single-records)."""
     format: Format | None = None
     """The annotation format. Unset: it is detected."""
     box_format: Literal["xywh", "xyxy", "cxcywh", "yxyx"] | None = None
-    """What a COCO file's `bbox` holds, or a table's four numbers if their columns' names do not say.
-    Unset: it is checked to be COCO's `xywh`."""
+    """The meaning of a box's four numbers in a COCO file, or in a table whose column names do not show
+    it. Unset: detkit checks that they are COCO's `xywh`."""
     coordinates: Literal["pixels", "fractions"] | None = None
-    """The unit of a COCO file's or a table's coordinates. Unset: COCO's are checked to be pixels,
-    and a table's are told by their size."""
+    """The unit of a COCO file's or a table's coordinates. Unset: detkit checks that a COCO file is
+    in pixels, and detects a table's unit from the size of its numbers."""
     crowds: Literal["ignore", "learn"] = "ignore"
-    """What becomes of objects that are marked as crowds: they are regions to ignore, or with
-    `learn` they are ordinary objects."""
+    """How to treat objects that are marked as crowds. `ignore` makes them regions to ignore, and
+    `learn` makes them ordinary objects."""
     default_class: Text | None = None
-    """The class of the objects whose annotation names none."""
+    """The class to give objects whose annotation has no class."""
     class_attribute: Text | None = None
     """The VIA attribute, the table's column or the Label Studio control that holds an object's class."""
     mask_background: int | tuple[int, int, int] | None = None
-    """The value, or the red, green and blue, that is no object in mask images. Unset: 0, unless
-    another lines the masks' borders."""
+    """The background's value in mask images, or its `[red, green, blue]`. Unset: 0, unless the masks
+    have another value along their borders."""
     repeat_threshold: Fraction = 0
     """The threshold of repeat-factor sampling. If a class is in a fraction f of the images, and f
     is under this, those images are repeated sqrt(threshold / f) times in an epoch."""
@@ -121,18 +122,18 @@ class OptimizerConfig(Section):
     """`train.optimizer`: SGD, AdamW or Muon, and the learning rate."""
 
     type: Literal["sgd", "adamw", "muon"] = "adamw"
-    """The optimiser. [`muon`](training.md#muon) is for new heads and short runs. timm's
+    """The optimiser. [`muon`](training.md#muon) suits new heads and short runs. timm's
     `a1` weights do not train with SGD."""
     lr: PositiveFloat = 1e-4
-    """The peak learning rate. Setting it drops an inherited `lr_batch_size`, so it is used as
-    given."""
+    """The peak learning rate. If you set it, an inherited `lr_batch_size` is dropped, so your value
+    is not scaled."""
     lr_batch_size: PositiveInt | None = None
     """The batch size that `lr` was tuned for. The learning rate is scaled from it to
     `train.batch_size`: linearly for SGD, and by the square root for the others."""
     backbone_factor: NonNegativeFloat = 1
     """The backbone's learning rate, as a multiple of `lr`. A ViT's adapter is new, and gets all of `lr`."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
-    """Layer-wise learning rate decay: each block of a ViT gets this share of the next one's."""
+    """Layer-wise learning rate decay: each block of a ViT gets this fraction of the next block's rate."""
     weight_decay: NonNegativeFloat = 0.05
     """The weight decay. It is not applied to biases and normalisation layers."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
@@ -188,14 +189,15 @@ class TrainConfig(Section):
     epochs: PositiveFloat | None = 12
     """The length of the run in epochs, which need not be a whole number."""
     max_steps: PositiveInt | None = None
-    """The length of the run in steps. It replaces an inherited `epochs`. If one file or one command
-    line sets both, the shorter counts."""
+    """The length of the run in steps. It replaces an inherited `epochs`. If you set both in the same
+    file or on the command line, the run ends at the shorter."""
     max_minutes: PositiveFloat | None = None
     """The length of the run in minutes, from the start of the command to its report. The schedule is
     [fitted to the measured speed](training.md#a-time-limit). It replaces an inherited `epochs` or
-    `max_steps`, and either replaces it. If one file or one command line sets both, the shorter counts."""
+    `max_steps`, and each of those replaces an inherited `max_minutes`. If you set several in the same
+    file or on the command line, the run ends at the shortest."""
     batch_size: PositiveInt = 2
-    """The number of images in a step, over all processes and micro-batches."""
+    """The total number of images in a step, over all processes and micro-batches."""
     accumulate: PositiveInt = 1
     """Gradient accumulation: the number of micro-batches that each process splits its images into.
     It does not change the batch size. detkit splits further if the [memory](gpu.md#memory) requires it."""
@@ -228,7 +230,7 @@ class TrainConfig(Section):
     log_every: PositiveInt = 10
     """The number of steps between rows of `metrics.jsonl`."""
     writers: Annotated[tuple[WriterName, ...], BeforeValidator(_as_list)] = ("tensorboard",)
-    """The [logs](training.md#logs) to write besides `metrics.jsonl`. One that fails never ends the run."""
+    """The [logs](training.md#logs) to write besides `metrics.jsonl`. If one fails, the run goes on."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -236,7 +238,7 @@ class TrainConfig(Section):
             raise Contradiction("the run has no length", ("epochs", "max_steps", "max_minutes"), "set one of them")
         if self.batch_size % self.accumulate:
             raise Contradiction(
-                f"a step's {self.batch_size} images cannot be dealt into {self.accumulate} equal micro-batches",
+                f"a step's {self.batch_size} images cannot be split into {self.accumulate} equal micro-batches",
                 ("batch_size", "accumulate"),
                 "batch_size counts all the images of a step, so make it a multiple of accumulate",
             )
@@ -283,17 +285,18 @@ class Config(Section):
     one."""
 
     version: PositiveInt = CONFIG_VERSION
-    """The version of the config's format. A newer one than this detkit reads is refused."""
+    """The format of this config. An older format is converted as it is read, and a newer one is
+    refused. A file without this key has the current format."""
     device: str = "auto"
     """The device to run on: `auto` (the first GPU, or else the CPU), `cpu`, `cuda` or `cuda:N`."""
     ops: Literal["auto", "cuda", "portable"] = "auto"
-    """Whether to use [the CUDA kernels](gpu.md): `auto` uses them where they work, `cuda` insists
-    on them, and `portable` does without."""
+    """Whether to use [the CUDA kernels](gpu.md): `auto` uses them where they work, `cuda` fails
+    if they do not work, and `portable` never uses them."""
     fast_paths: Literal["auto", "always", "off"] = "auto"
     """When a GPU uses [CUDA graphs and `cudnn.benchmark`](fast-paths.md): `auto` in long jobs,
-    `always` in all, and `off` never. With `off`, inference is in fp32 unless a precision is set."""
+    `always` in every job, and `off` never. With `off`, inference is in fp32 unless a precision is set."""
     allow_imports: Paths = Field((), exclude=True)
-    """The modules from which a checkpoint or a resumed run may import [your own
+    """The modules from which a checkpoint or a resumed run may import [custom
     parts](models.md#your-own-parts). This key is never stored."""
     data: DataConfig = DataConfig()
     """Where the labels are, and how to read them. See [data.md](data.md)."""
@@ -306,19 +309,6 @@ class Config(Section):
     """The optimiser and the length of the run. See [training.md](training.md)."""
     inference: InferenceConfig = InferenceConfig()
     """How the model is run for evaluation and prediction."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_version(cls, tree: object) -> object:
-        """Runs first, so that a newer config's unknown keys are not taken for misspellings."""
-        version = str(tree.get("version", "")) if isinstance(tree, dict) else ""
-        if version.isdecimal() and int(version) > CONFIG_VERSION:
-            raise Contradiction(
-                f"this config has format {version}, and this detkit reads up to {CONFIG_VERSION}",
-                ("version",),
-                "upgrade detkit",
-            )
-        return tree
 
     @model_validator(mode="after")
     def _known_device(self) -> Self:
@@ -354,9 +344,8 @@ class Config(Section):
     def _frozen_backbone_is_pretrained(self) -> Self:
         backbone = self.model.backbone
         from_scratch = self.model.weights is None and backbone.weights is None
-        has_frozen_norm = backbone.norm == "frozen_bn" and backbone.type != "vit"
-        if from_scratch and (has_frozen_norm or backbone.frozen_stages > 0) and not backbone.is_own:
-            trainable_norm = "bn" if backbone.name else "gn"  # a timm model cannot use gn
+        if from_scratch and (backbone.norm == "frozen_bn" or backbone.frozen_stages > 0) and not backbone.is_own:
+            trainable_norm = "bn" if backbone.type == "timm" else "gn"  # a timm model cannot use gn
             norm_fix = "" if backbone.type == "vit" else f"model.backbone.norm={trainable_norm} "
             raise Contradiction(
                 "the backbone has no pretrained weights, so its frozen layers would stay random",

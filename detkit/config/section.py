@@ -1,8 +1,11 @@
-"""What all sections of the schema share: their base class, common types, and their error."""
+"""What all sections of the schema share: their base classes, common types, and their error."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+
+from detkit.errors import suggest
 
 Norm = Literal["none", "frozen_bn", "bn", "gn"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -31,7 +34,7 @@ class Section(BaseModel):
 class Contradiction(ValueError):
     """Raised by a section's validator for settings that cannot hold together.
 
-    `keys` name them, relative to that section. `explain` turns this into a ConfigError that says
+    `keys` name them, relative to that section. `validate` turns this into a ConfigError that says
     where each was set.
     """
 
@@ -39,3 +42,40 @@ class Contradiction(ValueError):
         super().__init__(what)
         self.keys = keys
         self.fix = fix
+
+
+IMPORT_PATH = r"[^\W\d]\w*(\.\w+)*[.:]\w+"
+
+
+def is_import_path(kind: object) -> bool:
+    """Whether a `type` looks like `module:Class` or `module.Class`."""
+    return isinstance(kind, str) and re.fullmatch(IMPORT_PATH, kind) is not None
+
+
+class PartConfig(Section):
+    """A section whose `type` is a `BUILT_IN` name, or the import path of a user's class."""
+
+    BUILT_IN: ClassVar[tuple[str, ...]] = ()
+
+    type: Text
+    """The import path of [a custom class](models.md#your-own-parts), like `my_parts:Blur`."""
+    options: dict[Text, Any] = Field(default_factory=dict)
+    """Keyword arguments for a custom class."""
+
+    @property
+    def is_own(self) -> bool:
+        """Whether `type` names a custom class."""
+        return self.type not in self.BUILT_IN
+
+    @model_validator(mode="after")
+    def _names_a_class(self) -> Self:
+        if self.is_own and not is_import_path(self.type):
+            fix = "give an import path, like my_parts:MyClass"
+            if self.BUILT_IN:
+                nearest = suggest(self.type, self.BUILT_IN).rstrip("?")
+                fix = f"{nearest}; or {fix}"
+            raise Contradiction(f"there is no part of type {self.type!r}", ("type",), fix)
+
+        if self.options and not self.is_own:
+            raise Contradiction("options are for a class of your own", ("options", "type"), "leave them out")
+        return self

@@ -1,12 +1,14 @@
-"""The configs that come with detkit."""
+"""The configs that come with detkit. `--help` lists them, so this module imports nothing slow."""
 
 from pathlib import Path
 
 
+def shipped_folder() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    in_wheel = package / "configs"
+    return in_wheel if in_wheel.is_dir() else package.parent / "configs"
+
+
 def shipped_configs() -> dict[str, Path]:
     """The YAML file of each shipped config, by its name, like `mask_rcnn_r50_fpn`."""
-    package = Path(__file__).resolve().parents[1]
-    folder = package / "configs"  # in a wheel
-    if not folder.is_dir():
-        folder = package.parent / "configs"  # in a checkout
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(shipped_folder().glob("*.yaml"))}

@@ -28,7 +28,8 @@ from detkit.engine.optim.schedule import Schedule
 from detkit.engine.progress import Progress
 from detkit.errors import ConfigError
 from detkit.models.detector import Detector
-from detkit.recipe.rules import Machine, choose_recipe
+from detkit.recipe.choices import Machine
+from detkit.recipe.rules import choose_recipe
 from detkit.recipe.survey import Survey
 from detkit.weights.build import initial_model, named_weights, resolve_with_weights, restore_model
 
@@ -44,7 +45,7 @@ PATH_KEYS = ("data.train", "data.val", "data.images", "data.names", "model.weigh
 
 
 @dataclass(frozen=True)
-class Start:
+class RunSetup:
     """All that a rank needs to start or resume training.
 
     Rank 0 makes it and sends it to the others. So they read neither labels nor weights, and need
@@ -62,11 +63,11 @@ class Start:
 
 def set_up(
     resolver: ConfigResolver, is_complete: bool, folder: RunFolder, own: OwnDatasets | None, world: World
-) -> Start:
+) -> RunSetup:
     """Resolve a run's config, check its data, and build or restore its model. For rank 0.
 
-    `resolver` holds what the user states. That `is_complete` if it includes a config file. Without
-    one, or with a `model.size`, what it leaves open is chosen from the data. `own` holds the user's
+    `resolver` holds what the user states. `is_complete` says whether that includes a config
+    file. Without one, or with a `model.size`, the other keys are chosen from the data. `own` holds the user's
     Datasets, if they take the place of files.
     """
     state = None
@@ -104,13 +105,13 @@ def set_up(
     claim_data_decisions(folder, splits)
 
     if state:
-        start = _resumed_start(folder, config, splits, state)
+        setup = _resumed_setup(folder, config, splits, state)
     else:
-        start = Start(folder, config, splits, initial_model(config, splits.classes, weights))
-    return replace(start, config_file=config_file)
+        setup = RunSetup(folder, config, splits, initial_model(config, splits.classes, weights))
+    return replace(setup, config_file=config_file)
 
 
-def _resumed_start(folder: RunFolder, config: Config, splits: Splits, state: State) -> Start:
+def _resumed_setup(folder: RunFolder, config: Config, splits: Splits, state: State) -> RunSetup:
     resuming.check_data(splits, folder, state)
     splits = replace(splits, classes=list(state.weights.classes))  # in the model's order
     model = restore_model(state.weights, config, f"the resume state in {folder.path}")
@@ -118,7 +119,7 @@ def _resumed_start(folder: RunFolder, config: Config, splits: Splits, state: Sta
     schedule = Schedule.of(config.train, splits.sampler(config).epoch_steps)
     progress = resuming.resumed_progress(schedule, splits, folder, state)
     resuming.set_aside_damaged(folder, state)
-    return Start(folder, config, splits, model, progress, state.train_step)
+    return RunSetup(folder, config, splits, model, progress, state.train_step)
 
 
 def _choose_recipe(
@@ -181,9 +182,6 @@ def _warn_of_poor_settings(config: Config) -> None:
     if model.input.bands > 3 and backbone.frozen_stages and not backbone.is_own:
         log.warning("a frozen stem cannot learn what the other bands mean: set model.backbone.frozen_stages=0")
 
-    if backbone.type == "timm" and str(backbone.name).startswith("vit_") and not model.weights:
-        log.warning("as a timm backbone, a ViT gives one map resized four times: set model.backbone.type=vit")
-
     # model.weights take the place of the backbone's own.
     starts_from_a1 = not model.weights and ".a1" in (backbone.weights or "")
     if starts_from_a1 and config.train.optimizer.type == "sgd":
@@ -218,3 +216,6 @@ def _absolute(given: object, key: str) -> object:
     path = Path(given).expanduser()
     is_path = key.startswith("data.") or path.is_file()  # weights may also be a name on a hub
     return str(path.absolute()) if is_path else given
+
+
+Start = RunSetup  # MOVED

@@ -1,63 +1,81 @@
-"""Collects the recipe's settings, without touching any that the user has set."""
+"""What the rules of a recipe work with: the machine, its budget, and the settings chosen so far."""
 
-import json
 import logging
-import math
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
 
 from detkit.config.resolver import ConfigResolver
-from detkit.config.source import ConfigSource
+from detkit.config.source import ConfigSource, as_override
+from detkit.config.validation import all_keys
 
 log = logging.getLogger(__name__)
+
+
+class Machine(NamedTuple):
+    """The device that a run trains on, and the number of processes, each with one such device."""
+
+    gpu_memory: float | None  # GiB; None on a CPU
+    processes: int = 1
+
+
+class Budget(NamedTuple):
+    """What a device can afford. Sizes are in pixels."""
+
+    short_sides: tuple[int, int]  # the least and the most
+    small_object_side: int  # the side to which the small objects are scaled
+    crop: int  # the side of the largest training crop
+    tile: int  # the side of a tile of a large image
+    images_seen: int  # in a whole run, counted in crops of the largest size
+    epochs: tuple[int, int]  # the least and the most
+    minutes: int | None = None  # after which a slow machine ends the run anyway
 
 
 class Choices:
     """The user's settings, and those that the rules have chosen so far. Keys are dotted.
 
-    The values are not validated yet, so a rule must cope with any that a user could type.
+    Together they are no valid Config until the last rule has run, so `get` validates one key at a time.
     """
 
     def __init__(self, user: ConfigSource) -> None:
         self.user = user
         self.chosen = ConfigSource()
+        self._fields = all_keys()
 
     def choose(self, settings: Mapping[str, Any], reason: str) -> None:
-        """Take those settings that the user has left open, and log them with the reason."""
+        """Take those settings that the user has not set, and log them with the reason."""
         taken = {key: value for key, value in settings.items() if not self.set_by_user(key)}
-        if not taken:
-            return
-
         for key, value in taken.items():
             self.chosen.set(key, value, "chosen from the data")
-        overrides = " ".join(f"{key}={_as_override(value)}" for key, value in taken.items())
-        log.info("chose %s\n    because %s", overrides, reason)
+        if taken:
+            overrides = " ".join(as_override(key, value) for key, value in taken.items())
+            log.info("chose %s\n    because %s", overrides, reason)
 
     def set_by_user(self, *keys: str) -> bool:
-        """Tell whether the user has set any of these keys or something under one.
-
-        A section above a key that the user has set to null counts too.
-        """
+        """Whether the user has set any of these keys, something under one, or a section above one to null."""
         return any(self.user.origin(key) or self._is_in_a_null_section(key) for key in keys)
 
-    def get(self, key: str) -> Any:
-        """Look up a setting as it stands: the user's value, else the chosen one, else None."""
-        return ConfigResolver(self.user, recipe=self.chosen).merged().get(key)
+    def merged(self) -> ConfigSource:
+        return ConfigResolver(self.user, recipe=self.chosen).merged()
 
     def has(self, key: str) -> bool:
-        """Tell whether a setting or a section is on, by the user or by a choice."""
-        return self.get(key) is not None
+        """Whether the user or a rule has set a key or a section to anything but null."""
+        return self.merged().get(key) is not None
 
-    def number(self, key: str, default: float) -> float:
-        """Look up a setting as a positive number.
+    def get(self, key: str, fallback: Any = None) -> Any:
+        """A key's value as its type in the schema. If it is unset, `fallback` or else the schema's default.
 
-        Any other value gives `default`, and is left for the schema to refuse.
+        An invalid value counts as unset here. It is refused, with its origin, when the config is resolved.
         """
-        try:
-            value = float(self.get(key))
-        except (TypeError, ValueError):
-            return default
-        return value if 0 < value < math.inf else default
+        field = self._fields[key]
+        value = self.merged().get(key)
+        if value is not None:
+            annotation: Any = Annotated[field.annotation, field]
+            with suppress(ValidationError):
+                return TypeAdapter(annotation, config={"allow_inf_nan": False}).validate_python(value)
+        return field.default if fallback is None else fallback
 
     def _is_in_a_null_section(self, key: str) -> bool:
         section = key
@@ -66,15 +84,3 @@ class Choices:
             if section in self.user.origins and self.user.get(section) is None:
                 return True
         return False
-
-
-def _as_override(value: object) -> str:
-    """Spell a value as it would be written in KEY=VALUE."""
-    if isinstance(value, list):
-        items = ",".join(_as_override(item) for item in value)
-        return f"[{items}]"
-    if isinstance(value, str):
-        return value
-    if isinstance(value, float):
-        return f"{value:g}"
-    return json.dumps(value)

@@ -1,48 +1,262 @@
-"""Chooses a recipe, by one set of rules for all datasets."""
+"""Chooses a recipe, by one set of rules for all datasets: the model, its input and the augmentation.
 
-from detkit.config.model import ModelConfig
+A rule decides which keys to set, and says why. The values that depend on the data come from from_data.py.
+"""
+
+import re
+
+from detkit.config.augment import AugmentConfig
+from detkit.config.features import backbone_type
+from detkit.config.heads import AnchorConfig, BoxHeadConfig, ProposalConfig
+from detkit.config.model import InputConfig, ModelConfig, size_preset
 from detkit.config.source import ConfigSource
-from detkit.recipe import input_rules, model_rules, sizes, training_rules
-from detkit.recipe.choices import Choices
-from detkit.recipe.machine import Machine
+from detkit.recipe import from_data
+from detkit.recipe.choices import Budget, Choices, Machine
 from detkit.recipe.survey import Survey
+from detkit.recipe.training import choose_batch_size, choose_optimiser, choose_schedule, device_budget, object_heads
 
-__all__ = ["Machine", "choose_recipe"]
+# Any of these says which backbone the user wants.
+BACKBONE_KEYS = ("type", "name", "depth", "width", "weights", "norm", "norm_eps", "stride_in_1x1")
+SHORT_SIDE, MAX_SIDE, TILES = "model.input.short_side", "model.input.max_side", "model.input.tiles"
 
 
 def choose_recipe(
     user: ConfigSource, data: Survey, machine: Machine, trained: ModelConfig | None = None
 ) -> ConfigSource:
-    """Choose settings for the keys that the `user` has left open, and log the reason for each.
+    """Choose settings for the keys that the `user` has not set, and log the reason for each.
 
     A rule looks at the data, the machine and the choices before it, so their order matters.
     `trained` is the model in the user's `model.weights`; the rules keep what it has learnt.
     """
     choices = Choices(user)
 
-    model_rules.choose_task(choices, data, trained)
-    sizes.choose_size(choices, machine)
-    budget = sizes.budget_of(choices, machine)
-    model_rules.choose_weights(choices, machine)
+    _choose_task(choices, data, trained)
+    _choose_starting_model(choices, machine)
+    budget = device_budget(machine, choices.get("model.size"))
     is_fine_tuning = choices.has("model.weights")  # a whole detector's, not only a backbone's
     if not is_fine_tuning:
-        model_rules.choose_new_heads(choices, sizes.preset_of(choices, machine))
+        _choose_new_heads(choices, machine)
 
-    if trained and not model_rules.starts_from_coco(choices):  # those know objects of every size
-        input_rules.keep_resolution(choices, data, budget, trained.input)
-    input_rules.choose_resolution(choices, data, budget)
+    # torchvision's COCO detectors know objects of every size.
+    if trained and not str(choices.get("model.weights")).startswith("torchvision/"):
+        _keep_resolution(choices, data, budget, trained.input)
+    _choose_resolution(choices, data, budget)
 
     if is_fine_tuning:
         trained = trained or ModelConfig()  # the COCO detectors have the default anchors and counts
-        model_rules.add_anchors(choices, data, trained.rpn.anchors)
-    else:
-        model_rules.choose_anchors(choices, data)
-    model_rules.choose_box_counts(choices, data, trained)
-    input_rules.choose_augmentation(choices, data, budget)
+    _choose_anchors(choices, data, trained.rpn.anchors if trained else None)
+    _choose_box_counts(choices, data, trained)
+    _choose_flip(choices, data)
+    _choose_jitter_and_crop(choices, data, budget)
     if not is_fine_tuning:
-        input_rules.choose_mixing(choices, data, budget)
+        _choose_mixing(choices, data, budget)
 
-    training_rules.choose_batch_size(choices, data, machine)
-    training_rules.choose_optimiser(choices, machine, trained)
-    training_rules.choose_schedule(choices, data, budget)
+    choose_batch_size(choices, data, machine)
+    choose_optimiser(choices, machine, trained)
+    choose_schedule(choices, data, budget)
     return choices.chosen
+
+
+def _choose_task(choices: Choices, data: Survey, trained: ModelConfig | None) -> None:
+    """Choose among Keypoint, Mask and Faster R-CNN, by what the objects are labelled with.
+
+    A head of the `trained` model stays, as it is, if the labels can train it.
+    """
+    keypoint_head = trained.keypoint_head if trained else None
+    mask_head = trained.mask_head if trained else None
+
+    if data.keypoint_share >= 0.25 or (keypoint_head and data.keypoint_share > 0):
+        reason = f"{data.keypoint_share:.0%} of the objects have keypoints: a Keypoint R-CNN"
+        choices.choose({"model.keypoint_head.type": keypoint_head.type if keypoint_head else "standard"}, reason)
+    elif keypoint_head:
+        choices.choose({"model.keypoint_head": None}, "no object has keypoints")
+
+    has_keypoints = choices.has("model.keypoint_head")
+    if has_keypoints and not mask_head:
+        return
+
+    reason = f"{data.masked_share:.0%} of the objects have masks"
+    if data.masked_share < 0.5:
+        choices.choose({"model.mask_head": None}, reason if has_keypoints else f"{reason}: a Faster R-CNN")
+    else:
+        head_type = mask_head.type if mask_head else "standard"
+        choices.choose({"model.mask_head.type": head_type}, f"{reason}: a Mask R-CNN")
+
+
+def _choose_starting_model(choices: Choices, machine: Machine) -> None:
+    """Unless the user has named a model, a GPU starts from a COCO detector, and a CPU gets a size."""
+    names_a_backbone = choices.set_by_user(*(f"model.backbone.{key}" for key in BACKBONE_KEYS))
+    if machine.gpu_memory and not choices.has("model.size") and not choices.set_by_user("model.backbone"):
+        choices.choose({"model.weights": _coco_detector(choices)}, "a GPU can afford a COCO-trained ResNet-50 detector")
+    elif not machine.gpu_memory and not names_a_backbone and not choices.has("model.weights"):
+        choices.choose({"model.size": "small"}, "DINOv2 learns most from few labels; nano is faster, and medium larger")
+
+    kind = backbone_type(choices.merged().get("model.backbone"))
+    if kind == "resnet" and not choices.has("model.size") and not choices.has("model.weights"):
+        _choose_imagenet_resnet(choices, machine)
+
+    channels = choices.get("model.input.channels")
+    if isinstance(channels, int) and channels > 3:
+        choices.choose({"model.backbone.frozen_stages": 0}, "the stem has to learn the other bands")
+    elif kind == "vit" and not machine.gpu_memory:
+        choices.choose({"model.backbone.frozen_stages": 5}, "frozen blocks leave a CPU time for more steps")
+
+
+def _coco_detector(choices: Choices) -> str:
+    if choices.has("model.keypoint_head"):
+        return "torchvision/keypointrcnn_resnet50_fpn"
+    if choices.has("model.mask_head"):
+        return "torchvision/maskrcnn_resnet50_fpn_v2"
+    return "torchvision/fasterrcnn_resnet50_fpn_v2"
+
+
+def _choose_imagenet_resnet(choices: Choices, machine: Machine) -> None:
+    """Choose a depth and weights that match. The user may have set either of the two."""
+    depth = 50 if machine.gpu_memory else 18
+    depth_in_name = re.search(r"resnet(\d+)", str(choices.get("model.backbone.weights")))
+    depth = choices.get("model.backbone.depth", int(depth_in_name[1]) if depth_in_name else depth)
+
+    reason = "a small ImageNet network suits a CPU" if depth == 18 else "the depth and the weights must match"
+    choices.choose({"model.backbone.depth": depth, "model.backbone.weights": f"timm/resnet{depth}.a1_in1k"}, reason)
+
+
+def _choose_new_heads(choices: Choices, machine: Machine) -> None:
+    """Shape the neck and the heads of a model in which they are trained from scratch."""
+    heads = object_heads(choices)
+    norms = {f"{part}.norm": "gn" for part in ("model.neck", "model.box_head", *heads)}
+    choices.choose(norms, "the heads are trained from scratch, and GroupNorm makes them learn sooner")
+
+    # A model without a size borrows the widths of one that the device can afford.
+    sized = size_preset(choices.get("model.size", "large" if machine.gpu_memory else "small")).model
+    widths = {"model.neck.channels": sized.neck.channels, "model.box_head.fc_channels": sized.box_head.fc_channels}
+    for head in heads:
+        widths |= {f"{head}.channels": sized.neck.channels, f"{head}.convs": 4}
+    choices.choose(widths, "heads of this width suit the backbone and the device")
+
+    convs = {"model.box_head.convs": 2, "model.box_head.conv_channels": sized.box_head.conv_channels}
+    choices.choose(convs, "convolutions learn tight boxes from fewer objects than fully connected layers do")
+    if choices.has("model.mask_head"):
+        choices.choose({"model.mask_head.predictor_init": "shared"}, "masks are then learnt much sooner")
+        choices.choose({"model.mask_head.rescore": True}, "an object with an unsure mask should rank lower")
+
+    if not choices.set_by_user("model.box_head.positive_iou"):
+        cascade = {"model.box_head.cascade_ious": [0.6, 0.7], "model.box_head.agnostic_boxes": True}
+        choices.choose(cascade, "a cascade gives tighter boxes, for little more work")
+
+
+def _keep_resolution(choices: Choices, data: Survey, budget: Budget, trained: InputConfig) -> None:
+    """Keep the image size or the tiles of a trained model, which knows objects at that scale.
+
+    They are not kept if the user sets a size, or if the images need tiles and the model has none.
+    """
+    if choices.set_by_user(SHORT_SIDE, MAX_SIDE):
+        if trained.tiles:
+            choices.choose({TILES: None}, "an image size is set, which tiles would ignore")
+        return
+
+    if trained.tiles:
+        tiles = {f"{TILES}.size": trained.tiles.size, f"{TILES}.scale": trained.tiles.scale}
+        choices.choose(tiles, "the weights were trained on such tiles")
+    needs_tiles = from_data.objects_vanish(data, trained.short_side) and from_data.needs_tiles(data, budget)
+    if not choices.has(TILES) and not needs_tiles:
+        small_side = data.small_object_side(trained.short_side)
+        reason = f"the weights were trained at this size, at which the small objects measure {small_side:.0f} px"
+        choices.choose({SHORT_SIDE: trained.short_side, MAX_SIDE: trained.max_side}, reason)
+
+
+def _choose_resolution(choices: Choices, data: Survey, budget: Budget) -> None:
+    """Scale images so that small objects can be found, or tile those that are too large for it."""
+    if choices.has(TILES) or (choices.has(SHORT_SIDE) and choices.has(MAX_SIDE)):
+        return
+
+    if not choices.set_by_user(SHORT_SIDE, MAX_SIDE, TILES) and from_data.needs_tiles(data, budget):
+        shrunk = data.median_object_side(max(budget.short_sides))
+        reason = f"the images are large, and without tiles their objects would shrink to {shrunk:.0f} px"
+        choices.choose({f"{TILES}.size": budget.tile, f"{TILES}.scale": from_data.tile_scale(data, budget)}, reason)
+        return
+
+    # The user may have set either side, and the other has to fit it.
+    best = from_data.short_side(data, budget)
+    short_side = choices.get(SHORT_SIDE, min(best, choices.get(MAX_SIDE, best)))
+    reason = (
+        f"the images' short side is about {data.short_side:.0f} px, "
+        f"and at this size the small objects measure {data.small_object_side(short_side):.0f} px"
+    )
+    choices.choose({SHORT_SIDE: short_side, MAX_SIDE: from_data.max_side(data, short_side)}, reason)
+
+
+def _choose_anchors(choices: Choices, data: Survey, trained: AnchorConfig | None) -> None:
+    """Fit the anchors to small and to thin objects. A trained RPN keeps all of its own, and may gain some."""
+    if choices.has(TILES):
+        small_side = data.small_object_side() * choices.get(f"{TILES}.scale")
+    else:
+        small_side = data.small_object_side(choices.get(SHORT_SIDE))
+
+    reason = f"the small objects measure {small_side:.0f} px"
+    if trained is None:
+        choices.choose({"model.rpn.anchors.sizes": from_data.new_anchor_sizes(small_side)}, reason)
+    elif sizes := from_data.extended_anchor_sizes(small_side, trained.sizes):
+        choices.choose({"model.rpn.anchors.sizes": sizes}, f"{reason}, too little for the trained anchors alone")
+
+    usual_ratios = (trained or AnchorConfig()).ratios
+    ratios = from_data.anchor_ratios(data, usual_ratios)
+    if len(ratios) > len(usual_ratios):
+        reason = f"{sum(data.thin_shares()):.0%} of the objects are long and thin"
+        choices.choose({"model.rpn.anchors.ratios": ratios}, reason)
+
+
+def _choose_box_counts(choices: Choices, data: Survey, trained: ModelConfig | None) -> None:
+    """Fit the numbers of detections, proposals and sampled RoIs to how full the images are."""
+    usual = max(BoxHeadConfig().max_detections, trained.box_head.max_detections if trained else 0)
+    max_detections = from_data.max_detections(data, usual)
+    counts = {"model.box_head.max_detections": max_detections}
+
+    # A trained model keeps its proposals unless the images are crowded, and never gets fewer than usual.
+    if trained is None or max_detections > usual:
+        proposals = max(4 * max_detections, ProposalConfig().per_image if trained else 0)
+        counts |= {"model.rpn.test_proposals.per_level": proposals, "model.rpn.test_proposals.per_image": proposals}
+    choices.choose(counts, f"the fullest image has {data.most_objects} objects")
+
+    if trained is None:
+        sampling = {"model.box_head.samples": from_data.roi_samples(data), "model.box_head.positive_fraction": 0.5}
+        choices.choose(sampling, f"an image has about {data.objects_per_image:.0f} objects")
+
+
+def _choose_flip(choices: Choices, data: Survey) -> None:
+    """Flip horizontally unless that would make labels wrong. Swaps that the user lists are trusted."""
+    has_unpaired_keypoints = choices.has("model.keypoint_head") and data.has_unpaired_keypoints
+    if has_unpaired_keypoints and not choices.set_by_user("augment.swap_keypoints"):
+        choices.choose({"augment.flip": 0}, "the keypoints' names do not show which are left and right")
+        return
+
+    has_sided_classes = data.mirrored or data.unpaired_classes
+    if not has_sided_classes or not choices.set_by_user("augment.swap_classes"):
+        flip = from_data.class_flip(data, flips_vertically=choices.get("augment.vertical_flip") > 0)
+        swaps = {"augment.swap_classes": flip.swaps} if flip.swaps else {}
+        choices.choose({"augment.flip": AugmentConfig().flip if flip.is_safe else 0, **swaps}, flip.reason)
+
+
+def _choose_jitter_and_crop(choices: Choices, data: Survey, budget: Budget) -> None:
+    reason = f"objects of one class differ {data.size_spread():.1f} times in size"
+    choices.choose({"augment.scale_jitter": from_data.scale_jitter(data)}, reason)
+
+    if not choices.has(TILES):
+        crop = min(budget.crop, from_data.round_to_stride(choices.get(SHORT_SIDE)))
+        choices.choose({"augment.crop": [crop, crop]}, "crops of one size are varied, quick and need no padding")
+
+    colour = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.03}
+    reason = "lighting varies, but a class may be known by its hue"
+    choices.choose({f"augment.colour.{key}": value for key, value in colour.items()}, reason)
+
+
+def _choose_mixing(choices: Choices, data: Survey, budget: Budget) -> None:
+    """Give new heads more objects in each step, by copy-paste and mosaic."""
+    if choices.has(TILES):
+        return  # each sample would decode several large images
+
+    if choices.has("model.mask_head") and data.masked_share >= 0.5:
+        choices.choose({"augment.copy_paste": 1}, "pasted objects give each step more to learn from")
+
+    short_side = choices.get(SHORT_SIDE)
+    if data.median_object_side(short_side) < min(short_side, budget.crop) / 3:
+        choices.choose({"augment.mosaic": 0.5}, "the usual object fits into a quarter of a crop")

@@ -24,12 +24,12 @@ class Survey:
     object_sizes: np.ndarray  # [objects, 2]: width and height
     object_images: np.ndarray  # [objects]: the index of each one's image
     labels: np.ndarray  # [objects]
-    masked_share: float  # of the objects, those that have a mask
+    masked_share: float  # the fraction of the objects that have a mask
     most_objects: int  # in one image of any split
     mirrored: list[tuple[str, str]]  # the pairs of classes that differ by left and right
-    keypoint_share: float = 0.0  # of the objects, those that have a labelled keypoint
-    has_unpaired_keypoints: bool = False  # whether a flip could not tell which keypoints to swap
-    unpaired_classes: tuple[str, ...] = ()  # those that have a side, and whose mirror image is no class
+    keypoint_share: float = 0.0  # the fraction of the objects that have a labelled keypoint
+    has_unpaired_keypoints: bool = False  # whether it is unknown which keypoints a flip should swap
+    unpaired_classes: tuple[str, ...] = ()  # left or right classes that have no class for the other side
 
     @classmethod
     def of(cls, train: Annotations, *others: Annotations) -> Survey:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from detkit.config.rpn import AnchorConfig
+from detkit.config.heads import AnchorConfig
 from detkit.models.rpn.anchors import Anchors
 from detkit.models.rpn.rpn_head import OUTPUTS
 from detkit.weights.file import Checkpoint

@@ -1,8 +1,11 @@
 """Loads pretrained weights, under their publishers' key names, into a detector's backbone."""
 
 import logging
+import re
 
-from detkit.config.features import BackboneConfig
+import torch
+
+from detkit.config.features import BackboneConfig, TimmConfig, ViTConfig
 from detkit.config.source import ConfigSource
 from detkit.errors import WeightsError, abridge
 from detkit.models.backbone.timm_backbone import TimmBackbone, pretrained_config
@@ -13,9 +16,25 @@ from detkit.weights.foreign.state import describe, read_state
 from detkit.weights.foreign.tensors import Tensors, rename_tensors
 from detkit.weights.foreign.torchvision import RESNET_RULES
 from detkit.weights.sources import locate
-from detkit.weights.vit import vit_tensors
 
 log = logging.getLogger(__name__)
+
+
+# From the names of Transformers' Dinov2Model to those of DINOv2's own code, which timm reads.
+TRANSFORMERS_NAMES = {
+    r"^dinov2(_with_registers)?\.": "",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.": "",
+    r"^encoder\.layer\.": "blocks.",
+    r"\.attention\.attention\.": ".attn.",
+    r"\.attention\.output\.dense": ".attn.proj",
+    r"\.layer_scale(\d)\.lambda1": r".ls\1.gamma",
+    r"\.weights_in": ".w12",
+    r"\.weights_out": ".w3",
+    r"^layernorm\.": "norm.",
+}
+CLASSIFIER = ("head.", "classifier.", "attn_pool.")
 
 
 def timm_preprocessing(config: BackboneConfig) -> ConfigSource:
@@ -23,7 +42,7 @@ def timm_preprocessing(config: BackboneConfig) -> ConfigSource:
 
     The result is empty for any other backbone.
     """
-    if config.name is None:
+    if not isinstance(config, TimmConfig | ViTConfig):
         return ConfigSource()
 
     pretrained = pretrained_config(config.name)
@@ -41,9 +60,9 @@ def load_backbone(model: Detector, source: str) -> None:
     A ViT's adapter has no pretrained weights, and stays as it is.
     """
     backbone = model.backbone.vit if isinstance(model.backbone, ViTBackbone) else model.backbone
-    timm_name = model.config.backbone.name
-    if timm_name and source == f"timm/{timm_name}":
-        source = pretrained_config(timm_name).get("hf_hub_id") or source
+    config = model.config.backbone
+    if isinstance(config, TimmConfig | ViTConfig) and source == f"timm/{config.name}":
+        source = pretrained_config(config.name).get("hf_hub_id") or source
     state = without_counters(read_state(locate(source)))
 
     tensors = _in_backbone_names(state, model, source)
@@ -63,7 +82,7 @@ def load_backbone(model: Detector, source: str) -> None:
 def _in_backbone_names(state: Tensors, model: Detector, source: str) -> Tensors:
     """Rename a classifier's tensors for the model's backbone, and leave out its last layer."""
     if isinstance(model.backbone, ViTBackbone):
-        return vit_tensors(state, model.backbone)
+        return _vit_tensors(state, model.backbone)
     if isinstance(model.backbone, TimmBackbone):
         return model.backbone.tensors_from(state, source)
     if model.config.backbone.is_own:
@@ -82,3 +101,31 @@ def _misfit_error(faults: dict[str, str], state: Tensors, source: str) -> Weight
 
     what = f"{source} does not fit the configured backbone: {abridge(faults.values(), 2)}"
     return WeightsError(f"{what}\n  found: {describe(state)}", "model.backbone.weights", fix)
+
+
+def _vit_tensors(state: Tensors, backbone: ViTBackbone) -> Tensors:
+    """Convert a pretrained ViT's state dict, from timm, DINOv2 or Transformers, into one for `backbone.vit`."""
+    from timm.models.vision_transformer import checkpoint_filter_fn
+
+    if any("embeddings.position_embeddings" in name for name in state):
+        state = _from_transformers(state)
+    tensors = checkpoint_filter_fn(dict(state), backbone.vit, adapt_layer_scale=True)
+    # A classifier that pools before its last norm calls that `fc_norm`.
+    return {name.removeprefix("fc_"): tensor for name, tensor in tensors.items() if not name.startswith(CLASSIFIER)}
+
+
+def _from_transformers(state: Tensors) -> Tensors:
+    tensors = {_renamed(name): tensor for name, tensor in state.items()}
+
+    # Transformers has three projections where timm has one.
+    for query in [name for name in tensors if ".attn.query." in name]:
+        parts = [query.replace(".query.", f".{part}.") for part in ("query", "key", "value")]
+        if all(part in tensors for part in parts):
+            tensors[query.replace(".query.", ".qkv.")] = torch.cat([tensors.pop(part) for part in parts])
+    return tensors
+
+
+def _renamed(name: str) -> str:
+    for pattern, replacement in TRANSFORMERS_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name

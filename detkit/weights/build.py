@@ -1,15 +1,17 @@
-"""Builds a detector with the weights that its config names."""
+"""Builds a detector with its weights: to start training from, or to use as it was trained."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from detkit.config.importing import require_allowed
-from detkit.config.resolver import ConfigResolver
-from detkit.config.schema import Config
-from detkit.config.source import ConfigSource
+from detkit.config.resolver import ConfigResolver, DataPaths
+from detkit.config.schema import Config, DataConfig
+from detkit.config.source import ConfigSource, read_overrides
 from detkit.errors import WeightsError, abridge
 from detkit.models.detector import Detector
 from detkit.ops.dispatch import Ops
@@ -24,6 +26,18 @@ from detkit.weights.sources import is_onnx, locate
 from detkit.weights.transfer import transfer
 
 log = logging.getLogger(__name__)
+
+
+# The settings that belong to the machine that trained the model, which need not be the one that uses it.
+MACHINE_KEYS: dict[str, Any] = {"device": True, "ops": True, "fast_paths": True, "inference": {"precision", "runtime"}}
+# The data settings that belong to the model. The others were for its own files, such as their box format.
+CLASS_RULES = ("keep_classes", "drop_classes", "rename_classes", "default_class")
+
+
+class Restored(NamedTuple):
+    model: Detector  # on the CPU, in evaluation mode
+    config: Config  # what the user states, over the weights' own settings
+    checkpoint: Checkpoint  # the file as it is
 
 
 def open_weights(source: str, class_names: object = None) -> Checkpoint:
@@ -108,7 +122,7 @@ def restore_model(checkpoint: Checkpoint, config: Config, source: str) -> Detect
 
 
 def _model_settings(weights: Checkpoint, source: str) -> ConfigSource:
-    """Take the weights' `model` section, less what belongs to their own run and its dataset."""
+    """Take the weights' `model` section, without what belongs to their run and its dataset."""
     settings = weights.config.model.model_dump(
         mode="json",
         exclude={
@@ -130,3 +144,50 @@ def _misfit_error(faults: dict[str, str], source: str) -> WeightsError:
 
     what = f"the weights do not fit the model: {abridge(faults.values(), 2)}"
     return WeightsError(what, source, fix)
+
+
+def restore(
+    path: str | Path,
+    overrides: Sequence[str],
+    config: str | Path | None = None,
+    data: DataPaths = None,
+    class_names: object = None,
+) -> Restored:
+    """Open trained weights, detkit's or another framework's, and build their model."""
+    resolver = ConfigResolver.of(config, overrides, data)
+    # Not a config file's class names: they are those of the weights that its run started from.
+    class_names = class_names or read_overrides(overrides).get("model.weights_classes")
+    checkpoint = open_weights(str(path), class_names)
+    settings = settings_over(checkpoint.config, resolver, path)
+    if settings.inference.runtime:
+        log.warning("inference.runtime has no effect: it is for ONNX files, and these weights run in PyTorch")
+
+    model = restore_model(checkpoint, settings, str(path))
+    return Restored(model, settings, checkpoint)
+
+
+def settings_over(trained: Config, resolver: ConfigResolver, path: str | Path) -> Config:
+    """What the user states, over the settings that the model at `path` was `trained` with."""
+    stored = trained.model_dump(mode="json", exclude=MACHINE_KEYS)
+    settings = resolver.with_weights(ConfigSource.of(stored, f"the weights {path}")).resolve()
+    if same_dataset(settings.data, trained.data):
+        return settings
+    stored["data"] = {key: stored["data"][key] for key in CLASS_RULES}
+    return resolver.with_weights(ConfigSource(stored)).resolve()
+
+
+def same_dataset(this: DataConfig, that: DataConfig) -> bool:
+    """Whether both name the same training files or folders."""
+    return _training_paths(this) == _training_paths(that)
+
+
+def model_file(name: str | Path, suffix: str, flag: str = "--out") -> Path:
+    """The path of a file to write. Raises a WeightsError if it does not end in `suffix`."""
+    path = Path(name).expanduser()
+    if path.suffix != suffix:
+        raise WeightsError(f"the file's name must end in {suffix}", path, f"choose another {flag}")
+    return path
+
+
+def _training_paths(config: DataConfig) -> list[Path]:
+    return [Path(path).expanduser().resolve() for path in config.train]

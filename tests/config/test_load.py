@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from detkit.config.explain import all_keys
-from detkit.config.load import dump_config, load_config
+from detkit.config.resolver import dump_config, load_config
 from detkit.config.shipped import shipped_configs
+from detkit.config.validation import all_keys
 from detkit.errors import ConfigError
 from scripts.config_reference import reference
 from tests.helpers import ROOT

@@ -146,7 +146,7 @@ def test_another_backbone_does_not_inherit_the_old_ones_weights(name, weaker):
     timm = resolver(**{name: {"model.backbone.name": "new"}, weaker: old}).resolve().model.backbone
     assert (timm.type, timm.name, timm.weights) == ("timm", "new", "timm/new")
     own = resolver(**{name: {"model.backbone.type": "mine:Net"}, weaker: old}).resolve().model.backbone
-    assert (own.type, own.name, own.weights) == ("mine:Net", None, None)
+    assert (own.type, own.weights) == ("mine:Net", None) and "name" not in own.model_dump()
 
 
 @pytest.mark.parametrize("name", ANY_KEY)

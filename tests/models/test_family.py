@@ -13,6 +13,7 @@ import detkit
 from detkit.config.heads import BoxHeadConfig
 from detkit.config.schema import TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
+from detkit.models.gradient_checkpointing import CheckpointedBlock
 from detkit.models.losses import BoxLoss
 from detkit.models.sampling import SampledIndices
 from detkit.structures.boxes import decode, encode
@@ -93,8 +94,8 @@ def test_a_timm_backbone_takes_its_weights_and_preprocessing_and_trains(name, tm
         {key: tensor.contiguous() for key, tensor in classifier.state_dict().items()},
         path := tmp_path / "w.safetensors",
     )
-    backbone = f"model.backbone={{name: {name}, weights: {path}, norm: frozen_bn, frozen_stages: 2, drop_path: 0.1}}"
-    model = tiny_model(backbone).eval()
+    keys = f"type: timm, name: {name}, weights: {path}, norm: frozen_bn, frozen_stages: 2, drop_path: 0.1"
+    model = tiny_model(f"model.backbone={{{keys}}}").eval()
     assert model.config.input.std == pytest.approx([255 * value for value in classifier.pretrained_cfg["std"]])
     image = torch.randn(1, 3, *[classifier.pretrained_cfg["input_size"][1]] * 2)
     theirs = classifier.forward_intermediates(image, intermediates_only=True)[-1]
@@ -106,7 +107,7 @@ def test_a_timm_backbone_takes_its_weights_and_preprocessing_and_trains(name, tm
     assert not train_step([random_batch()], 1e-3)["skipped"]
     assert all(train_step.optimizer.state[tensor]["step"] == 1 for tensor in train_step.parameters.values())
     assert (len(before) < len(list(model.parameters()))) == (name != "test_vit")  # it has no early map to freeze
-    assert len(model.recomputable_parts()) > 2
+    assert sum(isinstance(one, CheckpointedBlock) for one in model.backbone.modules()) > 1
     decayed = {id(one) for group, own in train_step.optimizer.groups.items() if group.weight_decay for one in own}
     assert not [
         key for key, one in train_step.parameters.items() if id(one) in decayed and ("pos" in key or "token" in key)

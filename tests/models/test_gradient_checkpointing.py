@@ -2,7 +2,9 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
+from detkit.models.gradient_checkpointing import CheckpointedBlock, checkpoint_block, residual_blocks
 from detkit.weights.fit import without_counters
 from tests.helpers import random_batch, tiny_model
 
@@ -31,5 +33,33 @@ def test_it_keeps_less_and_changes_no_name_statistic_or_gradient_also_in_a_copy(
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
     assert kept < 0.85 * kept_plainly
 
-    is_patched = any("forward" in vars(module) for module in checkpointed.modules())
-    assert is_patched == (backbone == TIMM)
+    assert not any("forward" in vars(module) for module in checkpointed.modules())
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+        self.factor = 1
+
+    def forward(self, values):
+        return self.layer(values).sin() * self.factor
+
+    def describe(self):
+        return f"times {self.factor}"
+
+
+def test_the_code_around_a_checkpointed_block_sees_no_difference():
+    blocks, calls = nn.ModuleList([Scaled()]), []
+    blocks[0].register_forward_hook(lambda *_: calls.append(1))
+    expected = 3 * blocks[0](torch.ones(2))
+    for _ in range(2):
+        checkpoint_block(*residual_blocks(blocks))
+
+    (block,) = blocks
+    block.factor = 3
+    found = block(torch.ones(2))
+    found.sum().backward()
+    assert torch.equal(found, expected) and len(calls) == 2
+    assert type(block) is CheckpointedBlock and isinstance(block, Scaled) and block.describe() == "times 3"
+    assert not blocks.eval()[0].training and list(blocks.state_dict()) == ["0.layer.weight", "0.layer.bias"]

@@ -7,13 +7,13 @@ import timm
 from safetensors.torch import save_file
 
 import detkit
-from detkit.config.load import load_config
 from detkit.config.model import ModelConfig
-from detkit.config.resolver import ConfigResolver, validate
-from detkit.config.source import ConfigSource
-from detkit.config.yaml_reader import read_overrides
+from detkit.config.resolver import ConfigResolver, load_config
+from detkit.config.source import ConfigSource, read_overrides
+from detkit.config.validation import validate
 from detkit.data.mirrors import mirrored_names, unpaired_classes
-from detkit.recipe.rules import Machine, choose_recipe
+from detkit.recipe.choices import Machine
+from detkit.recipe.rules import choose_recipe
 from detkit.recipe.survey import Survey
 from tests.helpers import write_dataset
 

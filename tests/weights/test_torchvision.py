@@ -13,7 +13,7 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 import detkit
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.transforms.resize import resize
 from detkit.structures.instances import Instances, Sample
 from detkit.weights.build import open_weights

@@ -1,17 +1,16 @@
 """Reads and writes a run's settings, and leaves a config.yaml that the user wrote or edited as it is.
 
-Beside such a file, every setting goes into config.resolved.yaml. The user's file then falls behind
-each KEY=VALUE, so a resume takes from it only what was edited since the last start.
+If there is such a file, every setting goes into config.resolved.yaml instead. The user's file then
+lacks the KEY=VALUE settings of earlier starts, so a resume takes from it only what was edited since
+the last start.
 """
 
 import logging
 from copy import deepcopy
 
-from detkit.config.load import dump_config, dump_tree
-from detkit.config.resolver import ConfigResolver
+from detkit.config.resolver import ConfigResolver, dump_config, dump_tree, read_config_file
 from detkit.config.schema import Config
 from detkit.config.source import ConfigSource, Tree
-from detkit.config.yaml_reader import read_file
 from detkit.engine.checkpoint.run_folder import RunFolder
 from detkit.engine.checkpoint.run_output import APPLIED_CONFIG, RESOLVED_CONFIG, run_output
 
@@ -30,7 +29,7 @@ def with_saved_settings(
 ) -> ConfigResolver:
     """Add the settings that a run resumes with. `in_file` is from `read_config`."""
     applied = folder.path / APPLIED_CONFIG
-    before = read_file(applied).tree if applied.is_file() else {}
+    before = read_config_file(applied).tree if applied.is_file() else {}
     edited = deepcopy(_changed(in_file.tree, before))
     edits = ConfigSource(edited, in_file.origins)
     return resolver.with_saved_run(state_config, folder.path / RESOLVED_CONFIG, edits)

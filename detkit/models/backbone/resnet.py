@@ -7,9 +7,9 @@ from typing import cast
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.config.features import RESNET_BLOCKS, BackboneConfig
+from detkit.config.features import RESNET_BLOCKS, ResNetConfig
 from detkit.config.section import Norm
-from detkit.models.gradient_checkpointing import run_checkpointed
+from detkit.models.gradient_checkpointing import no_grad_while_frozen
 from detkit.models.layers import ConvNorm
 
 
@@ -20,7 +20,7 @@ class Block(nn.Module):
     is a bottleneck: 1x1, 3x3 and 1x1 convolutions, of which the last gives `4 * width` channels.
     """
 
-    def __init__(self, config: BackboneConfig, inputs: int, width: int, stride: int, norm: Norm) -> None:
+    def __init__(self, config: ResNetConfig, inputs: int, width: int, stride: int, norm: Norm) -> None:
         super().__init__()
         conv = partial(ConvNorm, norm=norm, eps=config.norm_eps)
 
@@ -42,15 +42,9 @@ class Block(nn.Module):
 
         keeps_shape = inputs == self.channels and stride == 1
         self.shortcut = None if keeps_shape else conv(inputs, self.channels, kernel=1, stride=stride)
-        self.gradient_checkpointing = False
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, inputs, H, W] -> [B, channels, H / stride, W / stride]."""
-        if self.gradient_checkpointing:
-            return run_checkpointed(self, self._run_layers, features)
-        return self._run_layers(features)
-
-    def _run_layers(self, features: Tensor) -> Tensor:
         identity = features if self.shortcut is None else self.shortcut(features)
 
         *inner, last = cast(Iterable[ConvNorm], self.convs)
@@ -66,7 +60,7 @@ class ResNet(nn.Module):
     it. `self.channels` lists the channels of the four feature maps.
     """
 
-    def __init__(self, config: BackboneConfig, inputs: int = 3) -> None:
+    def __init__(self, config: ResNetConfig, inputs: int = 3) -> None:
         super().__init__()
         stem_norm = _norm_at(config, position=0)
         self.stem = ConvNorm(inputs, config.width, kernel=7, stride=2, norm=stem_norm, eps=config.norm_eps)
@@ -80,24 +74,45 @@ class ResNet(nn.Module):
             self.stages.append(nn.Sequential(*blocks))
             self.channels.append(channels)
 
+        self.frozen_stages = config.frozen_stages
         stem_and_stages = [self.stem, *self.stages]
         for part in stem_and_stages[: config.frozen_stages]:
             part.requires_grad_(False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, C, H, W] -> the four feature maps, at strides 4, 8, 16 and 32."""
-        features = self.stem(images)
-        # ReLU and max-pooling commute, and this order leaves the ReLU a quarter of the pixels.
-        features = F.max_pool2d(features, kernel_size=3, stride=2, padding=1).relu_()
-
-        maps = []
-        for stage in self.stages:
+        features, maps = self.frozen_part(images)
+        if self.frozen_stages == 0:
+            features = self._run_stem(features)
+        for stage in list(self.stages)[len(maps) :]:
             features = stage(features)
             maps.append(features)
         return maps
 
+    def frozen_part(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Run the frozen stem and stages on images [B, C, H, W], without gradients.
 
-def _stage_blocks(config: BackboneConfig, stage: int, inputs: int) -> list[Block]:
+        Returns the input of the first trained layer, and the frozen stages' feature maps. Training
+        does not change either.
+        """
+        if self.frozen_stages == 0:
+            return images, []
+
+        stages = list(self.stages)[: self.frozen_stages - 1]
+        maps = []
+        with no_grad_while_frozen(self.stem, *stages):
+            features = self._run_stem(images)
+            for stage in stages:
+                features = stage(features)
+                maps.append(features)
+        return features, maps
+
+    def _run_stem(self, images: Tensor) -> Tensor:
+        # ReLU and max-pooling commute, and this order leaves the ReLU a quarter of the pixels.
+        return F.max_pool2d(self.stem(images), kernel_size=3, stride=2, padding=1).relu_()
+
+
+def _stage_blocks(config: ResNetConfig, stage: int, inputs: int) -> list[Block]:
     """Build the blocks of one stage. Stage 0 is detectron2's res2 and torchvision's layer1."""
     count = RESNET_BLOCKS[config.depth][stage]
     width = config.width * 2**stage
@@ -109,7 +124,7 @@ def _stage_blocks(config: BackboneConfig, stage: int, inputs: int) -> list[Block
     return [first, *others]
 
 
-def _norm_at(config: BackboneConfig, position: int) -> Norm:
+def _norm_at(config: ResNetConfig, position: int) -> Norm:
     """Choose the norm for the stem (position 0) or for a stage (positions 1 to 4)."""
     if config.norm == "bn" and position < config.frozen_stages:
         return "frozen_bn"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.config.features import PYRAMID_STRIDES, BackboneConfig
+from detkit.config.features import PYRAMID_STRIDES, TimmConfig
 from detkit.errors import ConfigError, WeightsError, abridge, suggest
 from detkit.models.shape_check import behind, trial_of
 
@@ -31,10 +31,10 @@ class TimmBackbone(nn.Module):
     """The timm model that `config.name` names, as a backbone for images of `inputs` channels.
 
     For each of the strides 4, 8, 16 and 32 it takes the model's nearest feature map, and resizes it
-    if need be, as for a plain ViT.
+    if the model has none of that stride.
     """
 
-    def __init__(self, config: BackboneConfig, inputs: int) -> None:
+    def __init__(self, config: TimmConfig, inputs: int) -> None:
         super().__init__()
         self.config = config
         self.inputs = inputs
@@ -96,7 +96,7 @@ class TimmBackbone(nn.Module):
     def _freeze_early_stages(self, body_strides: list[int]) -> None:
         """Freeze the parameters that feed the maps up to stride `2 ** frozen_stages`.
 
-        timm's families name their stages differently, so a trial input finds these parameters.
+        timm's families name their stages differently, so a test input finds these parameters.
         """
         last_frozen_stride = 2**self.config.frozen_stages
         with trial_of(self, "model.backbone.name"):
@@ -111,7 +111,7 @@ class TimmBackbone(nn.Module):
         import timm
         from timm.layers import freeze_batch_norm_2d
 
-        name = self.config.name or ""
+        name = self.config.name
         pretrained_config(name)  # refuses an unknown name, and suggests a known one
         options |= {"features_only": True, "in_chans": inputs}
         if self.config.drop_path:

@@ -6,13 +6,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.config.features import BackboneConfig
+from detkit.config.features import ViTConfig
 from detkit.errors import ConfigError
 from detkit.models.backbone.timm_backbone import pretrained_config
-from detkit.models.backbone.vit_adapter import ViTAdapter
+from detkit.models.gradient_checkpointing import no_grad_while_frozen
+from detkit.models.layers import ConvNorm
 
 TOKEN_STRIDE = 16
 STAGES = 4  # the blocks count as this many stages of equal length
+# The adapter's widths.
+TOKEN_CHANNELS = 256
+UPSAMPLED_CHANNELS = 64
+DETAIL_CHANNELS = (16, 32, 64)  # at strides 2, 4 and 8
 
 
 class ViTBackbone(nn.Module):
@@ -22,15 +27,16 @@ class ViTBackbone(nn.Module):
     blocks as one more. `self.channels` lists the channels of the four feature maps.
     """
 
-    def __init__(self, config: BackboneConfig, inputs: int) -> None:
+    def __init__(self, config: ViTConfig, inputs: int) -> None:
         super().__init__()
         self.vit = _create_vit(config, inputs)
         self.adapter = ViTAdapter(inputs, STAGES * self.vit.embed_dim)
         self.channels = self.adapter.channels
 
         depth = len(self.vit.blocks)
-        self._stage_ends = [round(depth * stage / STAGES) for stage in range(1, STAGES + 1)]
-        self._freeze(config.frozen_stages)
+        self._stage_bounds = [round(depth * stage / STAGES) for stage in range(STAGES + 1)]
+        self.frozen_stages = config.frozen_stages
+        self._freeze()
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """[B, C, H, W] -> the four feature maps, at strides 4, 8, 16 and 32."""
@@ -38,17 +44,33 @@ class ViTBackbone(nn.Module):
 
     def stage_outputs(self, images: Tensor) -> list[Tensor]:
         """[B, C, H, W] -> each stage's patch tokens after the final norm, [B, D, H / 16, W / 16]."""
-        patches = self._embed_patches(images)
-        count, width, rows, columns = patches.shape
-        tokens = self.vit.norm_pre(self._tokens(patches))
+        count, _, height, width = images.shape
+        grid = (count, height // TOKEN_STRIDE, width // TOKEN_STRIDE, self.vit.embed_dim)
 
+        frozen = self.frozen_part(images)
+        tokens = frozen[0] if frozen else self._embed(images)
         outputs = []
-        for number, block in enumerate(self.vit.blocks, start=1):
-            tokens = block(tokens)
-            if number in self._stage_ends:
-                normed = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :])
-                outputs.append(normed.view(count, rows, columns, width).permute(0, 3, 1, 2))
+        for stage in range(1, STAGES + 1):
+            tokens = frozen[stage] if stage < len(frozen) else self._run_stage(stage, tokens)
+            normed = self.vit.norm(tokens[:, self.vit.num_prefix_tokens :])
+            outputs.append(normed.view(grid).permute(0, 3, 1, 2))
         return outputs
+
+    def frozen_part(self, images: Tensor) -> list[Tensor]:
+        """Run the frozen embedding and blocks on images [B, C, H, W], without gradients.
+
+        Returns the tokens [B, N, D] after each of the `frozen_stages`, which training does not
+        change. They come before the final norm, because that learns unless every block is frozen.
+        """
+        if self.frozen_stages == 0:
+            return []
+
+        blocks = list(self.vit.blocks)[: self._stage_bounds[self.frozen_stages - 1]]
+        with no_grad_while_frozen(self.vit.patch_embed, *blocks):
+            tokens = [self._embed(images)]
+            for stage in range(1, self.frozen_stages):
+                tokens.append(self._run_stage(stage, tokens[-1]))
+        return tokens
 
     def depths(self) -> dict[nn.Parameter, int]:
         """For each of the ViT's parameters, count the blocks that come after it."""
@@ -57,6 +79,16 @@ class ViTBackbone(nn.Module):
         for depth, block in enumerate(reversed(blocks)):
             depths |= dict.fromkeys(block.parameters(), depth)
         return depths | dict.fromkeys(self.vit.norm.parameters(), 0)
+
+    def _run_stage(self, stage: int, tokens: Tensor) -> Tensor:
+        """Run the blocks of stage 1 to 4 on tokens [B, N, D]."""
+        for index in range(self._stage_bounds[stage - 1], self._stage_bounds[stage]):
+            tokens = self.vit.blocks[index](tokens)
+        return tokens
+
+    def _embed(self, images: Tensor) -> Tensor:
+        """[B, C, H, W] -> the first block's input [B, N, D]."""
+        return self.vit.norm_pre(self._tokens(self._embed_patches(images)))
 
     def _embed_patches(self, images: Tensor) -> Tensor:
         """[B, C, H, W] -> [B, D, H / 16, W / 16]."""
@@ -86,23 +118,22 @@ class ViTBackbone(nn.Module):
             prefix = prefix + vit.pos_embed[:, :positioned_prefix]
         return torch.cat([prefix.expand(tokens.shape[0], -1, -1), tokens], 1)
 
-    def _freeze(self, stages: int) -> None:
+    def _freeze(self) -> None:
         """No gradient is computed for the frozen blocks, so they cost a third of the others."""
-        if stages == 0:
+        if self.frozen_stages == 0:
             return
-        frozen_blocks = [0, *self._stage_ends][stages - 1]
-        trained_blocks = len(self.vit.blocks) - frozen_blocks
+        trained_blocks = len(self.vit.blocks) - self._stage_bounds[self.frozen_stages - 1]
         for parameter, depth in self.depths().items():
             parameter.requires_grad_(depth < trained_blocks)
 
 
-def _create_vit(config: BackboneConfig, inputs: int) -> Any:
+def _create_vit(config: ViTConfig, inputs: int) -> Any:
     """Create timm's model, without its classifier."""
     import timm  # only now, because that takes seconds
     from timm.layers import PatchEmbed
     from timm.models import VisionTransformer
 
-    name = config.name or ""
+    name = config.name
     pretrained_config(name)  # refuses an unknown name, and suggests a known one
     architecture = name.partition(".")[0]
     if architecture in timm.list_models(module=["vision_transformer", "deit"], exclude_filters="*distilled*"):
@@ -113,3 +144,36 @@ def _create_vit(config: BackboneConfig, inputs: int) -> Any:
 
     fix = "choose one like vit_small_patch14_dinov2, or set model.backbone.type=timm"
     raise ConfigError(f"timm's {name} is not a plain ViT with a position table", "model.backbone.name", fix)
+
+
+class ViTAdapter(nn.Module):
+    """Turns a ViT's one resolution into the four that the neck takes.
+
+    It has a learnt pyramid on the tokens, as in ViTDet, and a thin convolutional branch, as in
+    ViT-Adapter. The tokens say what is in the image, and the branch, which reads the image's `inputs`
+    channels, says where the edges are. `self.channels` lists the channels of the four feature maps.
+    """
+
+    def __init__(self, inputs: int, token_channels: int) -> None:
+        super().__init__()
+        at_2, at_4, at_8 = DETAIL_CHANNELS
+        self.to_stride_2 = ConvNorm(inputs, at_2, kernel=3, stride=2, norm="gn")
+        self.to_stride_4 = ConvNorm(at_2, at_4, kernel=3, stride=2, norm="gn")
+        self.at_stride_4 = ConvNorm(at_4, at_4, kernel=3, norm="gn")
+        self.to_stride_8 = ConvNorm(at_4, at_8, kernel=3, stride=2, norm="gn")
+
+        self.project = ConvNorm(token_channels, TOKEN_CHANNELS, kernel=1, norm="gn")
+        nn.init.kaiming_uniform_(self.project.weight, a=1)
+        self.upsample = nn.ConvTranspose2d(TOKEN_CHANNELS, UPSAMPLED_CHANNELS, 2, stride=2)
+        self.channels = [at_4, at_8 + UPSAMPLED_CHANNELS, TOKEN_CHANNELS, TOKEN_CHANNELS]
+
+    def forward(self, images: Tensor, tokens: Tensor) -> list[Tensor]:
+        """Images [B, C, H, W] and tokens [B, D, H / 16, W / 16] -> maps at strides 4, 8, 16 and 32."""
+        detail_4 = self.to_stride_4.relu(self.to_stride_2.relu(images))
+        detail_4 = self.at_stride_4.relu(detail_4)
+        detail_8 = self.to_stride_8.relu(detail_4)
+
+        at_16 = self.project(tokens)
+        at_8 = torch.cat([detail_8, self.upsample(at_16)], 1)
+        at_32 = F.max_pool2d(at_16, 2)
+        return [detail_4, at_8, at_16, at_32]

@@ -45,7 +45,7 @@ RULES: Rules = [
     (r"^(?!backbone)(.*\.\d+)\.0\.", r"\1."),
     (r"^(?!backbone)(.*\.\d+)\.1\.", r"\1.norm."),
 ]
-# Where torchvision computes otherwise than detkit does by default.
+# The settings in which torchvision differs from detkit's defaults.
 CONVENTIONS = {
     "input.resize": "torchvision",
     "rpn.anchors.placement": "torchvision",
@@ -57,7 +57,7 @@ CONVENTIONS = {
 
 
 def recognises(state: Tensors) -> bool:
-    """Tell whether a state dict is one of torchvision's R-CNNs."""
+    """Check whether a state dict is one of torchvision's R-CNNs."""
     return "rpn.head.cls_logits.weight" in state
 
 
@@ -91,7 +91,7 @@ def conventions(state: Tensors, path: Path) -> dict[str, Any]:
 
 
 def _descends_from_coco_v1(state: Tensors) -> bool:
-    """Tell whether this is a ResNet-50 with frozen BatchNorm, and with no norm in its FPN."""
+    """Check whether this is a ResNet-50 with frozen BatchNorm, and with no norm in its FPN."""
     # A ResNet-50's third stage has exactly six bottlenecks.
     has_six_blocks = "backbone.body.layer3.5.conv3.weight" in state
     has_more_blocks = "backbone.body.layer3.6.conv3.weight" in state

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import timm
 import torch
@@ -5,8 +7,11 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
 import detkit
+from detkit.config.features import ResNetConfig, ViTConfig
 from detkit.config.schema import OptimizerConfig, TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
+from detkit.models.backbone.build import build_backbone
+from detkit.models.gradient_checkpointing import CheckpointedBlock
 from detkit.weights.sources import locate
 from tests.helpers import random_batch, tiny_model
 
@@ -65,6 +70,34 @@ def test_frozen_stages_are_quarters_of_the_blocks_and_need_no_backward_pass(stag
     assert in_graph == trained
 
 
+@pytest.mark.parametrize("stages", [0, 1, 3, 5])
+@pytest.mark.parametrize("kind", ["vit", "resnet"])
+def test_the_frozen_part_is_one_step_whose_output_can_be_kept(kind, stages):
+    config = ViTConfig(name="test_vit", frozen_stages=stages)
+    if kind == "resnet":
+        config = ResNetConfig(depth=10, width=8, norm="gn", frozen_stages=stages)
+    backbone, _ = build_backbone(config, 3)
+    images = torch.randn(1, 3, 64, 64)
+    kept = backbone.frozen_part(images)
+    expected = backbone(images)
+
+    # Only the frozen part reads the frozen parameters, so with its output kept they do not matter.
+    frozen = [one for one in backbone.parameters() if not one.requires_grad]
+    final_norm = set(backbone.vit.norm.parameters()) if kind == "vit" else set()
+    for parameter in set(frozen) - final_norm:
+        parameter.fill_(torch.nan)
+    backbone.frozen_part = lambda _: copy.deepcopy(kept)
+    torch.testing.assert_close(backbone(images), expected, atol=0, rtol=0)
+    assert bool(frozen) == (stages > 0)
+
+
+def test_a_backbone_that_a_user_unfreezes_gets_gradients():
+    for config in (ViTConfig(name="test_vit"), ResNetConfig(depth=10, width=8, norm="gn")):
+        backbone, _ = build_backbone(config, 3)
+        sum(one.sum() for one in backbone.requires_grad_()(torch.randn(1, 3, 64, 64))).backward()
+        assert all(parameter.grad is not None for parameter in backbone.parameters())
+
+
 def test_the_learning_rate_decays_with_depth_and_every_parameter_learns():
     model = vit_model("test_vit", "null", 0, "model.backbone.drop_path=0.1", "model.input.channels=gray")
     config = TrainConfig(optimizer=OptimizerConfig(backbone_factor=0.1, layer_decay=0.5), gradient_checkpointing=True)
@@ -77,7 +110,7 @@ def test_the_learning_rate_decays_with_depth_and_every_parameter_learns():
 
     assert not train_step([random_batch()], 1e-3)["skipped"]
     assert all(train_step.optimizer.state[one]["step"] == 1 for one in model.parameters())
-    assert set(vit.blocks) <= set(model.recomputable_parts())
+    assert all(isinstance(block, CheckpointedBlock) for block in vit.blocks)
 
 
 def test_what_is_no_plain_vit_or_does_not_fit_is_refused(tmp_path):

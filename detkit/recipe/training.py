@@ -1,19 +1,46 @@
-"""The rules for training: the batch size, the optimiser and the schedule."""
+"""The rules for training: what the device can afford, the batch size, the optimiser and the schedule."""
 
 import math
 
-from detkit.config.model import ModelConfig
-from detkit.recipe.choices import Choices
-from detkit.recipe.machine import Budget, Machine
-from detkit.recipe.model_rules import mask_and_keypoint_heads
+from detkit.config.features import backbone_type
+from detkit.config.model import ModelConfig, size_preset
+from detkit.recipe import from_data
+from detkit.recipe.choices import Budget, Choices, Machine
 from detkit.recipe.survey import Survey
 
+# These are for a model without a `model.size`. A ResNet-18 takes about a quarter of an hour on two cores.
+CPU_BUDGET = Budget(short_sides=(320, 640), small_object_side=24, crop=384, tile=512, images_seen=1600, epochs=(3, 60))
+GPU_BUDGET = Budget(
+    short_sides=(640, 1024), small_object_side=32, crop=1024, tile=1024, images_seen=40_000, epochs=(12, 100)
+)
+# In a size's minutes, two of the fastest cores see about this many crops. A faster CPU ends sooner.
+CPU_IMAGES_SEEN = 3200
+# A mask or keypoint head that trains on this many RoIs costs about as much as the rest of the model.
+ROIS_OF_EQUAL_COST = 128
 EVALUATIONS = 4  # in a whole run
 # Learning rates for a batch of two images.
 SHORT_RUN_LR = 2e-3  # for new heads on a CPU, which have only about a thousand steps
 LR = 6e-4
 VIT_LR = 1e-4  # for the last block
 CNN_LR = 3e-4
+
+
+def device_budget(machine: Machine, size: str | None) -> Budget:
+    """What the device can afford, at the resolution of the run's `size` if it has one."""
+    budget = GPU_BUDGET if machine.gpu_memory else CPU_BUDGET
+    if size is None:
+        return budget
+
+    sized = size_preset(size).budget
+    budget = budget._replace(short_sides=sized.short_sides, small_object_side=sized.small_object_side)
+    if machine.gpu_memory:
+        return budget._replace(crop=max(sized.short_sides), tile=max(sized.short_sides))
+    return budget._replace(crop=sized.cpu_crop, images_seen=CPU_IMAGES_SEEN, epochs=(1, 100), minutes=sized.cpu_minutes)
+
+
+def object_heads(choices: Choices) -> list[str]:
+    """The config keys of the mask and keypoint heads, if the model has them."""
+    return [head for head in ("model.mask_head", "model.keypoint_head") if choices.has(head)]
 
 
 def choose_batch_size(choices: Choices, data: Survey, machine: Machine) -> None:
@@ -25,7 +52,7 @@ def choose_batch_size(choices: Choices, data: Survey, machine: Machine) -> None:
         per_process = 2
         reason = "on a CPU, more steps beat larger ones"
 
-    accumulate = int(choices.number("train.accumulate", 1))
+    accumulate = choices.get("train.accumulate")
     choices.choose({"train.batch_size": per_process * machine.processes * accumulate}, reason)
 
 
@@ -34,7 +61,7 @@ def choose_optimiser(choices: Choices, machine: Machine, trained: ModelConfig | 
 
     `trained` is the detector that the run starts from, if any.
     """
-    is_vit = (trained.backbone.type if trained else choices.get("model.backbone.type")) == "vit"
+    is_vit = (trained.backbone.type if trained else backbone_type(choices.merged().get("model.backbone"))) == "vit"
     # Muon leaves large weights, which the usual rate for fine-tuning would hardly move.
     suits_muon = trained is None or trained.size is not None
     if suits_muon:
@@ -50,7 +77,7 @@ def choose_optimiser(choices: Choices, machine: Machine, trained: ModelConfig | 
     else:
         lr = SHORT_RUN_LR if trained is None and not machine.gpu_memory else LR
         backbone_lr = VIT_LR if is_vit else CNN_LR
-        backbone_factor = min(1, backbone_lr / choices.number("train.optimizer.lr", lr))
+        backbone_factor = min(1, backbone_lr / choices.get("train.optimizer.lr", lr))
         settings = {"lr": lr, "lr_batch_size": 2, "backbone_factor": round(backbone_factor, 3)}
         reason = "the heads have more to learn than the backbone"
     choices.choose({f"train.optimizer.{key}": value for key, value in settings.items()}, reason)
@@ -90,19 +117,20 @@ def _images_per_gpu(gpu_memory: float, data: Survey) -> int:
 def _sample_cost(choices: Choices, budget: Budget) -> float:
     """Estimate the cost of one training sample, where a box detector's largest crop costs 1."""
     if choices.has("model.input.tiles"):
-        side = choices.number("model.input.tiles.size", budget.tile)
+        side = choices.get("model.input.tiles.size", budget.tile)
     else:
-        side = choices.number("model.input.short_side", budget.crop)
-        if choices.get("augment.crop"):
+        side = choices.get("model.input.short_side")
+        if choices.has("augment.crop"):
             side = min(side, budget.crop)
 
     # The heads cost as much on a small crop as on a large one, so cost falls less than area.
     relative_side = side / budget.crop
     size_factor = max(relative_side, relative_side**2)
 
-    extra_heads = len(mask_and_keypoint_heads(choices))
-    positives = choices.number("model.box_head.samples", 128) * choices.number("model.box_head.positive_fraction", 0.25)
-    heads_factor = 1 + extra_heads * positives / 128
+    extra_heads = len(object_heads(choices))
+    samples = choices.get("model.box_head.samples", 128)  # a trained model's is not known here, so this is a guess
+    positives = samples * choices.get("model.box_head.positive_fraction")
+    heads_factor = 1 + extra_heads * positives / ROIS_OF_EQUAL_COST
     return size_factor * heads_factor
 
 
@@ -111,17 +139,16 @@ def _samples_per_epoch(choices: Choices, data: Survey, budget: Budget) -> float:
     if not choices.has("model.input.tiles"):
         return data.images
 
-    scale = choices.number("model.input.tiles.scale", 1)
-    tile = choices.number("model.input.tiles.size", budget.tile)
-    tiles_per_side = (data.image_sizes * scale / tile).clip(min=1)  # [images, 2]
-    return float(tiles_per_side.prod(1).sum())
+    scale = choices.get("model.input.tiles.scale")
+    tile = choices.get("model.input.tiles.size", budget.tile)
+    return from_data.tiles_per_epoch(data, tile, scale)
 
 
 def _epochs_between_evaluations(choices: Choices, epoch_samples: float) -> int:
     """Spread EVALUATIONS over the run, which ends at `train.epochs` or at `train.max_steps`."""
-    max_steps = choices.number("train.max_steps", math.inf)
-    max_samples = max_steps * choices.number("train.batch_size", 2)
-    epochs = min(choices.number("train.epochs", math.inf), max_samples / epoch_samples)
+    max_steps = choices.get("train.max_steps", math.inf)
+    max_samples = max_steps * choices.get("train.batch_size")
+    epochs = min(choices.get("train.epochs", math.inf), max_samples / epoch_samples)
     if not math.isfinite(epochs):
         return 1
     return max(1, math.ceil(epochs / EVALUATIONS))
