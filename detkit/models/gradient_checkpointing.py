@@ -28,7 +28,10 @@ def run_checkpointed(module: nn.Module, function: Callable[..., Any], /, *args: 
     def forward_and_recompute_contexts() -> tuple[Any, Any]:
         return nullcontext(), _frozen_statistics(module)
 
-    return checkpoint(function, *args, use_reentrant=False, context_fn=forward_and_recompute_contexts, **kwargs)
+    # torch.compile cannot trace these contexts, so it must leave the call to eager mode. As a
+    # decorator, `disable` would import the compiler in every run.
+    run = torch.compiler.disable(checkpoint) if torch.compiler.is_compiling() else checkpoint
+    return run(function, *args, use_reentrant=False, context_fn=forward_and_recompute_contexts, **kwargs)
 
 
 class CheckpointedBlock(nn.Module):

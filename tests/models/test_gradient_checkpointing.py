@@ -36,6 +36,15 @@ def test_it_keeps_less_and_changes_no_name_statistic_or_gradient_also_in_a_copy(
     assert not any("forward" in vars(module) for module in checkpointed.modules())
 
 
+@pytest.mark.slow
+def test_a_checkpointed_backbone_can_be_compiled():
+    plain = tiny_model(RESNET)
+    compiled = copy.deepcopy(plain)
+    compiled.enable_gradient_checkpointing()
+    compiled.backbone.compile(backend="eager")
+    torch.testing.assert_close(step(compiled)[0], step(plain)[0])
+
+
 class Scaled(nn.Module):
     def __init__(self):
         super().__init__()
