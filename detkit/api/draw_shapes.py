@@ -9,15 +9,15 @@ from detkit.public import public
 
 
 @public
-def draw_shapes(folder: str | Path, train: int = 400, val: int = 60) -> Path:
+def draw_shapes(folder: str | Path, train: int = 400, val: int = 60, seed: int = 0) -> Path:
     """Draw a COCO dataset of triangles, squares and circles, with masks, into `folder`, and return its path.
 
     It writes `train.json`, `val.json` and `images/`. `train` and `val` are the numbers of images.
-    The same numbers always give the same dataset. It replaces only the files that it wrote itself.
+    Another `seed` gives other images. It replaces only the files that it wrote itself.
     """
-    for split, count in (("train", train), ("val", val)):
-        if count < 1:
-            raise DetkitError(f"`{split}` is {count}", "the call of draw_shapes", "give 1 or more images")
+    for name, value, least in (("train", train, 1), ("val", val, 1), ("seed", seed, 0)):
+        if value < least:
+            raise DetkitError(f"`{name}` is {value}", "the call of draw_shapes", f"give {least} or more")
 
     folder = Path(folder).expanduser()
     paths = {*shapes.image_paths(folder, "train", train), *shapes.image_paths(folder, "val", val)}
@@ -25,6 +25,6 @@ def draw_shapes(folder: str | Path, train: int = 400, val: int = 60) -> Path:
     output = Output(folder, "draw_shapes", flag="folder")
     output.claim(paths)
 
-    shapes.draw_shapes(folder, train, val, output.atomic_write)
+    shapes.draw_shapes(folder, train, val, seed, output.atomic_write)
     output.remove(set(output.listed()) - paths)  # left from a larger dataset
     return folder

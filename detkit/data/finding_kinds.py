@@ -289,7 +289,7 @@ WARNINGS = {
         "add more, or give separate ones as data.val; if the images are unrelated, set data.group_related=false",
     ),
     "names_not_utf8": Kind(
-        "a file is not UTF-8, so its class names are read as Windows-1252",
+        "a file is not UTF-8, so detkit had to guess the encoding of its class names",
         "if the names look wrong, save the file as UTF-8",
     ),
     "exif_rotation": Kind(

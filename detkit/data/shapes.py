@@ -26,10 +26,12 @@ def shapes_dataset() -> Path:
     return folder
 
 
-def draw_shapes(folder: Path, train: int = 400, val: int = 60, write: AtomicWrite = atomic_write) -> None:
+def draw_shapes(
+    folder: Path, train: int = 400, val: int = 60, seed: int = 0, write: AtomicWrite = atomic_write
+) -> None:
     """Write `train.json`, `val.json` and `images/` into `folder`. `train` and `val` are numbers of images."""
-    _draw_split(folder, "train", train, seed=0, write=write)
-    _draw_split(folder, "val", val, seed=1, write=write)
+    _draw_split(folder, "train", train, 2 * seed, write)
+    _draw_split(folder, "val", val, 2 * seed + 1, write)
 
 
 def image_paths(folder: Path, split: str, count: int) -> list[Path]:

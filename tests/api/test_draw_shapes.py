@@ -14,6 +14,11 @@ def test_it_draws_a_clean_dataset_and_replaces_its_own(tmp_path):
     assert [split["images"] for split in summary["splits"].values()] == [8, 5] and not summary["findings"]
 
 
+def test_another_seed_shares_no_image(tmp_path):
+    folders = [draw_shapes(tmp_path / str(seed), train=2, val=2, seed=seed) for seed in (0, 1)]
+    assert len({path.read_bytes() for folder in folders for path in folder.glob("images/*")}) == 8
+
+
 @pytest.mark.parametrize("name", ["val.json", "images/train_0002.png"])
 def test_it_writes_nothing_if_a_users_file_is_in_the_way(name, tmp_path):
     (tmp_path / "images").mkdir()
