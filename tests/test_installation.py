@@ -75,7 +75,7 @@ def test_a_copy_installed_from_git_has_every_file_and_runs(shapes, tmp_path):
 def test_the_tutorial():
     """Its commands as they stand, but with fewer images and steps, and smaller heads."""
     text = (ROOT / "docs/tutorial.md").read_text()
-    assert text.count("train.max_steps=60") == text.count("train.max_steps=20") == text.count("draw_shapes(") == 1
+    assert text.count("train.max_steps=60") == text.count("train.max_steps=20") == text.count("train=40, val=12") == 1
     text = text.replace("train.max_steps=20", "train.max_steps=2").replace("train.max_steps=60", " ".join(SHORTER))
     text = text.replace("train=40, val=12", "train=12, val=4")
     *blocks, (_, last_code) = re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL)
