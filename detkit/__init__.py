@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from detkit.api.check import check
     from detkit.api.compare import compare
     from detkit.api.convert import convert
+    from detkit.api.draw_shapes import draw_shapes
     from detkit.api.evaluate import evaluate
     from detkit.api.export import export
     from detkit.api.import_weights import import_weights
@@ -30,6 +31,7 @@ __all__ = [
     "check",
     "compare",
     "convert",
+    "draw_shapes",
     "evaluate",
     "export",
     "import_weights",
@@ -49,6 +51,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"detkit.{name}")
     if name == "Prediction":
         return import_module("detkit.inference.predictions").Prediction
+    if name in ("build_model", "make_batch", "save", "validate_targets"):
+        return getattr(import_module("detkit.api.custom_loop"), name)
     if name in __all__:
         return getattr(import_module(f"detkit.api.{name}"), name)
     raise AttributeError(f"module 'detkit' has no attribute {name!r}")

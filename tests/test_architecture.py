@@ -71,8 +71,6 @@ LAYERS = [
     "cli",
 ]
 WITHIN_A_LAYER = {
-    "data.transforms.albumentations",
-    "data.discovery.yolo",
     "weights.foreign",
 }
 PACKAGE = ROOT / "detkit"

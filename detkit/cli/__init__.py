@@ -1,4 +1,4 @@
-"""The command line: one file for each verb, with `add_arguments` and `run`, which calls api/ and prints.
+"""The command line: each verb parses its arguments, calls api/ and prints.
 
-Packages with native code are imported only inside `run`: `--help` stays quick, and `doctor` works without them.
+Packages with native code are imported only inside a verb's `run_` function: `--help` stays quick, and `doctor` works without them.
 """

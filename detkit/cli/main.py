@@ -14,24 +14,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import NoReturn
 
-from detkit.cli import audit, check, compare, convert, doctor, eval, export, import_, predict, preview, replay, train
+from detkit.cli import datasets, deployment, training
 from detkit.cli.process import tune_process
 from detkit.errors import DetkitError
 from detkit.system_errors import explained_system_errors
 
+# For each verb, the function that adds its arguments, and the one that runs it, whose docstring is its help.
 VERBS = {
-    "train": train,
-    "eval": eval,
-    "predict": predict,
-    "audit": audit,
-    "compare": compare,
-    "export": export,
-    "check": check,
-    "convert": convert,
-    "preview": preview,
-    "import": import_,
-    "replay": replay,
-    "doctor": doctor,
+    "train": (training.train_arguments, training.run_train),
+    "eval": (training.eval_arguments, training.run_eval),
+    "predict": (deployment.predict_arguments, deployment.run_predict),
+    "audit": (datasets.audit_arguments, datasets.run_audit),
+    "compare": (training.compare_arguments, training.run_compare),
+    "export": (deployment.export_arguments, deployment.run_export),
+    "check": (datasets.check_arguments, datasets.run_check),
+    "convert": (datasets.convert_arguments, datasets.run_convert),
+    "preview": (datasets.preview_arguments, datasets.run_preview),
+    "import": (deployment.import_arguments, deployment.run_import),
+    "replay": (training.replay_arguments, training.run_replay),
+    "doctor": (training.doctor_arguments, training.run_doctor),
 }
 # The verbs that run a model for long, and the module that each needs.
 TUNED = {
@@ -67,7 +68,8 @@ def main(arguments: Sequence[str], owns_process: bool = False) -> int:
         if owns_process and name in TUNED:
             tune_process(TUNED[name])
         with explained_system_errors(), _messages_to_stderr(), redirect_stdout(results):
-            return VERBS[name].run(options, parser)
+            _, run = VERBS[name]
+            return run(options, parser)
     except (DetkitError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -83,9 +85,9 @@ def _verb_parser(arguments: Sequence[str]) -> tuple[str, argparse.ArgumentParser
     """The name of the verb in `arguments`, and its parser."""
     top = argparse.ArgumentParser("detkit", description="Train Faster and Mask R-CNN on your own COCO dataset.")
     verbs = top.add_subparsers(dest="verb", required=True)
-    for name, verb in VERBS.items():
-        parser = verbs.add_parser(name, help=verb.__doc__, description=verb.__doc__, allow_abbrev=False)
-        verb.add_arguments(parser)
+    for name, (add_arguments, run) in VERBS.items():
+        parser = verbs.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        add_arguments(parser)
     has_verb = len(arguments) > 0 and arguments[0] in VERBS
     name = arguments[0] if has_verb else top.parse_args(arguments).verb  # prints the help or the fault
     return name, verbs.choices[name]
