@@ -166,8 +166,9 @@ def _as_its_kind(section: Any) -> Any:
 
 def _is_null_or_default(value: object, field: FieldInfo) -> bool:
     """Such a value, like `name: null` for a ResNet, asks for nothing, so any kind may ignore it."""
+    annotation: Any = field.annotation
     with suppress(ValidationError):
-        return value is None or TypeAdapter(field.annotation).validate_python(value) == field.default
+        return value is None or TypeAdapter(annotation).validate_python(value) == field.default
     return False
 
 
