@@ -55,7 +55,7 @@ def export(
     With `int8`, it is quantised for OpenVINO and scored on `data`, by default the training run's.
     """
     out = model_file(out, ".onnx")
-    _require_fitting_options(input_size is not None, batch, half, int8, data)
+    _require_compatible_options(input_size is not None, batch, half, int8, data)
     require_packages([*ONNX_PACKAGES, "onnxscript"], "exporting")
     require_packages(INT8_PACKAGES if int8 else (), "--int8")
     from detkit.onnx.exporting import exported_model
@@ -84,7 +84,7 @@ def export(
     return out
 
 
-def _require_fitting_options(is_fixed: bool, batch: int, half: bool, int8: bool, data: DataPaths) -> None:
+def _require_compatible_options(is_fixed: bool, batch: int, half: bool, int8: bool, data: DataPaths) -> None:
     if half and int8:
         raise DetkitError("a file is in float16 or in int8, not both", "--half and --int8", "leave one out")
     if not is_fixed and (half or batch != 1):
@@ -107,9 +107,8 @@ def _splits_for_int8(checkpoint: str | Path, data: DataPaths, restored: Restored
 
 def _in_int8(model: "ExportedModel", train: Annotations, val: Annotations) -> "ExportedModel":
     """Quantise a model, and say what that does to its AP. Single detections change too much to compare."""
-    from detkit.onnx.backend import OnnxBackend
+    from detkit.onnx.backend import OnnxBackend, OpenVino
     from detkit.onnx.quantisation import quantised
-    from detkit.onnx.runtimes import OpenVino
 
     def metrics_of(model: "ExportedModel") -> Metrics:
         detector = assemble(OnnxBackend(model, OpenVino(model.graph)))

@@ -18,7 +18,7 @@ from detkit.errors import ConfigError, DetkitError, RunError, abridge
 from detkit.inference.backend import ImageDetector, TorchBackend, inference_batch_size
 from detkit.inference.predictor import Predictor, assemble
 from detkit.inference.runner import RunnerSettings
-from detkit.inference.views import TTASettings
+from detkit.inference.tta import TTASettings
 from detkit.models.detector import Detector
 from detkit.public import public
 from detkit.weights.file import Checkpoint
@@ -26,8 +26,7 @@ from detkit.weights.restoring import restore
 from detkit.weights.sources import is_onnx
 
 if TYPE_CHECKING:
-    from detkit.onnx.file import ExportedModel
-    from detkit.onnx.restoring import RestoredOnnx
+    from detkit.onnx.file import ExportedModel, RestoredOnnx
 
 log = logging.getLogger(__name__)
 
@@ -75,15 +74,14 @@ def open_onnx(
 ) -> "RestoredOnnx":
     """As `restore`, for an ONNX file. Raises a DetkitError if the packages for that are missing."""
     require_packages(ONNX_PACKAGES, "an ONNX file")
-    from detkit.onnx.restoring import restore_onnx
+    from detkit.onnx.file import restore_onnx
 
     return restore_onnx(path, overrides, config, data)
 
 
 def onnx_detector(model: "ExportedModel", config: Config, world: World | None = None) -> ImageDetector:
     """Start the config's runtime for an exported model."""
-    from detkit.onnx.backend import OnnxBackend
-    from detkit.onnx.runtimes import CPU, RUNTIMES, TensorRt
+    from detkit.onnx.backend import CPU, RUNTIMES, OnnxBackend, TensorRt
 
     runtime = RUNTIMES[config.inference.runtime or ("openvino" if model.is_int8 else "onnxruntime")]
     device = CPU

@@ -30,7 +30,7 @@ from detkit.inference.backend import (
 )
 from detkit.inference.predictor import assemble
 from detkit.inference.runner import RunnerSettings
-from detkit.inference.views import TTASettings
+from detkit.inference.tta import TTASettings
 from detkit.memory import using_device
 from detkit.models.detector import Detector, DetectorLike
 from detkit.progress import progress_bar
@@ -113,16 +113,9 @@ class SplitEvaluator:
         results = []
         for name, row in zip(prediction.names, prediction.coco_rows(), strict=True):
             if name in self._category_ids:
-                result = CocoResult(
-                    image=image_id,
-                    category=self._category_ids[name],
-                    score=row["score"],
-                    box=row["bbox"],
-                    mask=row.get("segmentation"),
-                    keypoints=row.get("keypoints"),
-                )
-                results.append(result)
-        return ImageResults(image.index, results, len(prediction) > 0, prediction.best_score, image.losses)
+                shapes = row["bbox"], row.get("segmentation"), row.get("keypoints")
+                results.append(CocoResult(image_id, self._category_ids[name], row["score"], *shapes))
+        return ImageResults(image.index, results, bool(prediction), prediction.best_score, image.losses)
 
     def _score(self, images: list[ImageResults]) -> Evaluation:
         images = sorted(images, key=lambda image: image.index)

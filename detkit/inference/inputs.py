@@ -44,13 +44,13 @@ def find_inputs(inputs: Sequence[str | Path]) -> dict[str, Path]:
             if path.is_dir():
                 raise DataError("there are no images in this folder, and no videos", given, fix)
             raise DataError("this is not a file, and as a glob it matches no image or video", given, fix)
-        files += _images_or_else_videos(found, given)
+        files += _images_or_videos(found, given)
 
     root = shared_folder(folders)
     return {file.relative_to(root).as_posix(): file for file in files}
 
 
-def _images_or_else_videos(files: list[Path], given: str | Path) -> list[Path]:
+def _images_or_videos(files: list[Path], given: str | Path) -> list[Path]:
     videos = [file.name for file in files if is_video(file)]
     if len(videos) in (0, len(files)):
         return files

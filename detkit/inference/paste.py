@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from detkit.structures.masks import Bitmap, Size, Window
 Style = Literal["exact", "torchvision"]
 
 
-class GridMask(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class GridMask:
     """A mask that is still to be pasted. Call it for its Bitmap."""
 
-    probabilities: np.ndarray  # [M, M], on a grid over the box
+    grid: np.ndarray  # [M, M]: probabilities over the box
     box: np.ndarray  # float32 [4]
     size: Size  # the image's
     style: Style
@@ -30,7 +32,7 @@ class GridMask(NamedTuple):
         def reach(axis: int, image_side: int) -> tuple[int, int]:
             start, cell_size = self._cells(axis)
             first = min(max(math.floor(start), 0), image_side - 1)
-            end = start + len(self.probabilities) * cell_size
+            end = start + len(self.grid) * cell_size
             return first, min(max(math.ceil(end), first + 1), image_side)
 
         (x0, x1), (y0, y1) = reach(0, self.size[1]), reach(1, self.size[0])
@@ -42,15 +44,15 @@ class GridMask(NamedTuple):
         def weights(axis: int, first: int, stop: int) -> np.ndarray:
             start, cell_size = self._cells(axis)
             in_cells = (np.arange(first, stop) + 0.5 - start) / cell_size - 0.5
-            distances = np.abs(in_cells[:, None] - np.arange(len(self.probabilities)))
+            distances = np.abs(in_cells[:, None] - np.arange(len(self.grid)))
             return (1 - distances).clip(min=0).astype(np.float32)  # [pixels, M]
 
-        return weights(1, window.y0, window.y1) @ self.probabilities @ weights(0, window.x0, window.x1).T
+        return weights(1, window.y0, window.y1) @ self.grid @ weights(0, window.x0, window.x1).T
 
     def _cells(self, axis: int) -> tuple[float, float]:
         """Along x (0) or y (1): where the first cell starts, and the size of a cell."""
         low, high = self.box[axis], self.box[axis + 2]
-        cells = len(self.probabilities)
+        cells = len(self.grid)
         if self.style == "torchvision":
             return _torchvision_grid(low, high, cells)
         return float(low), float(high - low) / cells
@@ -58,7 +60,7 @@ class GridMask(NamedTuple):
 
 def mean_mask(masks: Sequence[GridMask], weights: np.ndarray, box: np.ndarray) -> Bitmap:
     """Average the probabilities of masks whose boxes differ, pixel by pixel within `box`, and keep those of 0.5."""
-    window = masks[0]._replace(box=box).window()
+    window = replace(masks[0], box=box).window()
     mean = np.average([mask.resized(window) for mask in masks], axis=0, weights=weights)
     return Bitmap(window.x0, window.y0, mean >= 0.5)
 

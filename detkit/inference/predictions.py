@@ -185,9 +185,9 @@ class Prediction:
         side = min(max(*self.size, smallest), largest)
         picture = Picture(pixels, side, self.skeleton)
         # A generator, so that only one mask is in memory at a time.
-        return picture.with_marks(self.mark(picture, row) for row in range(len(self)))
+        return picture.with_marks(self._mark(picture, row) for row in range(len(self)))
 
-    def mark(self, picture: Picture, row: int) -> Mark:
+    def _mark(self, picture: Picture, row: int) -> Mark:
         """The object in `row`, to be drawn on a picture of its image."""
         return picture.mark(
             self.boxes[row],

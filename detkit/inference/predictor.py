@@ -21,8 +21,7 @@ from detkit.inference.pixels import ImageLike, RecentImages, as_pixels
 from detkit.inference.predictions import Prediction
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.tiling import Tiled
-from detkit.inference.tta import Augmented, AugmentedInModel
-from detkit.inference.views import TTASettings
+from detkit.inference.tta import Augmented, AugmentedInModel, TTASettings
 from detkit.models.detector import Detector
 from detkit.structures.instances import Sample
 from detkit.structures.threshold import checked_threshold

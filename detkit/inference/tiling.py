@@ -29,7 +29,7 @@ _INWARD = np.array([1, 1, -1, -1])  # the direction in which x0, y0, x1 and y1 s
 
 
 class Tiled(ImageDetector):
-    """Runs `detector` on overlapping tiles of each image. An image's losses are the mean of its tiles'."""
+    """Runs `detector` on overlapping tiles of each image."""
 
     def __init__(self, detector: ImageDetector, config: TilesConfig) -> None:
         self.model = detector.model
@@ -48,7 +48,8 @@ class Tiled(ImageDetector):
             by_tile = self._detector.in_order(progress, tile_threshold)
 
             merged = merge_tiles([tile.prediction for tile in by_tile], windows, sample.size, box_head.nms_iou)
-            yield Found(index, merged.above(threshold), mean_losses([tile.losses for tile in by_tile]))
+            losses = mean_losses([tile.losses for tile in by_tile[:: self._detector.batch_size]])  # one for each batch
+            yield Found(index, merged.above(threshold), losses)
 
     def passes(self, size: Size) -> int:
         return sum(self._detector.passes(window.size) for window in tile_windows(size, self._config))

@@ -1,8 +1,10 @@
 """Test-time augmentation (TTA): detects in flipped and scaled views of an image, and fuses the results."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -11,17 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from detkit.config.input import InputConfig
+from detkit.config.schema import Config
 from detkit.data.images.input_size import resized_size, scaled_size
+from detkit.data.images.scaling import scale_exactly
 from detkit.data.loading.collate import collate
+from detkit.data.transforms.flip import SideSwap, flip
 from detkit.fast.precision import autocast
-from detkit.inference.backend import Found, ImageDetector, Losses, TorchBackend
+from detkit.inference.backend import Found, ImageDetector, Losses, TorchBackend, unlabelled
 from detkit.inference.detection import is_all_finite
 from detkit.inference.fitting import MemoryFitter
 from detkit.inference.fusion import Votes, after_nms, match_views, surest_keypoints
 from detkit.inference.paste import GridMask, mean_mask
 from detkit.inference.predictions import Masks, Prediction, predictions_of
 from detkit.inference.runner import OVERFLOW_WARNING
-from detkit.inference.views import TTASettings, View, ViewMapping
 from detkit.memory import using_device
 from detkit.models.detector import Detector
 from detkit.models.roi_heads.foreground import compact
@@ -31,14 +36,108 @@ from detkit.models.roi_heads.postprocess import select_detections
 from detkit.models.roi_heads.rescoring import rescore
 from detkit.ops.cpu.onednn import fast_products
 from detkit.structures.batch import Batch, Detections
+from detkit.structures.category import Category
 from detkit.structures.instances import Sample
-from detkit.structures.masks import Size
+from detkit.structures.masks import Size, Window
 from detkit.structures.pyramid import Pyramid
 
 log = logging.getLogger(__name__)
 
+
 # A view's vote for an object counts even if it is under the threshold.
 VOTE_THRESHOLD = 0.05
+
+
+class View(NamedTuple):
+    """One way to show an image to the model."""
+
+    scale: float = 1  # a factor on the input size
+    is_flipped: bool = False  # left to right
+
+    def of(self, pixels: np.ndarray, size: Size, config: InputConfig) -> Sample:
+        """The image, uint8 [H, W, bands], resized to `size` and mirrored if the view is flipped."""
+        sample = unlabelled(scale_exactly(pixels, size, Window(0, 0, size[1], size[0]), config))
+        return flip(sample) if self.is_flipped else sample
+
+
+@dataclass(frozen=True)
+class TTASettings:
+    """The views to detect in, of which the first is not flipped, and what a flip swaps."""
+
+    views: tuple[View, ...]
+    swap_sides: SideSwap
+
+    @classmethod
+    def of(cls, config: Config, classes: Sequence[Category]) -> TTASettings | None:
+        """What `inference.flip` and `inference.scales` ask for, or None for the plain view alone."""
+        inference = config.inference
+        if not inference.has_tta:
+            return None
+
+        flips = (False, True) if inference.flip else (False,)
+        views = tuple(View(scale, is_flipped) for scale in inference.scales for is_flipped in flips)
+        names = [category.name for category in classes]
+        return cls(views, SideSwap(config.augment, names, config.model.keypoint_names))
+
+
+@dataclass(frozen=True)
+class ViewMapping:
+    """Takes results between one view and the first, in whose pixels all views are fused.
+
+    A flip is its own inverse, so the labels and the grids go either way by the same method.
+    """
+
+    size: Tensor  # int64 [2]: this view's height and width
+    first_size: Tensor  # int64 [2]: the first view's
+    is_flipped: bool
+    mirrored_labels: Tensor  # int64 [K]: what a flip makes of each label
+    mirrored_keypoints: Tensor  # int64 [P]: likewise
+
+    @classmethod
+    def of(cls, view: View, size: Tensor, first_size: Tensor, swap_sides: SideSwap) -> ViewMapping:
+        labels = torch.from_numpy(swap_sides.new_labels).to(size.device)
+        keypoints = torch.from_numpy(swap_sides.keypoint_order).to(size.device)
+        return cls(size, first_size, view.is_flipped, labels, keypoints)
+
+    def boxes_to_view(self, boxes: Tensor) -> Tensor:
+        """Boxes [..., 4] in the first view's pixels -> in this view's."""
+        return self._mirror(boxes * self._scale)
+
+    def boxes_from_view(self, boxes: Tensor) -> Tensor:
+        """The inverse of `boxes_to_view`."""
+        return self._mirror(boxes) / self._scale
+
+    def keypoints_from_view(self, keypoints: Tensor) -> Tensor:
+        """Keypoints [N, P, 3] in this view's pixels and order -> in the first view's."""
+        x, y, confidence = keypoints.unbind(-1)
+        if self.is_flipped:
+            x = self.size[1] - x
+        mapped = torch.stack([x / self._scale[0], y / self._scale[1], confidence], -1)
+        return mapped[:, self.mirrored_keypoints] if self.is_flipped else mapped
+
+    def labels(self, labels: Tensor) -> Tensor:
+        """Labels [...], with left and right swapped if the view is flipped."""
+        return self.mirrored_labels[labels] if self.is_flipped else labels
+
+    def masks(self, masks: Tensor) -> Tensor:
+        """Grids over boxes [..., M, M], mirrored if the view is flipped."""
+        return masks.flip(-1) if self.is_flipped else masks
+
+    def heatmaps(self, heatmaps: Tensor) -> Tensor:
+        """Heatmaps [R, P, M, M], mirrored and with left and right swapped if the view is flipped."""
+        return heatmaps[:, self.mirrored_keypoints].flip(-1) if self.is_flipped else heatmaps
+
+    @property
+    def _scale(self) -> Tensor:
+        """The factors on x0, y0, x1 and y1. They differ a little, since sizes are rounded."""
+        return (self.size / self.first_size).flip(0).repeat(2)
+
+    def _mirror(self, boxes: Tensor) -> Tensor:
+        if not self.is_flipped:
+            return boxes
+        width = self.size[1]
+        x0, y0, x1, y1 = boxes.unbind(-1)
+        return torch.stack([width - x1, y0, width - x0, y1], -1)
 
 
 class Augmented(ImageDetector):
@@ -89,8 +188,8 @@ class Augmented(ImageDetector):
             return method(torch.from_numpy(values)).numpy()
 
         grids = [
-            GridMask(mapped(mapping.masks, grid), mapped(mapping.boxes_from_view, box), size, style)
-            for grid, box, _, style in _grids(found)
+            GridMask(mapped(mapping.masks, mask.grid), mapped(mapping.boxes_from_view, mask.box), size, mask.style)
+            for mask in _grids(found)
         ]
         masks = None if found.masks is None else Masks(grids, size)
         keypoints = None if found.keypoints is None else mapped(mapping.keypoints_from_view, found.keypoints)

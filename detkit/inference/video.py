@@ -20,7 +20,7 @@ VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpe
 REENCODE = "copy the file again, or convert it: ffmpeg -i IN -c:v libx264 OUT.mp4"
 USUAL_RATE = 25.0  # frames a second, for a file that states none
 HIGHEST_RATE = 1000
-# OpenCV answers alike to a damaged frame and to the end, so the end is this many failures in a row.
+# OpenCV gives the same answer for a damaged frame and for the end. This many failures in a row mean the end.
 MOST_FAILURES = 1000
 STATED_COUNT_ERROR = 0.02  # some containers only estimate their number of frames
 
@@ -39,7 +39,7 @@ class Video:
         rate = capture.get(cv2.CAP_PROP_FPS)
         self.rate = rate if 0 < rate <= HIGHEST_RATE else USUAL_RATE
         self.stated_frames = max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT)))
-        self.damaged: list[int] = []  # the numbers of the frames that were passed over
+        self.damaged: list[int] = []  # the numbers of the frames that were skipped
 
     def frames(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each frame that can be decoded: its number from 0, and its RGB pixels, uint8 [H, W, 3]."""

@@ -19,9 +19,8 @@ from detkit.inference.pixels import ImageLike, as_pixels
 from detkit.inference.predictions import Prediction, predictions_of
 from detkit.inference.runner import RunnerSettings
 from detkit.models.detector import Detector
-from detkit.onnx.backend import OnnxBackend
+from detkit.onnx.backend import CPU, OnnxBackend, OnnxRuntime, OpenVino, Runtime, TensorRt
 from detkit.onnx.file import ExportedModel, without_paths
-from detkit.onnx.runtimes import CPU, OnnxRuntime, OpenVino, Runtime, TensorRt
 from detkit.onnx.shape import FixedShape
 from detkit.onnx.tensorrt_limits import TOP_K_BELOW, tensorrt_faults
 from detkit.onnx.tracing import trace_any_size, trace_fixed

@@ -1,7 +1,7 @@
 """Resizing and padding, as the any-size file does them.
 
 ONNX has an antialiased Resize, but OpenVINO ignores that attribute. It also narrows float64 to
-float32. So the filter is spelt out here, and all positions are integers.
+float32. So the filter is written out here, and all positions are integers.
 """
 
 from fractions import Fraction

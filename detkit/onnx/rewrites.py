@@ -6,7 +6,7 @@ from collections import Counter
 import onnx
 from onnx import helper, numpy_helper
 
-from detkit.onnx.runtimes import OnnxRuntime
+from detkit.onnx.backend import OnnxRuntime
 
 CHANNELS_LAST = [0, 2, 3, 1]
 

@@ -14,8 +14,7 @@ from detkit.inference.fusion import match_views
 from detkit.inference.paste import GridMask, mean_mask
 from detkit.inference.predictions import Prediction
 from detkit.inference.predictor import Predictor, assemble
-from detkit.inference.tta import Augmented, AugmentedInModel
-from detkit.inference.views import TTASettings, View
+from detkit.inference.tta import Augmented, AugmentedInModel, TTASettings, View
 from detkit.weights.file import Checkpoint, write_checkpoint
 from detkit.weights.restoring import restore
 from tests.helpers import liven, match_as_sets, random_lists, rows_of, tiny_model

@@ -16,8 +16,8 @@ from detkit.config.augment import AugmentConfig
 from detkit.config.input import InputConfig
 from detkit.config.load import load_config
 from detkit.data.shapes import draw_shapes
+from detkit.onnx.backend import OpenVino, TensorRt
 from detkit.onnx.file import read_onnx, serialised, without_paths
-from detkit.onnx.runtimes import OpenVino, TensorRt
 
 # As the first format was released: the threshold is a node, and the metadata has no config.
 # It finds the whole image with a score of 0.9, and its top left quarter with 0.3.

@@ -11,9 +11,9 @@ from detkit.data.images.input_size import resized_size
 from detkit.data.loading.collate import collate
 from detkit.data.transforms.resize import resize
 from detkit.inference.paste import GridMask
+from detkit.onnx.backend import OnnxRuntime, OpenVino
 from detkit.onnx.ops import BicubicAsProducts, OnnxOps
 from detkit.onnx.preprocessing import Preprocessing
-from detkit.onnx.runtimes import OnnxRuntime, OpenVino
 from detkit.onnx.shape import FixedShape
 from detkit.onnx.tracing import trace, trace_preprocessing
 from detkit.ops.bilinear import Grid
