@@ -20,9 +20,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from detkit.config.augment import AugmentConfig
 from detkit.config.input import InputConfig
+from detkit.config.migration import CONFIG_VERSION
 from detkit.config.model import ModelConfig
 from detkit.config.resolver import ConfigResolver, DataPaths, validate_stored
-from detkit.config.schema import CONFIG_VERSION, Config, DataConfig
+from detkit.config.schema import Config, DataConfig
 from detkit.config.yaml_reader import read_overrides
 from detkit.data.loading.padding import PAD_TO
 from detkit.errors import ConfigError, WeightsError, abridge, encodable, require_known_format
