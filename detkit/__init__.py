@@ -8,19 +8,16 @@ from detkit.errors import DetkitError
 if TYPE_CHECKING:
     from detkit import ops, parts
     from detkit.api.audit import audit
-    from detkit.api.build_model import build_model
     from detkit.api.check import check
     from detkit.api.compare import compare
     from detkit.api.convert import convert
+    from detkit.api.custom_loop import build_model, make_batch, save, validate_targets
     from detkit.api.draw_shapes import draw_shapes
     from detkit.api.evaluate import evaluate
     from detkit.api.export import export
     from detkit.api.import_weights import import_weights
     from detkit.api.load import load
-    from detkit.api.make_batch import make_batch
-    from detkit.api.save import save
     from detkit.api.train import train
-    from detkit.api.validate_targets import validate_targets
     from detkit.inference.predictions import Prediction
 
 __all__ = [

@@ -25,8 +25,8 @@ class Output:
     """The files that one job writes under `folder`. Threads may share it.
 
     A file is the job's own if the same job wrote it and nobody has changed it since. `job` is a
-    verb, or comes from `job_name`. About a file that is not listed, such as one of an earlier
-    release, `recognises` is asked. `flag` is the option that chooses another place.
+    verb, or comes from `job_name`. About a file that is not listed, such as a report or a
+    resume state, `recognises` is asked. `flag` is the option that chooses another place.
     """
 
     def __init__(

@@ -33,8 +33,7 @@ from detkit.models.roi_heads.box_head import BoxHead, BoxOutputs
 from detkit.models.roi_heads.foreground import ForegroundRois
 from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import MaskHead
-from detkit.models.rpn.proposals import Proposals
-from detkit.models.rpn.rpn import RPN, RpnOutputs
+from detkit.models.rpn import RPN, Proposals, RpnOutputs
 from detkit.models.sampling import SampledBoxes, SampledIndices
 from detkit.structures.batch import Batch, Targets
 from detkit.structures.boxes import take

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from detkit.config.model import ModelConfig
-from detkit.data.formats.write_coco import category_rows, write_section
+from detkit.data.formats.coco import category_rows, write_section
 from detkit.data.images.decoding import read_content
 from detkit.drawing.picture import LEAST_KEYPOINT_CONFIDENCE, as_jpeg
 from detkit.inference.inputs import OVERLAYS, PREDICTIONS

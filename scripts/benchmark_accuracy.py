@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import detkit
-from detkit.config.model import SIZE_BACKBONES
+from detkit.config.model import SIZES
 
 LATENCY_IMAGE = (480, 640, 3)
 LATENCY_RUNS = 10
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("datasets", nargs="+", type=Path)
-    parser.add_argument("--sizes", nargs="+", choices=["default", *SIZE_BACKBONES], default=["default"])
+    parser.add_argument("--sizes", nargs="+", choices=["default", *SIZES], default=["default"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, help="keeps the runs in this folder")

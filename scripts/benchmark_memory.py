@@ -32,13 +32,13 @@ from PIL import Image
 
 from detkit.api.evaluate import evaluate
 from detkit.cli.process import tune_process
-from detkit.config.load import load_config
-from detkit.config.resolver import ConfigResolver
+from detkit.config.resolver import ConfigResolver, load_config
 from detkit.data.loading.collate import collate
 from detkit.data.shapes import draw_image
-from detkit.data.transforms.resize import resize
-from detkit.engine.metrics.writers import read_rows
+from detkit.data.transforms.geometry import resize
 from detkit.engine.train_step import StepSettings, TrainStep
+from detkit.engine.writers import read_rows
+from detkit.inference.backend import TorchBackend
 from detkit.inference.predictor import Predictor
 from detkit.structures.category import Category
 from detkit.structures.instances import Instances, Sample
@@ -237,7 +237,7 @@ def _masks_peak() -> tuple[int, float, int]:
     overrides = ["model.box_head.max_detections=300", "model.rpn.test_proposals.per_image=300"]
     config = load_config("quickstart", overrides)
     classes = [Category(id, str(id)) for id in range(5)]
-    predictor = Predictor(initial_model(config, classes, None).eval(), 0.0)
+    predictor = Predictor(TorchBackend(initial_model(config, classes, None).eval()), 0.0)
     predictor(np.zeros((128, 160, 3), np.uint8))  # so that the model's own memory is not counted
     image = np.random.default_rng(0).integers(0, 256, (4000, 6000, 3), np.uint8)
 

@@ -20,7 +20,7 @@ from torchvision.models.detection.roi_heads import project_masks_on_boxes
 
 from detkit.engine.device import choose_device, describe_device
 from detkit.fast.precision import DTYPES, device_precision
-from detkit.models.roi_heads.pooler import pyramid_level
+from detkit.models.roi_heads.roi_head import pyramid_level
 from detkit.ops.bilinear import Grid
 from detkit.ops.dispatch import Ops
 from detkit.ops.selftest import examples

@@ -13,7 +13,7 @@ import torch
 import torchvision
 from PIL import Image
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.images.decoding import read_image
 from detkit.data.shapes import SIZE, draw_shapes
 

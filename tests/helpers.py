@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import detkit
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.loading.batches import TrainingBatches
 from detkit.data.preparation import TrainingData, check_training_data
 from detkit.evaluation.evaluator import Evaluator

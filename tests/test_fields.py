@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import detkit
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.interop.own_dataset import OwnDatasets
 from detkit.data.loading.collate import collate
 from detkit.engine.checkpoint.failed_step import read_record, write_record

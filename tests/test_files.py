@@ -5,7 +5,7 @@ import pytest
 
 import detkit
 from detkit import files
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.formats.common import values
 from tests.helpers import findings, write_dataset
 

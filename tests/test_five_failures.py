@@ -9,8 +9,8 @@ import detkit
 from detkit.config.heads import BoxHeadConfig
 from detkit.engine import setup
 from detkit.engine.train_step import TrainStep
+from detkit.models.roi_heads.box_head import select_detections
 from detkit.models.roi_heads.mask_head import MaskHead
-from detkit.models.roi_heads.postprocess import select_detections
 from detkit.models.sampling import sample
 from detkit.ops.dispatch import Ops
 from detkit.structures.instances import Instances

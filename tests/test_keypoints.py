@@ -11,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 
 import detkit
 from detkit.api.check import inspect
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.interop.own_dataset import OwnDatasets
 from detkit.models.roi_heads.keypoint_head import _peaks
 from detkit.structures.keypoints import COCO_SKELETON

@@ -16,10 +16,9 @@ from PIL import Image
 import detkit
 from detkit.cache import cache_path
 from detkit.cli.main import main
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data import shapes as shapes_module
-from detkit.engine.metrics.build import build_writers
-from detkit.engine.metrics.writers import LogEntry, read_rows
+from detkit.engine.writers import LogEntry, build_writers, read_rows
 from tests.engine.recipes import FEW_DETECTIONS
 from tests.helpers import write_dataset, write_image
 

@@ -17,8 +17,7 @@ from detkit.evaluation.evaluator import require_a_shared_class
 from detkit.evaluation.outcomes import rows_by_value
 from detkit.files import new_run_folder
 from detkit.inference.backend import ImageDetector, unlabelled
-from detkit.labelling.evidence import LOWEST_SCORE, Evidence, audit_views
-from detkit.labelling.suspects import Suspect, find_suspects
+from detkit.labelling.suspects import LOWEST_SCORE, Evidence, Suspect, audit_views, find_suspects
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.outputs import Output, job_name
 from detkit.progress import progress_bar
@@ -26,7 +25,7 @@ from detkit.public import public
 from detkit.report.audit_page import write_audit_page
 from detkit.report.model_page import FALLBACK_THRESHOLD
 from detkit.report.page import check_destination
-from detkit.weights.restoring import restore
+from detkit.weights.build import restore
 
 log = logging.getLogger(__name__)
 LIST = "audit.json"

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from detkit.config.load import load_config
-from detkit.config.resolver import DataPaths
+from detkit.config.resolver import DataPaths, load_config
 from detkit.data.checks.inspection import CHECK_CONFIG, Inspection
 from detkit.data.discovery.sources import dataset_labels
 from detkit.errors import ConfigError, DataError

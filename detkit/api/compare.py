@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 from detkit.api.evaluate import model_and_truth
 from detkit.config.resolver import DataPaths
 from detkit.config.schema import Config
-from detkit.data.annotations import Annotations
-from detkit.data.fingerprint import Fingerprint
+from detkit.data.annotations import Annotations, Fingerprint
 from detkit.data.loading.dataset import Dataset
 from detkit.distributed.world import World
-from detkit.engine.checkpoint.run_output import BEST, STATES
+from detkit.engine.checkpoint.run_folder import BEST, STATES
 from detkit.engine.checkpoint.state_file import read_fingerprints
 from detkit.engine.device import move_to_device
-from detkit.engine.metrics.writers import ROWS_FILE, read_rows
+from detkit.engine.writers import ROWS_FILE, read_rows
 from detkit.errors import DataError, DetkitError, RunError
-from detkit.evaluation.comparison import Comparison
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
-from detkit.evaluation.metrics import ap_sum
+from detkit.evaluation.metrics import Comparison, ap_sum
 from detkit.models.detector import Detector
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.public import public

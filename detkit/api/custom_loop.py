@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from detkit.config.load import with_skeleton
-from detkit.config.resolver import ConfigResolver
+from detkit.config.resolver import ConfigResolver, with_skeleton
 from detkit.config.schema import Config
 from detkit.data.interop.tensor_lists import Target, as_sample, check_lists, validate_pair
 from detkit.data.loading.collate import collate
@@ -19,9 +18,8 @@ from detkit.public import public
 from detkit.structures.batch import Batch
 from detkit.structures.category import Category, match_names
 from detkit.structures.threshold import checked_threshold
-from detkit.weights.build import initial_model, resolve_with_weights
+from detkit.weights.build import initial_model, model_file, resolve_with_weights
 from detkit.weights.file import Checkpoint, write_checkpoint
-from detkit.weights.restoring import model_file
 
 
 @public

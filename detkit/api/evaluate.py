@@ -8,21 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from detkit.api.load import onnx_detector, open_onnx
-from detkit.config.load import load_config
-from detkit.config.resolver import DataPaths
+from detkit.config.resolver import DataPaths, load_config
 from detkit.config.schema import Config, DataConfig
 from detkit.data.annotations import Annotations
 from detkit.data.checks.inspection import CHECK_CONFIG
 from detkit.data.images.decoding import read_image
 from detkit.data.images.naming import SPLIT_WORDS, split_of
-from detkit.data.interop.own_dataset import OwnDatasets
-from detkit.data.interop.own_source import OwnSource
+from detkit.data.interop.own_dataset import OwnDatasets, OwnSource
 from detkit.data.loading.dataset import Dataset, Source
 from detkit.data.preparation import read_own_truth, read_truth
 from detkit.distributed.launch import join_world
 from detkit.distributed.world import World
 from detkit.engine.device import describe_device, move_to_device, warn_of_unseen_gpu
-from detkit.engine.metrics.writers import read_rows
+from detkit.engine.writers import read_rows
 from detkit.errors import DataError, DetkitError, abridge, suggest
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator, SplitEvaluator
@@ -33,7 +31,7 @@ from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.public import DatasetLike, is_dataset, public
 from detkit.report.model_page import write_model_page
 from detkit.report.page import check_destination
-from detkit.weights.restoring import restore, same_dataset
+from detkit.weights.build import restore, same_dataset
 from detkit.weights.sources import is_onnx
 
 log = logging.getLogger(__name__)

@@ -14,14 +14,13 @@ from detkit.distributed.world import World
 from detkit.engine.device import move_to_device
 from detkit.errors import DataError, DetkitError
 from detkit.evaluation.evaluator import SplitEvaluator, require_a_shared_class
-from detkit.evaluation.metrics import Metrics
-from detkit.evaluation.table import KIND_NAMES
+from detkit.evaluation.metrics import KIND_NAMES, Metrics
 from detkit.inference.pixels import ImageLike
 from detkit.inference.predictor import assemble
 from detkit.outputs import Output, job_name
 from detkit.public import public
 from detkit.structures.threshold import checked_threshold
-from detkit.weights.restoring import Restored, model_file, restore
+from detkit.weights.build import Restored, model_file, restore
 
 if TYPE_CHECKING:
     from detkit.onnx.file import ExportedModel

@@ -6,8 +6,8 @@ from pathlib import Path
 from detkit.errors import WeightsError
 from detkit.outputs import Output
 from detkit.public import public
+from detkit.weights.build import model_file, restore
 from detkit.weights.file import Checkpoint, is_safetensors, read_checkpoint, write_checkpoint
-from detkit.weights.restoring import model_file, restore
 
 
 @public

@@ -11,7 +11,7 @@ import torch
 
 from detkit.config.resolver import DataPaths
 from detkit.config.schema import Config
-from detkit.config.yaml_reader import read_overrides
+from detkit.config.source import read_overrides
 from detkit.distributed.world import World
 from detkit.engine.device import choose_device, move_to_device, warn_of_unseen_gpu
 from detkit.errors import ConfigError, DetkitError, RunError, abridge
@@ -21,8 +21,8 @@ from detkit.inference.runner import RunnerSettings
 from detkit.inference.tta import TTASettings
 from detkit.models.detector import Detector
 from detkit.public import public
+from detkit.weights.build import restore
 from detkit.weights.file import Checkpoint
-from detkit.weights.restoring import restore
 from detkit.weights.sources import is_onnx
 
 if TYPE_CHECKING:

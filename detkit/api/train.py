@@ -13,7 +13,7 @@ from detkit.data.preparation import TrainingData
 from detkit.distributed.launch import Launch, join_world
 from detkit.engine.checkpoint.run_folder import claim_folder
 from detkit.engine.run import run_training
-from detkit.engine.setup import Start, set_up
+from detkit.engine.setup import RunSetup, set_up
 from detkit.errors import DataError
 from detkit.evaluation.metrics import Metrics
 from detkit.public import DatasetLike, is_dataset, public
@@ -60,7 +60,7 @@ def train(
     with join_world() as world, ExitStack() as stack:
         launches = world.gather(Launch.current())
 
-        def set_up_on_main() -> Start:
+        def set_up_on_main() -> RunSetup:
             resolver = ConfigResolver.of(config, overrides, paths)
             run_name = Path(config).stem if config else None
             folder = stack.enter_context(claim_folder(out, run_name, resume, launches))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from detkit.cli.arguments import add_dataset, add_json, add_overrides, add_report
-from detkit.evaluation.table import align
+from detkit.evaluation.metrics import align
 
 if TYPE_CHECKING:
     from detkit.data.checks.inspection import Inspection

@@ -10,8 +10,7 @@ from pathlib import Path
 from detkit.cli.arguments import add_json, add_overrides, add_report, split_overrides
 from detkit.config.shipped import shipped_configs
 from detkit.errors import abridge
-from detkit.evaluation.comparison import format_comparison
-from detkit.evaluation.table import format_metrics
+from detkit.evaluation.metrics import format_comparison, format_metrics
 from detkit.files import new_run_folder
 
 SOUND = "The batches are sound on the CPU, so the fault lies with the device or its memory, not with the data."
@@ -138,8 +137,8 @@ def doctor_arguments(parser: ArgumentParser) -> None:
 
 def run_doctor(options: Namespace, parser: ArgumentParser) -> int:
     """Test the installation and the device, without any of your data."""
-    from detkit.api.doctor import examine
     from detkit.config.schema import DEVICE_NAME
+    from detkit.doctor.machine import examine
 
     if not re.fullmatch(DEVICE_NAME, options.device):
         parser.error(f"{options.device!r} is no device: use auto, cpu, cuda or cuda:N")

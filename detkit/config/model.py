@@ -211,6 +211,3 @@ class SizePreset(Section):
 def size_preset(size: str) -> SizePreset:
     """Read the file of one of the SIZES."""
     return SizePreset.model_validate(read_file(shipped_folder() / "sizes" / f"{size}.yaml").tree)
-
-
-SIZE_BACKBONES = SIZES  # MOVED

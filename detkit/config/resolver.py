@@ -105,7 +105,6 @@ def read_config_file(path: Path) -> ConfigSource:
 
 def validate_stored(tree: Tree) -> Config:
     """The Config in a weight file, a resume state or an ONNX file. Only format 1 may lack its `version`."""
-    tree = tree if {"group_related", "labelled_classes"} <= {*tree.get("data", ())} else tree | {"version": 1}  # MOVED
     return validate(migrate(ConfigSource({"version": 1} | tree)))
 
 

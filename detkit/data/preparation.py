@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from detkit.config.load import with_skeleton
+from detkit.config.resolver import with_skeleton
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, Fingerprint, is_partial, labelled_only_for
 from detkit.data.checks.inspection import Inspection

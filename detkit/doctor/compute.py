@@ -12,13 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.interop.tensor_lists import as_sample
 from detkit.data.loading.collate import collate
-from detkit.doctor.machine import REINSTALL_TORCH
-from detkit.doctor.verdict import CheckResult, attempt
-from detkit.engine.device import choose_device, describe_device, unseen_gpu_error
-from detkit.engine.torch_builds import install_advice, query_gpu
+from detkit.doctor.machine import REINSTALL_TORCH, CheckResult, attempt
+from detkit.engine.device import choose_device, describe_device, install_advice, query_gpu, unseen_gpu_error
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.errors import DetkitError
 from detkit.fast.precision import DTYPES, device_precision

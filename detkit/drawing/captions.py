@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from detkit.errors import printable
-from detkit.structures.luma import LUMA_WEIGHTS
+from detkit.structures.instances import LUMA_WEIGHTS
 from detkit.structures.masks import Extent
 
 log = logging.getLogger(__name__)

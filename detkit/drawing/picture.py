@@ -5,22 +5,19 @@ import colorsys
 import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 
-from detkit.data.images.bands import viewable
+from detkit.data.images.decoding import viewable
 from detkit.drawing.captions import Captions
 from detkit.structures.keypoints import Skeleton
 from detkit.structures.masks import Bitmap, Extent, Mask, Size
 
 Colour = tuple[int, int, int]
 
-JPEG_FRAME = b"\xff\xc0"
-JPEG_SCAN = b"\xff\xda"  # the marker that ends the header
 IGNORED = (150, 150, 150)  # gray
 CORRECT = (60, 220, 130)  # green
 WRONG = (240, 40, 70)  # red
@@ -162,16 +159,6 @@ def as_data_uri(pixels: np.ndarray) -> str:
     """uint8 [H, W, 3] as the `src` of a picture inside a page."""
     jpeg = as_jpeg(pixels, quality=80)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
-
-
-def is_drawn_jpeg(path: Path) -> bool:
-    """Whether a file has the very header that `as_jpeg` gives, unlike a camera's or an editor's."""
-    ours = as_jpeg(np.zeros((8, 8, 3), np.uint8))
-    size_at = ours.index(JPEG_FRAME) + 5  # the height and the width, two bytes each
-    length = ours.index(JPEG_SCAN)
-    with path.open("rb") as file:
-        header = file.read(length)
-    return header[:size_at] == ours[:size_at] and header[size_at + 4 :] == ours[size_at + 4 : length]
 
 
 def _draw_mask(canvas: np.ndarray, mask: Bitmap, colour: Colour, line_width: int) -> None:

@@ -13,7 +13,7 @@ from detkit.distributed.world import World
 from detkit.engine.checkpoint.failed_step import write_record
 from detkit.engine.checkpoint.run_folder import run_output
 from detkit.engine.micro_batching import micro_batchings
-from detkit.engine.setup import Start
+from detkit.engine.setup import RunSetup
 from detkit.engine.step_loader import StepLoader
 from detkit.engine.train_step import StepDoesNotFit
 from detkit.errors import DetkitError, RunError, abridge, shell_quoted
@@ -30,7 +30,7 @@ COMPILE_FIX = "it needs a C++ compiler, and Triton for a GPU; or turn it off"
 
 
 @contextmanager
-def explained(start: Start, steps: StepLoader, world: World) -> Iterator[None]:
+def explained(start: RunSetup, steps: StepLoader, world: World) -> Iterator[None]:
     """Raise a RunError in place of each known failure in the block, and let the others pass.
 
     If the memory or the device fails in a training step, its batches are saved for `detkit replay`.
@@ -49,7 +49,7 @@ def explained(start: Start, steps: StepLoader, world: World) -> Iterator[None]:
         raise explanation from error
 
 
-def _explain(error: Exception, start: Start, batches: TrainingBatches, world: World) -> RunError | None:
+def _explain(error: Exception, start: RunSetup, batches: TrainingBatches, world: World) -> RunError | None:
     first_lines = str(error).strip().splitlines()[:2]
     text = " ".join(first_lines)[:300]
     step = world.step
@@ -81,7 +81,7 @@ def _is_compile_error(error: Exception) -> bool:
     return any(kind.__name__ == "TorchDynamoException" for kind in type(error).__mro__)
 
 
-def _with_record(what: str, fix: str, step: int, start: Start, batches: TrainingBatches, world: World) -> RunError:
+def _with_record(what: str, fix: str, step: int, start: RunSetup, batches: TrainingBatches, world: World) -> RunError:
     """Save a failed step's batches, and return an error that says how to replay them."""
     path = _record_path(start.folder.path, step, world)
     try:
@@ -119,7 +119,7 @@ def _describe(batches: list[Batch]) -> str:
     return f"{images} ({objects} objects, {width} x {height} px)"
 
 
-def _memory_fix(start: Start, batches: TrainingBatches, world: World, is_last_resort: bool) -> str:
+def _memory_fix(start: RunSetup, batches: TrainingBatches, world: World, is_last_resort: bool) -> str:
     """Under SyncBN, or within the update, a run cannot split the step by itself."""
     config = start.config
     size_keys = "model.input.tiles.size" if config.model.input.tiles else "model.input.short_side and max_side"

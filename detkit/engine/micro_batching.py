@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from detkit.config.schema import Config
-from detkit.data.images.input_size import resized_size
-from detkit.data.loading.padding import padded, training_sizes
+from detkit.data.images.scaling import resized_size
+from detkit.data.loading.collate import padded, training_sizes
 from detkit.distributed.world import World
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.errors import RunError

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 
 from detkit.data.loading.batches import TrainingBatches
-from detkit.data.loading.padding import training_padding
+from detkit.data.loading.collate import training_padding
 from detkit.data.preparation import TrainingData
 from detkit.distributed.world import World
 from detkit.engine.checkpoint.checkpointer import Checkpointer
@@ -17,7 +17,7 @@ from detkit.engine.failures import explained
 from detkit.engine.fast_step.step import GraphedStep, checked_buckets, has_few_sizes, wants_fast_paths
 from detkit.engine.micro_batching import MemoryProbe, micro_batchings
 from detkit.engine.schedule import Progress, Schedule
-from detkit.engine.setup import Start
+from detkit.engine.setup import RunSetup
 from detkit.engine.step_loader import StepLoader
 from detkit.engine.time_limit import Stopwatch, TimeLimit
 from detkit.engine.train_step import StepSettings, TrainStep
@@ -36,7 +36,7 @@ from detkit.weights.file import read_checkpoint
 log = logging.getLogger(__name__)
 
 
-def run_training(start: Start, data: TrainingData, world: World, started_at: float) -> Metrics:
+def run_training(start: RunSetup, data: TrainingData, world: World, started_at: float) -> Metrics:
     """Train from `start` to the end of the run. Call it on every rank.
 
     `started_at` is the `time.monotonic()` from which the run's time counts.
@@ -109,7 +109,7 @@ def _close_writers(writers: list[Writer], progress: Progress) -> None:
         writer.close(progress.is_finished)
 
 
-def _training_batches(start: Start, data: TrainingData, device: torch.device, world: World) -> TrainingBatches:
+def _training_batches(start: RunSetup, data: TrainingData, device: torch.device, world: World) -> TrainingBatches:
     config = start.config
     sampler = start.splits.sampler(config)
     class_names = [category.name for category in start.splits.classes]
@@ -118,7 +118,7 @@ def _training_batches(start: Start, data: TrainingData, device: torch.device, wo
     return TrainingBatches(data.train, sampler, config, class_names, micro_batches, padding)
 
 
-def _choose_precision(start: Start, device: torch.device, world: World) -> str:
+def _choose_precision(start: RunSetup, device: torch.device, world: World) -> str:
     setting = start.config.train.precision
     earlier = start.progress.precision
     precision = choose_precision(setting, device, world, earlier)
@@ -130,7 +130,7 @@ def _choose_precision(start: Start, device: torch.device, world: World) -> str:
 
 
 def _build_train_step(
-    start: Start, data: TrainingData, steps: StepLoader, schedule: Schedule, device: torch.device, world: World
+    start: RunSetup, data: TrainingData, steps: StepLoader, schedule: Schedule, device: torch.device, world: World
 ) -> TrainStep:
     """Choose the precision, the micro-batches and the graphs, in that order, while the model is still on the CPU."""
     config = start.config
@@ -156,7 +156,7 @@ def _build_train_step(
     return train_step
 
 
-def _build_evaluator(start: Start, data: TrainingData, train_step: TrainStep) -> Evaluator:
+def _build_evaluator(start: RunSetup, data: TrainingData, train_step: TrainStep) -> Evaluator:
     return Evaluator(
         train_step.eval_model,
         start.splits.truth,
@@ -168,7 +168,7 @@ def _build_evaluator(start: Start, data: TrainingData, train_step: TrainStep) ->
     )
 
 
-def _best_evaluation(start: Start, evaluator: Evaluator, checkpointer: Checkpointer | None) -> Evaluation:
+def _best_evaluation(start: RunSetup, evaluator: Evaluator, checkpointer: Checkpointer | None) -> Evaluation:
     """The best model's evaluation, on rank 0. One from before a resume is made again."""
     world = evaluator.world
     evaluation = checkpointer.best_evaluation if checkpointer else None
@@ -180,7 +180,7 @@ def _best_evaluation(start: Start, evaluator: Evaluator, checkpointer: Checkpoin
     return evaluation or Evaluation()
 
 
-def _announce(start: Start, schedule: Schedule, train_step: TrainStep) -> None:
+def _announce(start: RunSetup, schedule: Schedule, train_step: TrainStep) -> None:
     devices = describe_device(train_step.model.device)
     if train_step.world.size > 1:
         devices += f" and {train_step.world.size - 1} more"
@@ -190,7 +190,7 @@ def _announce(start: Start, schedule: Schedule, train_step: TrainStep) -> None:
     log.info("training on %s in %s, into %s", devices, precision, start.folder.path)
 
 
-def _write_report(start: Start, data: TrainingData, evaluation: Evaluation) -> None:
+def _write_report(start: RunSetup, data: TrainingData, evaluation: Evaluation) -> None:
     """Write report.html, from the logged rows and the best model's `evaluation`."""
     splits = start.splits
     facts = {"Weights": str(start.folder.best), "Trained on": splits.train.describe()}

@@ -20,12 +20,10 @@ from detkit.data.transforms.augmentation import Augmentation
 from detkit.distributed.world import World
 from detkit.engine.checkpoint import resuming
 from detkit.engine.checkpoint.run_config import read_config, with_saved_settings
-from detkit.engine.checkpoint.run_files import claim_data_decisions
-from detkit.engine.checkpoint.run_folder import RunFolder
+from detkit.engine.checkpoint.run_folder import RunFolder, claim_data_decisions
 from detkit.engine.checkpoint.state_file import State
 from detkit.engine.device import choose_device, warn_of_unseen_gpu
-from detkit.engine.optim.schedule import Schedule
-from detkit.engine.progress import Progress
+from detkit.engine.schedule import Progress, Schedule
 from detkit.errors import ConfigError
 from detkit.models.detector import Detector
 from detkit.recipe.choices import Machine
@@ -216,6 +214,3 @@ def _absolute(given: object, key: str) -> object:
     path = Path(given).expanduser()
     is_path = key.startswith("data.") or path.is_file()  # weights may also be a name on a hub
     return str(path.absolute()) if is_path else given
-
-
-Start = RunSetup  # MOVED

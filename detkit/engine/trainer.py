@@ -23,8 +23,7 @@ from detkit.engine.writers import LogEntry, Writer
 from detkit.errors import DetkitError, RunError, as_detkit_error, stopped_by
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
-from detkit.evaluation.metrics import ap_sum
-from detkit.evaluation.table import headline
+from detkit.evaluation.metrics import ap_sum, headline
 from detkit.progress import progress_bar
 from detkit.report.pictures import sample_predictions
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detkit.evaluation.matches import IOU_COUNT, Matches
+from detkit.evaluation.matching import IOU_COUNT, Matches
 from detkit.evaluation.outcomes import rows_by_value
 
 RECALL_STEPS = 100  # COCO reads the precision at 0, 0.01, ... 1

@@ -14,7 +14,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from detkit.data.annotations import Annotations, Objects
-from detkit.evaluation.neighbours import nearby_blocks
+from detkit.evaluation.matching import nearby_blocks
 from detkit.evaluation.scoring import CocoResult, truth_mask
 
 FOREGROUND_IOU = 0.5

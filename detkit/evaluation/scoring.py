@@ -14,10 +14,8 @@ import hotcoco
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh
-from detkit.data.partial_labels import unlabelled_counts
-from detkit.evaluation.cells import Cell, Row, split_if_crowded
-from detkit.evaluation.matches import IOU_COUNT, Matches, read_matches
+from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh, unlabelled_counts
+from detkit.evaluation.matching import IOU_COUNT, Cell, Matches, Row, read_matches, split_if_crowded
 from detkit.evaluation.metrics import COCO_CAP, Kind, Metrics
 from detkit.structures.category import Id
 from detkit.structures.keypoints import COCO_SIGMAS

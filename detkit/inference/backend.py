@@ -21,10 +21,9 @@ import torch
 
 from detkit.config.schema import Config
 from detkit.data.loading.batches import EvaluationBatches
-from detkit.data.loading.collate import collate
+from detkit.data.loading.collate import collate, padded
 from detkit.data.loading.loader import load
-from detkit.data.loading.padding import padded
-from detkit.data.transforms.resize import resize
+from detkit.data.transforms.geometry import resize
 from detkit.inference.predictions import Prediction, predictions_of
 from detkit.inference.runner import Runner, RunnerSettings
 from detkit.models.detector import Detector, DetectorLike

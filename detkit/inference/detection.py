@@ -62,7 +62,7 @@ def can_be_captured(model: Detector) -> bool:
     if not is_nvidia(model.device) or config.has_own_features or config.has_own_heads:
         return False
     decodes_in_a_loop = config.keypoint_head and config.keypoint_head.decode == "torchvision"
-    return not decodes_in_a_loop and model.rpn.ops.choice != "portable"
+    return not decodes_in_a_loop and model.ops.choice != "portable"
 
 
 class DetectionGraphs:

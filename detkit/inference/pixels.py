@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.images.decoding import DECODE_ERRORS, has_16_bits, read_content, read_stored_pixels, stored_pixels_of
 from detkit.data.images.pixel_range import OVERSHOOT, TWELVE_BITS, checked_uint8
 from detkit.errors import DataError, DetkitError

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from PIL import Image
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.drawing.picture import Mark, Picture, as_data_uri, class_colour
 from detkit.errors import DataError, DetkitError
 from detkit.inference.paste import GridMask

@@ -19,10 +19,8 @@ from detkit.inference.backend import (
 )
 from detkit.inference.pixels import ImageLike, RecentImages, as_pixels
 from detkit.inference.predictions import Prediction
-from detkit.inference.runner import RunnerSettings
 from detkit.inference.tiling import Tiled
 from detkit.inference.tta import Augmented, AugmentedInModel, TTASettings
-from detkit.models.detector import Detector
 from detkit.structures.instances import Sample
 from detkit.structures.threshold import checked_threshold
 
@@ -43,14 +41,7 @@ class Predictor:
     score above `threshold`, unless a call gives another.
     """
 
-    def __init__(
-        self,
-        detector: ImageDetector | Detector,  # MOVED: only an ImageDetector
-        threshold: float,
-        settings: RunnerSettings | None = None,  # MOVED
-    ) -> None:
-        if isinstance(detector, Detector):  # MOVED
-            detector = assemble(TorchBackend(detector, settings or RunnerSettings()))  # MOVED
+    def __init__(self, detector: ImageDetector, threshold: float) -> None:
         self.detector = detector
         self.model = detector.model
         self.threshold = threshold

@@ -17,8 +17,7 @@ from detkit.fast.precision import DTYPES, choose_precision
 from detkit.inference.detection import Detected, DetectionGraphs, can_be_captured, detect
 from detkit.inference.fitting import MemoryFitter
 from detkit.memory import release_memory, unless_out_of_memory, using_device
-from detkit.models.detector import Detector
-from detkit.models.folding import folded_copy
+from detkit.models.detector import Detector, folded_copy
 from detkit.structures.batch import Batch, Detections
 
 log = logging.getLogger(__name__)

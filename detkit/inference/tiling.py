@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detkit.config.input import InputConfig, TilesConfig
-from detkit.data.transforms.tiles import tile_windows, tiles_of
+from detkit.config.model import InputConfig, TilesConfig
+from detkit.data.transforms.geometry import tile_windows, tiles_of
 from detkit.inference.backend import Found, ImageDetector, mean_losses
 from detkit.inference.fusion import after_nms, box_iou, surest_keypoints
 from detkit.inference.predictions import Masks, Prediction

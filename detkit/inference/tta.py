@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.config.schema import Config
-from detkit.data.images.input_size import resized_size, scaled_size
-from detkit.data.images.scaling import scale_exactly
+from detkit.data.images.scaling import resized_size, scale_exactly, scaled_size
 from detkit.data.loading.collate import collate
-from detkit.data.transforms.flip import SideSwap, flip
+from detkit.data.transforms.geometry import SideSwap, flip
 from detkit.fast.precision import autocast
 from detkit.inference.backend import Found, ImageDetector, Losses, TorchBackend, unlabelled
 from detkit.inference.detection import is_all_finite
@@ -29,11 +28,10 @@ from detkit.inference.predictions import Masks, Prediction, predictions_of
 from detkit.inference.runner import OVERFLOW_WARNING
 from detkit.memory import using_device
 from detkit.models.detector import Detector
+from detkit.models.roi_heads.box_head import select_detections
 from detkit.models.roi_heads.foreground import compact
 from detkit.models.roi_heads.keypoint_head import KeypointHead
-from detkit.models.roi_heads.mask_head import MaskHead
-from detkit.models.roi_heads.postprocess import select_detections
-from detkit.models.roi_heads.rescoring import rescore
+from detkit.models.roi_heads.mask_head import MaskHead, rescore
 from detkit.ops.cpu.onednn import fast_products
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.category import Category
@@ -323,7 +321,7 @@ class AugmentedInModel(Augmented):
 
         class_boxes = boxes[None, :, None].expand(-1, -1, classes, -1)
         class_scores = scores[None, :, None] * F.one_hot(labels, classes)
-        return select_detections(class_boxes, class_scores, threshold, model.config.box_head, model.rpn.ops)
+        return select_detections(class_boxes, class_scores, threshold, model.config.box_head, model.ops)
 
 
 def _with_mean_masks(

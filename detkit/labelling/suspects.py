@@ -18,10 +18,10 @@ from pycocotools import mask as coco_mask
 
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
-from detkit.data.transforms.flip import SideSwap
+from detkit.data.transforms.geometry import SideSwap
 from detkit.evaluation.scoring import CocoResult
 from detkit.inference.predictions import Prediction
-from detkit.inference.views import TTASettings, View
+from detkit.inference.tta import TTASettings, View
 from detkit.structures.category import Category
 
 LOWEST_SCORE = 0.05

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from detkit.config.importing import import_class, instantiate, require_subclass
-from detkit.config.parts import PartConfig
+from detkit.config.section import PartConfig
 from detkit.errors import ConfigError, abridge
 from detkit.models.layers import ParameterGroup, parameter_groups
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from detkit.config.features import PYRAMID_STRIDES
 from detkit.config.model import ModelConfig
-from detkit.models.backbone.blocks import checkpoint_block, residual_blocks
 from detkit.models.backbone.build import build_backbone, build_neck
 from detkit.models.custom_parts import BaseHead, build_head
+from detkit.models.gradient_checkpointing import checkpoint_block, residual_blocks
 from detkit.models.layers import ConvNorm, Normalise, ParameterGroup, parameter_groups
 from detkit.models.losses import add_losses
 from detkit.models.roi_heads.box_head import BoxHead
@@ -169,27 +169,14 @@ class Detector(nn.Module):
         """List the parts that can be compiled: their shapes depend only on the padded images'."""
         return [self.normalise, self.backbone, self.neck, self.rpn.head]
 
-    def recomputable_parts(self) -> list[nn.Module]:
-        """List the parts that hold most of the activations, for gradient checkpointing."""
-        return [*self._trainable_blocks(), *(head.convs for head in self._roi_heads_with_trainable_convs())]
-
     def enable_gradient_checkpointing(self) -> None:
-        """Save memory by running the `recomputable_parts` again in the backward pass."""
-        for block in self._trainable_blocks():
-            checkpoint_block(block)
-        for head in self._roi_heads_with_trainable_convs():
-            head.gradient_checkpointing = True
-
-    def _trainable_blocks(self) -> list[nn.Module]:
-        return [block for block in residual_blocks(self.backbone) if _is_trainable(block)]
-
-    def _roi_heads_with_trainable_convs(self) -> list[RoiHead]:
-        roi_heads = [module for module in self.modules() if isinstance(module, RoiHead)]
-        return [head for head in roi_heads if _is_trainable(head.convs)]
-
-
-def _is_trainable(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
+        """Save memory by running the backbone's blocks and the heads' convolutions again in the backward pass."""
+        for block in residual_blocks(self.backbone):
+            if any(parameter.requires_grad for parameter in block.parameters()):
+                checkpoint_block(block)
+        for head in self.modules():
+            if isinstance(head, RoiHead) and any(parameter.requires_grad for parameter in head.convs.parameters()):
+                head.gradient_checkpointing = True
 
 
 @torch.no_grad()

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.config.section import Norm
 from detkit.errors import DataError
 from detkit.ops.cpu import winograd
-from detkit.structures.luma import LUMA_WEIGHTS
+from detkit.structures.instances import LUMA_WEIGHTS
 
 DEFAULT_EPS = 1e-5
 

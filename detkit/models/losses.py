@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from detkit.config.rpn import BoxLossConfig
+from detkit.config.heads import BoxLossConfig
 from detkit.errors import ConfigError
 from detkit.models.sampling import SampledIndices
 from detkit.structures.boxes import decode, encode, generalised_iou

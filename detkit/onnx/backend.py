@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import torch
 
-from detkit.config.input import InputConfig
-from detkit.data.transforms.resize import resize
+from detkit.config.model import InputConfig
+from detkit.data.transforms.geometry import resize
 from detkit.errors import RunError
 from detkit.inference.backend import Found, ImageDetector, batched, unlabelled
 from detkit.inference.predictions import prediction_of

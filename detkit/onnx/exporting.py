@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 import torch
 
-from detkit.config.input import InputConfig
-from detkit.config.model import ModelConfig
+from detkit.config.model import InputConfig, ModelConfig
 from detkit.data.shapes import draw_image
 from detkit.errors import ConfigError, RunError, abridge
 from detkit.inference.backend import Found, ImageDetector, TorchBackend, unlabelled
@@ -26,7 +25,7 @@ from detkit.onnx.tensorrt_limits import TOP_K_BELOW, tensorrt_faults
 from detkit.onnx.tracing import trace_any_size, trace_fixed
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Bitmap
-from detkit.weights.restoring import Restored
+from detkit.weights.build import Restored
 
 log = logging.getLogger(__name__)
 

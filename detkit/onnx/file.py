@@ -19,17 +19,16 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from detkit.config.augment import AugmentConfig
-from detkit.config.input import InputConfig
 from detkit.config.migration import CONFIG_VERSION
-from detkit.config.model import ModelConfig
+from detkit.config.model import InputConfig, ModelConfig
 from detkit.config.resolver import ConfigResolver, DataPaths, validate_stored
 from detkit.config.schema import Config, DataConfig
-from detkit.config.yaml_reader import read_overrides
-from detkit.data.loading.padding import PAD_TO
+from detkit.config.source import read_overrides
+from detkit.data.loading.collate import PAD_TO
 from detkit.errors import ConfigError, WeightsError, abridge, encodable, require_known_format
 from detkit.onnx.shape import FixedShape
 from detkit.structures.category import Category
-from detkit.weights.restoring import settings_over
+from detkit.weights.build import settings_over
 from detkit.weights.sources import locate
 
 ANY_SIZE_FORMAT = 1

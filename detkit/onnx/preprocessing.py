@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.config.input import InputConfig
-from detkit.data.loading.padding import padded
+from detkit.config.model import InputConfig
+from detkit.data.loading.collate import padded
 
 LONGEST_LISTED_SIDE = 16384  # a longer one's size may be a pixel off, where `_ResizedSize` needs its table
 DIGIT = 2**11

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from detkit.data.loading.dataset import Source
-from detkit.data.transforms.tiles import tile_windows
+from detkit.data.transforms.geometry import tile_windows
 from detkit.errors import RunError
 from detkit.inference.backend import batched
 from detkit.onnx.backend import graph_inputs

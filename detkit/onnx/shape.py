@@ -6,11 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from detkit.config.input import InputConfig
-from detkit.data.images.input_size import input_scale, resized_size, scaled_size
-from detkit.data.images.scaling import scale_exactly
-from detkit.data.loading.collate import collate
-from detkit.data.loading.padding import PAD_TO, padded
+from detkit.config.model import InputConfig
+from detkit.data.images.scaling import input_scale, resized_size, scale_exactly, scaled_size
+from detkit.data.loading.collate import PAD_TO, collate, padded
 from detkit.errors import ConfigError, DetkitError
 from detkit.inference.backend import unlabelled
 from detkit.structures.batch import Batch

@@ -16,11 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detkit.data.loading.collate import collate
-from detkit.data.loading.padding import PAD_TO, padded
+from detkit.data.loading.collate import PAD_TO, collate, padded
 from detkit.inference.backend import unlabelled
-from detkit.models.detector import Detector
-from detkit.models.folding import folded_copy
+from detkit.models.detector import Detector, folded_copy
 from detkit.onnx.ops import OPSET, TRANSLATIONS, BicubicAsProducts, OnnxOps
 from detkit.onnx.preprocessing import Preprocessing
 from detkit.onnx.rewrites import fold_constants, rewrite

@@ -11,8 +11,7 @@ from detkit.data.annotations import Annotations, Xywh
 from detkit.drawing.picture import IGNORED, Colour, Mark, Picture, class_colours
 from detkit.labelling.suspects import LIKELY, Kind, Suspect
 from detkit.report.page import write_page
-from detkit.report.pictures import result_mask
-from detkit.report.worst_images import ImageReader
+from detkit.report.pictures import ImageReader, result_mask
 from detkit.structures.masks import Mask, Size, Window
 
 MOST_SHOWN = 200

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detkit.evaluation.table import KIND_NAMES
+from detkit.evaluation.metrics import KIND_NAMES
 
 # The plot's edges, in an SVG view of 480 x 260.
 LEFT, RIGHT = 44, 468

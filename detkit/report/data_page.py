@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.checks.inspection import Inspection
 from detkit.data.findings import Finding, Spot
 from detkit.data.images.decoding import read_image

@@ -9,13 +9,11 @@ import numpy as np
 from detkit.drawing.picture import class_colours, css
 from detkit.evaluation import analysis
 from detkit.evaluation.evaluation import Evaluation
-from detkit.evaluation.metrics import Metrics, unusual_cap
+from detkit.evaluation.metrics import KIND_NAMES, Metrics, figure_groups, unusual_cap
 from detkit.evaluation.outcomes import Outcomes
-from detkit.evaluation.table import KIND_NAMES, figure_groups
-from detkit.report.charts import Chart, Series, chart
+from detkit.report.charts import Chart, LogRow, Series, chart, training_curves
 from detkit.report.page import write_page
-from detkit.report.training_curves import LogRow, training_curves
-from detkit.report.worst_images import ImageReader, worst_images, worst_masks
+from detkit.report.pictures import ImageReader, worst_images, worst_masks
 
 Values = dict[str, Any]  # for the template
 

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from detkit.config.heads import AnchorConfig
-from detkit.models.rpn.anchors import Anchors
-from detkit.models.rpn.rpn_head import OUTPUTS
+from detkit.models.rpn import OUTPUTS, Anchors
 from detkit.weights.file import Checkpoint
 from detkit.weights.foreign.tensors import Tensors
 

@@ -14,11 +14,12 @@ from detkit.weights.download import (
     cache_error,
     download,
     download_error,
+    fetch_without_hub_cache,
+    is_hub_cache_read_only,
     is_intact,
     retrying,
     status_error,
 )
-from detkit.weights.read_only_hub import fetch_without_hub_cache, is_hub_cache_read_only
 
 TORCHVISION_HOME = "https://download.pytorch.org/models"
 PUBLISHED = {

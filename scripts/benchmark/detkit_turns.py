@@ -14,7 +14,8 @@ from detkit.engine.device import choose_device
 from detkit.engine.fast_step.buckets import Buckets
 from detkit.engine.fast_step.step import GraphedStep
 from detkit.engine.train_step import StepSettings, TrainStep
-from detkit.inference.predictor import Predictor
+from detkit.inference.backend import TorchBackend
+from detkit.inference.predictor import Predictor, assemble
 from detkit.inference.runner import RunnerSettings
 from detkit.ops.cpu.openmp import sharing_the_cores
 from scripts.benchmark.workers import Turns, Work
@@ -63,7 +64,7 @@ def steps_beside(
 def predictions(folder: Path, config: Config, settings: RunnerSettings) -> Turns:
     """Each turn goes from an image's pixels on the host to its boxes and pasted masks there."""
     model = torch.load(folder / "detkit", choose_device(config.device), weights_only=False).eval()
-    predictor = Predictor(model, model.config.box_head.score_threshold, settings=settings)
+    predictor = Predictor(assemble(TorchBackend(model, settings)), model.config.box_head.score_threshold)
     image = torch.load(folder / "image").permute(1, 2, 0).contiguous().numpy()
 
     def predict() -> object:

@@ -15,10 +15,10 @@ from detkit.cli.process import tuned_environment
 from detkit.config.resolver import ConfigResolver
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
-from detkit.data.formats.write_coco import write_coco
+from detkit.data.formats.coco import write_coco
 from detkit.data.preparation import Splits, check_training_data
 from detkit.engine.device import choose_device, describe_device
-from detkit.engine.optim.schedule import Schedule
+from detkit.engine.schedule import Schedule
 from detkit.fast.precision import DTYPES, choose_precision
 from detkit.models.detector import Detector
 from detkit.weights.build import initial_model, resolve_with_weights

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from detkit.data.loading.batches import TrainingBatches
+from detkit.data.loading.collate import training_padding
 from detkit.data.loading.dataset import Dataset
-from detkit.data.loading.padding import training_padding
 from detkit.engine.fast_step.buckets import Buckets
 from detkit.engine.train_step import StepSettings
 from detkit.models.detector import Detector

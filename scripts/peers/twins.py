@@ -15,6 +15,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
 
+from detkit.config.features import ResNetConfig
 from detkit.errors import ConfigError
 from detkit.models.detector import Detector
 from detkit.structures.batch import Batch
@@ -26,6 +27,8 @@ from detkit.weights.foreign.tensors import Tensors
 # The overrides under which detkit computes what torchvision does.
 CONVENTIONS = [
     "model.rpn.anchors.placement=torchvision",
+    "model.rpn.box_loss=smooth_l1",
+    "model.box_head.box_loss=smooth_l1",
     f"model.rpn.smooth_l1_beta={1 / 9}",
     f"model.box_head.smooth_l1_beta={1 / 9}",
     "model.roi_align.aligned=false",
@@ -111,6 +114,7 @@ def whole_masks(pixels: Tensor, windows: Tensor, size: Size) -> Tensor:
 def _detectron2_settings(model: Detector) -> dict[str, Any]:
     """The keys under `MODEL` in detectron2's config."""
     config = model.config
+    assert isinstance(config.backbone, ResNetConfig)
     rpn = config.rpn
     box = config.box_head
     mask = config.mask_head
@@ -157,8 +161,7 @@ def _detectron2_settings(model: Detector) -> dict[str, Any]:
 
 def _torchvision_backbone(model: Detector) -> nn.Module:
     config = model.config.backbone
-    is_standard_resnet = config.type == "resnet" and config.depth >= 18 and config.width == 64
-    if not is_standard_resnet or config.norm != "frozen_bn":
+    if not isinstance(config, ResNetConfig) or config.depth < 18 or config.width != 64 or config.norm != "frozen_bn":
         fix = "choose a standard ResNet with frozen BatchNorm, as in mask_rcnn_r18_small"
         raise ConfigError("torchvision has no twin of this backbone", "model.backbone", fix)
 

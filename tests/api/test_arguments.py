@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import detkit
+from detkit.inference.backend import TorchBackend
 from detkit.inference.predictor import Predictor
 from tests.helpers import random_lists, tiny_model, write_dataset
 
@@ -132,7 +133,7 @@ def test_numpy_numbers_and_stacked_images_serve():
 
 
 def test_the_predictor_names_its_arguments_too(shapes):
-    predictor = Predictor(tiny_model().eval(), 0.5)
+    predictor = Predictor(TorchBackend(tiny_model().eval()), 0.5)
     image = shapes / "images/val_0001.png"
     assert predictor(Place(image), np.float32(0.9)).size == (128, 160)
 

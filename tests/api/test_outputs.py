@@ -15,7 +15,7 @@ from detkit.api import predict as predict_module
 from detkit.cli.main import main
 from detkit.data.shapes import draw_shapes
 from detkit.engine.checkpoint.failed_step import write_record
-from detkit.engine.checkpoint.run_output import LAUNCHES, LOCK
+from detkit.engine.checkpoint.run_folder import LAUNCHES, LOCK
 from detkit.engine.train_step import TrainStep
 from detkit.onnx import exporting, file
 from detkit.outputs import LIST, Output

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import detkit
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from tests.data import writers
 from tests.helpers import coco, findings, write_dataset
 

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import detkit
-from detkit.config.load import load_config
-from detkit.config.resolver import validate_stored
+from detkit.config.resolver import load_config, validate_stored
 from detkit.data.checks.inspection import Inspection
 from detkit.data.discovery.sources import training_labels
 from detkit.data.interop.own_dataset import OwnDatasets
@@ -185,5 +184,6 @@ def test_a_users_targets_name_their_unlabelled_classes():
 def test_a_run_that_was_stored_without_the_key_stays_fully_labelled():
     stored = load_config("quickstart").model_dump(mode="json")
     assert validate_stored(stored).data.labelled_classes == "listed"
+    stored["version"] = 1
     del stored["data"]["labelled_classes"]
     assert validate_stored(stored).data.labelled_classes == "all"

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
-from detkit.config.load import load_config
-from detkit.config.resolver import validate_stored
+from detkit.config.resolver import load_config, validate_stored
 from detkit.config.schema import DataConfig
 from detkit.data.annotations import ImageEntry
 from detkit.data.findings import Findings
@@ -101,6 +100,7 @@ def test_the_copies_of_one_photo_are_parted_with_a_warning():
 def test_a_stored_config_without_the_key_keeps_its_split():
     stored = load_config("quickstart").model_dump(mode="json")
     assert validate_stored(stored).data.group_related
+    stored["version"] = 1
     del stored["data"]["group_related"]
     assert not validate_stored(stored).data.group_related
 

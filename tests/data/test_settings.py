@@ -9,7 +9,7 @@ from PIL import Image
 
 import detkit
 from detkit.api.check import inspect
-from detkit.config.explain import all_keys
+from detkit.config.validation import all_keys
 from detkit.data.finding_kinds import BAD_RECORDS, ERRORS, REPAIRS, WARNINGS
 from scripts.findings_reference import reference
 from tests.helpers import ROOT, coco, findings, write_dataset

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import detkit
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.preparation import read_truth
 from tests.data import writers
 from tests.helpers import coco, findings, prepare, write_dataset

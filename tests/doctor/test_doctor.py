@@ -8,7 +8,7 @@ import torch
 
 from detkit.cli.main import main
 from detkit.doctor import compute, machine
-from detkit.models.rpn import rpn_head
+from detkit.models import rpn
 from detkit.ops import dispatch, pooling
 from detkit.ops.cuda.compiler import Program
 from detkit.ops.selftest.examples import PRODUCTION, SMALL
@@ -52,7 +52,7 @@ def test_a_broken_primitive_is_named(monkeypatch):
 
 def test_a_wrong_op_and_a_wrong_step_are_found(monkeypatch):
     monkeypatch.setattr(pooling, "embedding_bag", lambda *a, own=pooling.embedding_bag, **k: own(*a, **k) * 1.01)
-    monkeypatch.setattr(rpn_head.RpnHead, "at", lambda *a, own=rpn_head.RpnHead.at: own(*a) + 0.5)
+    monkeypatch.setattr(rpn.RpnHead, "at", lambda *a, own=rpn.RpnHead.at: own(*a) + 0.5)
     found = faults()
     assert list(found) == ["RoIAlign", "training step"] and "loss_rpn_objectness" in found["training step"].detail
 

@@ -1,6 +1,6 @@
 import pytest
 
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.engine.schedule import Schedule
 
 

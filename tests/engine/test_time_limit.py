@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 import pytest
 
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.engine.checkpoint import state_file
 from detkit.engine.schedule import VALIDATION_COST, Progress, Schedule
 from detkit.engine.time_limit import LEAST_STEPS, REPORT_SECONDS, TimeLimit

@@ -6,7 +6,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import detkit
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.weights.file import read_checkpoint
 from tests.engine.recipes import FEW_DETECTIONS
 from tests.helpers import coco, rows_of, script_scores, write_dataset

@@ -8,11 +8,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detkit
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.preparation import read_truth
+from detkit.evaluation.metrics import format_metrics
 from detkit.evaluation.outcomes import MatchType
 from detkit.evaluation.results_file import score_results_file
-from detkit.evaluation.table import format_metrics
 from tests.evaluation.test_scoring import NAMES, as_percent, perfect, random_problem
 from tests.helpers import coco
 

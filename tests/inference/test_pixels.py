@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import detkit
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.images.decoding import read_size
 from detkit.inference.pixels import as_pixels
 

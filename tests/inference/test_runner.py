@@ -14,8 +14,7 @@ from detkit.inference import backend, detection, runner
 from detkit.inference.detection import DetectionGraphs
 from detkit.inference.predictor import Predictor
 from detkit.inference.runner import Runner, RunnerSettings
-from detkit.models.detector import Detector
-from detkit.models.folding import folded_copy
+from detkit.models.detector import Detector, folded_copy
 from detkit.models.roi_heads.keypoint_head import _peaks
 from tests.engine.recipes import FEW_DETECTIONS
 from tests.helpers import frozen_model, match_as_sets, random_batch, rows_of

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 import detkit
-from detkit.config.input import TilesConfig
-from detkit.config.load import load_config
-from detkit.data.transforms.tiles import tile_windows
+from detkit.config.model import TilesConfig
+from detkit.config.resolver import load_config
+from detkit.data.transforms.geometry import tile_windows
 from detkit.inference.predictions import Masks, Prediction
 from detkit.inference.tiling import merge_tiles
 from detkit.structures.masks import Bitmap, Polygons

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 import detkit
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.inference.backend import TorchBackend
 from detkit.inference.fusion import match_views
 from detkit.inference.paste import GridMask, mean_mask
 from detkit.inference.predictions import Prediction
 from detkit.inference.predictor import Predictor, assemble
 from detkit.inference.tta import Augmented, AugmentedInModel, TTASettings, View
+from detkit.weights.build import restore
 from detkit.weights.file import Checkpoint, write_checkpoint
-from detkit.weights.restoring import restore
 from tests.helpers import liven, match_as_sets, random_lists, rows_of, tiny_model
 
 FLIP = "inference.flip=true"

@@ -8,8 +8,7 @@ import pytest
 import detkit
 from detkit.cli.main import main
 from detkit.inference.predictions import Masks, Prediction
-from detkit.labelling.evidence import Evidence
-from detkit.labelling.suspects import find_suspects
+from detkit.labelling.suspects import Evidence, find_suspects
 from detkit.structures.masks import Polygons
 from scripts.benchmark_audit import is_found, plant
 from tests.evaluation.test_analysis import truth_of

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from detkit.config.rpn import ProposalConfig, RpnConfig
+from detkit.config.heads import ProposalConfig, RpnConfig
 from detkit.models.rpn import RpnHead, select_proposals
 from detkit.ops.dispatch import Ops
 from detkit.structures.pyramid import Pyramid

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.inference.predictions import predictions_of
 from detkit.models.detector import Detector
 from detkit.models.sampling import sample

@@ -15,7 +15,7 @@ from PIL import Image
 
 import detkit
 from detkit.cli.main import main
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.onnx.exporting import verify
 from detkit.onnx.file import read_onnx
 from detkit.onnx.shape import FixedShape

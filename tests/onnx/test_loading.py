@@ -13,8 +13,8 @@ import pytest
 import detkit
 from detkit.cli.main import main
 from detkit.config.augment import AugmentConfig
-from detkit.config.input import InputConfig
-from detkit.config.load import load_config
+from detkit.config.model import InputConfig
+from detkit.config.resolver import load_config
 from detkit.data.shapes import draw_shapes
 from detkit.onnx.backend import OpenVino, TensorRt
 from detkit.onnx.file import read_onnx, serialised, without_paths

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from detkit.config.input import InputConfig
-from detkit.data.images.input_size import resized_size
+from detkit.config.model import InputConfig
+from detkit.data.images.scaling import resized_size
 from detkit.data.loading.collate import collate
-from detkit.data.transforms.resize import resize
+from detkit.data.transforms.geometry import resize
 from detkit.inference.paste import GridMask
 from detkit.onnx.backend import OnnxRuntime, OpenVino
 from detkit.onnx.ops import BicubicAsProducts, OnnxOps

@@ -8,7 +8,7 @@ import pytest
 
 import detkit
 from detkit.cli.main import main
-from detkit.drawing.fonts import text_and_font
+from detkit.drawing.captions import text_and_font
 from detkit.drawing.picture import CORRECT, Mark, class_colour, css, draw
 from tests.helpers import coco, liven, write_dataset
 

@@ -11,7 +11,7 @@ import torch
 from torch import distributed as dist
 
 import detkit
-from detkit.data.loading.prefetch import copied_ahead
+from detkit.data.loading.loader import copied_ahead
 from detkit.models.roi_heads.foreground import compact
 from detkit.ops import dispatch
 from detkit.ops.cuda.nms import batched_nms

@@ -18,7 +18,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 
 import detkit
 from detkit.cli.main import main
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.errors import WeightsError
 from detkit.weights.file import Checkpoint, read_metrics, read_safetensors, write_checkpoint, write_safetensors
 from detkit.weights.foreign.state import read_state

@@ -10,8 +10,8 @@ import torch
 
 import detkit
 from detkit.cli.main import main
-from detkit.config.load import load_config
-from detkit.data.kept_classes import with_trained_classes
+from detkit.config.resolver import load_config
+from detkit.data.merge import with_trained_classes
 from detkit.structures.category import Category
 from detkit.weights.file import Checkpoint, read_checkpoint, write_checkpoint
 from tests.helpers import coco, liven, tiny_model, write_dataset

@@ -14,7 +14,7 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 import detkit
 from detkit.config.model import InputConfig
-from detkit.data.transforms.resize import resize
+from detkit.data.transforms.geometry import resize
 from detkit.structures.instances import Instances, Sample
 from detkit.weights.build import open_weights
 from detkit.weights.sources import PUBLISHED, TORCHVISION_HOME

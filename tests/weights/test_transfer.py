@@ -11,8 +11,9 @@ import torch
 from torchvision.models import detection
 
 import detkit
-from detkit.config.load import load_config
-from detkit.config.rpn import AnchorConfig
+from detkit.config.heads import AnchorConfig
+from detkit.config.resolver import load_config
+from detkit.inference.backend import TorchBackend
 from detkit.inference.predictor import Predictor
 from detkit.weights.anchors import carry_anchors
 from detkit.weights.file import Checkpoint, read_checkpoint, write_checkpoint
@@ -36,7 +37,7 @@ def start(run, caplog):
 def test_shared_classes_keep_their_boxes_and_masks(run, shapes, start):
     # The softmax now runs over other classes, so scores change; without NMS and limits, nothing else may.
     keep_all = ["model.box_head.nms_iou=1", "model.box_head.max_detections=300", "device=cpu"]
-    predictors = detkit.load(run.checkpoint, keep_all), Predictor(start(*keep_all).eval(), 0.05)
+    predictors = detkit.load(run.checkpoint, keep_all), Predictor(TorchBackend(start(*keep_all).eval()), 0.05)
     old, new = (predictor(shapes / "images/train_0001.png", threshold=0) for predictor in predictors)
     for name in ("circle", "Triangle"):
         detections = [
@@ -53,7 +54,7 @@ def test_shared_classes_keep_their_boxes_and_masks(run, shapes, start):
 def test_the_same_classes_in_another_order_keep_their_scores_too(run, shapes, start):
     predictors = (
         detkit.load(run.checkpoint, ["device=cpu"]),
-        Predictor(start(classes=["circle", "triangle", "square"]).eval(), 0.05),
+        Predictor(TorchBackend(start(classes=["circle", "triangle", "square"]).eval()), 0.05),
     )
     old, new = (predictor(shapes / "images/train_0001.png", 0.05) for predictor in predictors)
     assert old.names == new.names and np.array_equal(old.boxes, new.boxes)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from detkit.config.heads import AnchorConfig
 from detkit.config.model import ModelConfig
-from detkit.config.rpn import AnchorConfig
 from detkit.config.schema import Config, DataConfig
 from detkit.data.annotations import Annotations, is_partial, labelled_only_for
 from detkit.data.findings import Findings

@@ -14,8 +14,7 @@ import numpy as np
 import PIL
 
 from detkit.cache import cache_path
-from detkit.data.images.bands import count_tiff_bands, is_tiff
-from detkit.data.images.decoding import decode, read_content
+from detkit.data.images.decoding import count_tiff_bands, decode, is_tiff, read_content
 from detkit.files import atomic_write
 from detkit.structures.masks import Size
 

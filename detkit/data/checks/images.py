@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.annotations import ImageEntry
 from detkit.data.checks.image_cache import Facts, ImageCache
 from detkit.data.discovery.walk import real_paths

@@ -10,13 +10,12 @@ from typing import Annotated, Any, Literal, TextIO
 import msgspec
 
 from detkit.config.schema import DataConfig
-from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh
+from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh, is_partial
 from detkit.data.formats.common import values
 from detkit.data.formats.common.builder import NO_BOX, Builder, Coverage, Entry, categories_by_image
 from detkit.data.formats.common.keypoint_table import distinct_names
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.formats.recognise import PANOPTIC
-from detkit.data.partial_labels import is_partial
 from detkit.files import AtomicWrite, atomic_write
 from detkit.outputs import starts_with
 from detkit.structures.category import Id

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from detkit.config.yaml_reader import read_file
+from detkit.config.source import read_file
 from detkit.data.formats.common import values
 from detkit.errors import ConfigError
 from detkit.structures.category import Id

@@ -9,8 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import yaml
 
-from detkit.data.annotations import Annotations, ObjectEntry
-from detkit.data.partial_labels import is_partial
+from detkit.data.annotations import Annotations, ObjectEntry, is_partial
 from detkit.errors import DataError
 from detkit.structures.contours import joined, polygons_of
 from detkit.structures.keypoints import Skeleton

@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
 from detkit.errors import DataError
 from detkit.files import read_text

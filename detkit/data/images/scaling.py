@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.structures.masks import Size, Window
 
 Scale = Callable[[np.ndarray, Size, Window, InputConfig], np.ndarray]

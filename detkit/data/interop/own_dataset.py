@@ -18,15 +18,13 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
-from detkit.config.input import InputConfig
-from detkit.data.annotations import Annotations, ImageEntry
+from detkit.config.model import InputConfig
+from detkit.data.annotations import Annotations, ImageEntry, UnlabelledClasses
 from detkit.data.checks.inspection import Inspection
-from detkit.data.formats.common.builder import Builder, Entry
-from detkit.data.formats.common.coverage import Coverage
+from detkit.data.formats.common.builder import Builder, Coverage, Entry
 from detkit.data.images.decoding import pixels_of
 from detkit.data.interop.tensor_lists import as_sample
 from detkit.data.loading.dataset import Source
-from detkit.data.partial_labels import UnlabelledClasses
 from detkit.errors import DataError, abridge
 from detkit.progress import progress_bar
 from detkit.structures.category import Category, is_background

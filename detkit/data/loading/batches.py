@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.config.schema import Config
-from detkit.data.images.input_size import resized_size
+from detkit.data.images.scaling import resized_size
 from detkit.data.loading.collate import collate, padded
 from detkit.data.loading.dataset import Source
 from detkit.data.loading.sampler import RandomImages, TrainingSampler, equal_size_batches

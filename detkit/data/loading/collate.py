@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.config.schema import Config
 from detkit.data.checks.targets import check_sample
-from detkit.data.images.input_size import resized_size
+from detkit.data.images.scaling import resized_size
 from detkit.data.transforms.framing import crop_size
 from detkit.structures.batch import Batch, Extras, PackedMasks, Targets
 from detkit.structures.instances import Instances, Sample

@@ -8,10 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
-from detkit.config.input import InputConfig
-from detkit.data.annotations import Annotations
+from detkit.config.model import InputConfig
+from detkit.data.annotations import Annotations, UnlabelledClasses
 from detkit.data.images.decoding import read_image
-from detkit.data.partial_labels import UnlabelledClasses
 from detkit.errors import DataError
 from detkit.structures.category import Category
 from detkit.structures.instances import Instances, Sample

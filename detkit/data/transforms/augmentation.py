@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from detkit.config.augment import AugmentConfig, ColourConfig
 from detkit.config.importing import build_part
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.transforms.framing import Framing, blank_colour, happens
 from detkit.data.transforms.geometry import SideSwap, flip, quarter_turn, vertical_flip
 from detkit.data.transforms.mixing import copy_paste, mosaic

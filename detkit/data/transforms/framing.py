@@ -14,9 +14,8 @@ import numpy as np
 from numpy.random import Generator
 
 from detkit.config.augment import AugmentConfig
-from detkit.config.input import InputConfig
-from detkit.data.images.input_size import input_scale, resized_size, scaled_size
-from detkit.data.images.scaling import scale_quickly
+from detkit.config.model import InputConfig
+from detkit.data.images.scaling import input_scale, resized_size, scale_quickly, scaled_size
 from detkit.data.transforms.geometry import OPENCV_BANDS, crop_instances, moved_if_seen, touches_window, view
 from detkit.structures.fields import Affine, move_points
 from detkit.structures.instances import Instances, Sample

@@ -8,9 +8,8 @@ import cv2
 import numpy as np
 
 from detkit.config.augment import AugmentConfig
-from detkit.config.input import InputConfig, TilesConfig
-from detkit.data.images.input_size import resized_size
-from detkit.data.images.scaling import Scale, scale_exactly
+from detkit.config.model import InputConfig, TilesConfig
+from detkit.data.images.scaling import Scale, resized_size, scale_exactly
 from detkit.data.mirrors import keypoint_pairs, swapped
 from detkit.structures.fields import Affine, Boxes
 from detkit.structures.instances import Instances, Sample

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from detkit.config.schema import Config
-from detkit.data.fingerprint import Fingerprint
+from detkit.data.annotations import Fingerprint
 from detkit.engine.checkpoint.run_folder import BEST_METRICS, RunFolder, run_output
 from detkit.engine.checkpoint.state_file import State, finished_file, mark_finished, write_state
 from detkit.engine.schedule import Progress

@@ -8,7 +8,7 @@ from typing import Any
 
 from detkit.config.resolver import ConfigResolver
 from detkit.config.schema import Config, TrainConfig
-from detkit.data.fingerprint import Fingerprint
+from detkit.data.annotations import Fingerprint
 from detkit.data.preparation import Splits
 from detkit.engine.checkpoint.run_folder import RunFolder
 from detkit.engine.checkpoint.state_file import State, read_state

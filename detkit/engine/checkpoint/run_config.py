@@ -11,8 +11,7 @@ from copy import deepcopy
 from detkit.config.resolver import ConfigResolver, dump_config, dump_tree, read_config_file
 from detkit.config.schema import Config
 from detkit.config.source import ConfigSource, Tree
-from detkit.engine.checkpoint.run_folder import RunFolder
-from detkit.engine.checkpoint.run_output import APPLIED_CONFIG, RESOLVED_CONFIG, run_output
+from detkit.engine.checkpoint.run_folder import APPLIED_CONFIG, RESOLVED_CONFIG, RunFolder, run_output
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,8 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
-from detkit.config.load import dump_tree
-from detkit.config.resolver import validate_stored
-from detkit.data.formats.write_coco import is_written_coco, write_coco
+from detkit.config.resolver import dump_tree, validate_stored
+from detkit.data.formats.coco import is_written_coco, write_coco
 from detkit.data.preparation import Splits
 from detkit.distributed.launch import Launch
 from detkit.engine.checkpoint.failed_step import RECORD_KEY

@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from detkit.config.resolver import validate_stored
-from detkit.data.fingerprint import Fingerprint
+from detkit.data.annotations import Fingerprint
 from detkit.engine.schedule import Progress
 from detkit.errors import WeightsError, require_known_format
 from detkit.files import write_text

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from detkit.config.schema import Config
 from detkit.data.loading.batches import TrainingBatches
+from detkit.data.loading.collate import training_sizes
 from detkit.data.loading.loader import default_workers, load
-from detkit.data.loading.padding import training_sizes
 from detkit.distributed.world import World
 from detkit.engine.fast_step.buckets import Buckets, copy_into, shape_of, static_batch
 from detkit.engine.schedule import Schedule

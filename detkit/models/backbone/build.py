@@ -11,8 +11,7 @@ from detkit.models.backbone.fpn import FPN
 from detkit.models.backbone.resnet import ResNet
 from detkit.models.backbone.timm_backbone import TimmBackbone
 from detkit.models.backbone.vit import ViTBackbone
-from detkit.models.own_parts import build_own_module
-from detkit.models.shape_check import freeze_unused, require_shapes, trial_of
+from detkit.models.custom_parts import build_custom_module, checking, freeze_unused, require_shapes
 
 BACKBONE_MAPS = 4
 TEST_HEIGHT, TEST_WIDTH = 64, 96  # of the image on which a part that detkit did not write is checked
@@ -28,8 +27,10 @@ def build_backbone(config: BackboneConfig, inputs: int) -> tuple[nn.Module, list
         return vit, vit.channels
 
     key = "model.backbone"
-    backbone = TimmBackbone(config, inputs) if isinstance(config, TimmConfig) else build_own_module(config, key, inputs)
-    with trial_of(backbone, key):
+    backbone = (
+        TimmBackbone(config, inputs) if isinstance(config, TimmConfig) else build_custom_module(config, key, inputs)
+    )
+    with checking(backbone, key):
         maps = backbone(torch.zeros(1, inputs, TEST_HEIGHT, TEST_WIDTH))
         channels = [feature.shape[1] for feature in maps]
         # Any channels will do. They are repeated so that too few maps are compared with four.
@@ -45,8 +46,8 @@ def build_neck(config: NeckConfig, inputs: Sequence[int]) -> nn.Module:
         return FPN(config, inputs)
 
     key = "model.neck"
-    neck = build_own_module(config, key, list(inputs), config.channels)
-    with trial_of(neck, key):
+    neck = build_custom_module(config, key, list(inputs), config.channels)
+    with checking(neck, key):
         maps = neck([torch.zeros(shape) for shape in _test_shapes(inputs)])
         require_shapes(maps, _test_shapes([config.channels] * len(PYRAMID_STRIDES)))
         freeze_unused(neck, maps)

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from detkit.config.features import PYRAMID_STRIDES, TimmConfig
 from detkit.errors import ConfigError, WeightsError, abridge, suggest
-from detkit.models.shape_check import behind, trial_of
+from detkit.models.custom_parts import checking, used_parameters
 
 STRIDES = PYRAMID_STRIDES[:4]
 # The arguments that let a transformer take images of any size. Each family accepts one of these
@@ -99,11 +99,11 @@ class TimmBackbone(nn.Module):
         timm's families name their stages differently, so a test input finds these parameters.
         """
         last_frozen_stride = 2**self.config.frozen_stages
-        with trial_of(self, "model.backbone.name"):
+        with checking(self, "model.backbone.name"):
             maps = self.body(torch.zeros(1, self.inputs, 64, 96))
             with_strides = zip(maps, body_strides, strict=True)
             early = [feature for feature, stride in with_strides if stride <= last_frozen_stride]
-            for parameter in behind(self.body, early):
+            for parameter in used_parameters(self.body, early):
                 parameter.requires_grad_(False)
 
     def _create(self, inputs: int, **options: Any) -> Any:

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from detkit.ops.bilinear import SPARE_SAMPLES, Grid
 from detkit.ops.cuda.compiler import Program
-from detkit.ops.cuda.grid import checked_grid
-from detkit.ops.cuda.kernel import Kernel, expect_shapes
+from detkit.ops.cuda.kernel import Kernel, checked_grid, expect_shapes
 
 PROGRAM = Program("mask_targets.cu", (("THREADS", 256), ("SPARE_SAMPLES", SPARE_SAMPLES)))
 

@@ -14,8 +14,7 @@ from torch import Tensor
 from detkit.errors import DataError
 from detkit.ops.bilinear import SPARE_SAMPLES, Grid
 from detkit.ops.cuda.compiler import Program
-from detkit.ops.cuda.grid import checked_grid
-from detkit.ops.cuda.kernel import ALIGNMENT, Kernel, expect_shapes
+from detkit.ops.cuda.kernel import ALIGNMENT, Kernel, checked_grid, expect_shapes
 from detkit.ops.pooling import has_map
 from detkit.structures.pyramid import Pyramid
 

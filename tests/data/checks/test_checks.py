@@ -7,7 +7,7 @@ from PIL import Image
 
 import detkit
 from detkit.api.check import inspect
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.images.decoding import read_image
 from tests.helpers import SHARED, coco, findings, needs_shared, write_dataset, write_image
 

@@ -2,7 +2,7 @@ import pytest
 
 import detkit
 from detkit.api.check import inspect
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.discovery.sources import validation_labels
 from detkit.data.findings import Findings
 from tests.helpers import coco, write_dataset, write_image

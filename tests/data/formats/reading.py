@@ -3,11 +3,11 @@
 import numpy as np
 
 from detkit.config.schema import DataConfig
+from detkit.data.annotations import to_pixels
 from detkit.data.findings import Findings
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.formats.readers import read_labels
 from detkit.data.formats.recognise import format_of
-from detkit.data.to_pixels import to_pixels
 
 
 def read_files(*paths, format=None, subset=None, **settings):

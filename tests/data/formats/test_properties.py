@@ -11,7 +11,7 @@ from pycocotools import mask as codec
 
 import detkit
 from detkit.api.check import inspect
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.loading.batches import EvaluationBatches
 from detkit.data.mask_table import MaskTable, pack_masks
 from detkit.evaluation.scoring import score

@@ -5,7 +5,7 @@ import pytest
 
 import detkit
 from detkit.api.check import inspect
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.config.schema import DataConfig
 from detkit.data.findings import Findings
 from detkit.data.formats.common.outlines import rotated_rectangle

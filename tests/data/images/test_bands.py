@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import detkit
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.images.decoding import read_image
 from tests.engine.recipes import TINY
 from tests.helpers import coco, findings, random_batch, tiny_model, write_dataset

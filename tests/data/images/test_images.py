@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.checks import image_cache
 from detkit.data.images.decoding import pixels_of, read_image, read_size
 from tests.helpers import findings, write_dataset

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.images.scaling import scale_exactly, scale_quickly
 from detkit.structures.masks import Window
 

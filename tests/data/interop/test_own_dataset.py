@@ -10,7 +10,7 @@ import torchvision
 from torchvision import tv_tensors
 
 import detkit
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.interop.own_dataset import OwnDatasets
 from tests.helpers import findings, prepare, random_lists
 

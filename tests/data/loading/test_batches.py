@@ -7,7 +7,7 @@ import torch
 
 import detkit
 from detkit.api.check import inspect
-from detkit.config.load import load_config
+from detkit.config.resolver import load_config
 from detkit.data.loading import loader
 from detkit.data.loading.collate import collate
 from detkit.data.loading.sampler import TrainingSampler, equal_size_batches, repeat_factors

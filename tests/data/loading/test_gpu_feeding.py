@@ -6,8 +6,8 @@ import itertools
 import pytest
 import torch
 
-from detkit.config.input import InputConfig
-from detkit.data.images.input_size import resized_size
+from detkit.config.model import InputConfig
+from detkit.data.images.scaling import resized_size
 from detkit.data.loading import loader
 from detkit.data.loading.collate import padded, padded_to_few_shapes
 from detkit.data.loading.loader import copied_ahead

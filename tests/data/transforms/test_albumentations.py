@@ -16,7 +16,7 @@ import detkit
 from detkit.cli.main import main
 from detkit.config.augment import AugmentConfig
 from detkit.config.importing import require_allowed
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.config.resolver import ConfigResolver
 from detkit.data.checks.targets import check_sample
 from detkit.data.loading.collate import training_padding

@@ -4,7 +4,7 @@ from PIL import Image, ImageEnhance
 
 from detkit.cli.main import main
 from detkit.config.augment import AugmentConfig, ColourConfig
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.checks.targets import check_sample
 from detkit.data.transforms.augmentation import Augmentation, jitter_colour
 from detkit.data.transforms.geometry import view

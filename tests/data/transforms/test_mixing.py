@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from detkit.config.augment import AugmentConfig
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.config.resolver import ConfigResolver
 from detkit.data.checks.targets import check_sample
 from detkit.data.loading.sampler import RandomImages

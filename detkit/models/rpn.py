@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detkit.config.features import PYRAMID_STRIDES
-from detkit.config.rpn import AnchorConfig, ProposalConfig, RpnConfig
+from detkit.config.heads import AnchorConfig, ProposalConfig, RpnConfig
 from detkit.models.custom_parts import BaseHead
 from detkit.models.layers import ConvNorm, ConvStack, predictor
 from detkit.models.losses import BoxLoss, masked_mean

@@ -1,2 +1,0 @@
-# MOVED
-from detkit.doctor.machine import examine  # noqa

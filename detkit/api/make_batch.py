@@ -1,2 +1,0 @@
-# MOVED
-from detkit.api.custom_loop import make_batch  # noqa

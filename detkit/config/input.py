@@ -1,3 +1,0 @@
-# MOVED
-from detkit.config.model import InputConfig  # noqa
-from detkit.config.model import TilesConfig  # noqa

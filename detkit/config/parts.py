@@ -1,2 +1,0 @@
-# MOVED
-from detkit.config.section import PartConfig  # noqa

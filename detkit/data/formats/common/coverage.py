@@ -1,2 +1,0 @@
-# MOVED
-from detkit.data.formats.common.builder import Coverage  # noqa

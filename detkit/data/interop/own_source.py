@@ -1,2 +1,0 @@
-# MOVED
-from detkit.data.interop.own_dataset import OwnSource  # noqa

@@ -1,2 +1,0 @@
-# MOVED
-from detkit.data.merge import with_trained_classes  # noqa

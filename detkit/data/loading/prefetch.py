@@ -1,2 +1,0 @@
-# MOVED
-from detkit.data.loading.loader import copied_ahead  # noqa

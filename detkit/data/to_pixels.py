@@ -1,2 +1,0 @@
-# MOVED
-from detkit.data.annotations import to_pixels  # noqa

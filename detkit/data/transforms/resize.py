@@ -1,2 +1,0 @@
-# MOVED
-from detkit.data.transforms.geometry import resize  # noqa

@@ -1,2 +1,0 @@
-# MOVED
-from detkit.engine.writers import build_writers  # noqa

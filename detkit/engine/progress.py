@@ -1,2 +1,0 @@
-# MOVED
-from detkit.engine.schedule import Progress  # noqa

@@ -1,2 +1,0 @@
-# MOVED
-from detkit.inference.tta import TTASettings, View  # noqa

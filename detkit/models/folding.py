@@ -1,2 +1,0 @@
-# MOVED
-from detkit.models.detector import folded_copy  # noqa

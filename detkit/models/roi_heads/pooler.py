@@ -1,2 +1,0 @@
-# MOVED
-from detkit.models.roi_heads.roi_head import pyramid_level  # noqa

@@ -1,2 +1,0 @@
-# MOVED
-from detkit.models.roi_heads.mask_head import rescore  # noqa

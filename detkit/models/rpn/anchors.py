@@ -1,2 +1,0 @@
-# MOVED
-from detkit.models.rpn import Anchors  # noqa

@@ -1,3 +1,0 @@
-# MOVED
-from detkit.models.rpn import RPN  # noqa
-from detkit.models.rpn import RpnOutputs  # noqa

@@ -1,2 +1,0 @@
-# MOVED
-from detkit.structures.instances import LUMA_WEIGHTS  # noqa
