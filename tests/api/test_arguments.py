@@ -58,6 +58,7 @@ def valid_arguments(name, shapes, tmp_path):
         "build_model": {"config": "quickstart", "classes": ["a"]},
         "check": {"path": shapes},
         "convert": {"path": shapes, "out": tmp_path / "out"},
+        "draw_shapes": {"folder": tmp_path / "out"},
         "evaluate": {"checkpoint": weights, "data": shapes},
         "export": {"checkpoint": weights, "out": tmp_path / "a.onnx"},
         "import_weights": {"source": weights, "out": tmp_path / "a.safetensors"},

@@ -37,7 +37,7 @@ def test_check_exits_with_1_on_errors_only(tmp_path, capsys):
     document = coco()
     document["annotations"][0]["bbox"][0] = -2
     assert main(["check", str(write_dataset(tmp_path, document))]) == 0
-    assert "repaired: a box runs past" in capsys.readouterr().out
+    assert "repaired: a box extends past" in capsys.readouterr().out
     (tmp_path / "images/1.jpg").unlink()
     assert main(["check", str(tmp_path), "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["findings"][0]["code"] == "missing_image"

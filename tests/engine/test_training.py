@@ -115,7 +115,7 @@ def test_a_gpu_that_is_not_there_is_refused(shapes, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["train.accumulate=3"], "4 images cannot be dealt into 3"),
+        (["train.accumulate=3"], "4 images cannot be split into 3"),
         (["train.accumulate=4", "model.backbone.norm=bn"], "one image at a time"),
         (["augment.swap_classes=[[circle, sqare]]"], "did you mean 'square'"),
         (["augment.swap_classes=[[circle, circle]]"], "more than one mirror image"),
