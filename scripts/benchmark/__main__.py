@@ -6,7 +6,7 @@ All have the same network, weights and data, and they take turns.
 
 train    the whole command, against a plain torchvision loop
 step     the copy to the device, forward, backward and the update, on real batches
-paths    that step on all fast paths, on each alone and on none. On a CPU, that is bf16 against fp32
+paths    on a GPU, that step with CUDA graphs, with cudnn.benchmark, with both and with neither
 busy     that step alone and beside one busy process
 latency  one image through `detkit.load`'s predictor, with and without the fast paths
 eval     the whole command, on the validation split
@@ -37,7 +37,7 @@ CASES = {
     "loading": steps.race_loading,
     "help": commands.time_help,
 }
-# A CPU without bfloat16 takes minutes for one step of `paths`.
+# On a CPU, `paths` would only repeat `step`.
 DEFAULT_CASES = [name for name in CASES if name != "paths"]
 
 
