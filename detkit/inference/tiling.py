@@ -8,7 +8,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, combinations
+from itertools import accumulate, combinations, count
 from typing import NamedTuple
 
 import numpy as np
@@ -38,21 +38,22 @@ class Tiled(ImageDetector):
         self._config = config
 
     def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
-        box_head = self.model.config.box_head
-        # A piece of an object may score under the threshold, and still belong to it.
-        tile_threshold = min(threshold, box_head.score_threshold)
-        for index, sample in enumerate(samples):
-            windows = tile_windows(sample.size, self._config)
-            tiles = tiles_of(sample, windows, UNSCALED)
-            progress = progress_bar("tiles", tiles, total=len(windows), leave=False, delay=3)
-            by_tile = self._detector.in_order(progress, tile_threshold)
-
-            merged = merge_tiles([tile.prediction for tile in by_tile], windows, sample.size, box_head.nms_iou)
-            losses = mean_losses([tile.losses for tile in by_tile[:: self._detector.batch_size]])  # one for each batch
-            yield Found(index, merged.above(threshold), losses)
+        # A loop's variable would keep each large image in memory while the next is decoded.
+        return map(partial(self._in_image, threshold), count(), samples)
 
     def passes(self, size: Size) -> int:
         return sum(self._detector.passes(window.size) for window in tile_windows(size, self._config))
+
+    def _in_image(self, threshold: float, index: int, sample: Sample) -> Found:
+        box_head = self.model.config.box_head
+        windows = tile_windows(sample.size, self._config)
+        tiles = progress_bar("tiles", tiles_of(sample, windows, UNSCALED), total=len(windows), leave=False, delay=3)
+        # A piece of an object may score under the threshold, and still belong to it.
+        by_tile = self._detector.in_order(tiles, min(threshold, box_head.score_threshold))
+
+        merged = merge_tiles([tile.prediction for tile in by_tile], windows, sample.size, box_head.nms_iou)
+        losses = mean_losses([tile.losses for tile in by_tile[:: self._detector.batch_size]])  # one for each batch
+        return Found(index, merged.above(threshold), losses)
 
 
 class _Link(NamedTuple):

@@ -1,4 +1,5 @@
 import json
+import weakref
 from functools import partial
 
 import numpy as np
@@ -9,10 +10,11 @@ import detkit
 from detkit.config.model import TilesConfig
 from detkit.config.resolver import load_config
 from detkit.data.transforms.geometry import tile_windows
+from detkit.inference.backend import TorchBackend, unlabelled
 from detkit.inference.predictions import Masks, Prediction
-from detkit.inference.tiling import merge_tiles
+from detkit.inference.tiling import Tiled, merge_tiles
 from detkit.structures.masks import Bitmap, Polygons
-from tests.helpers import coco, prepare, rows_of, training_batches
+from tests.helpers import coco, prepare, rows_of, tiny_model, training_batches
 
 SIZE, TILES = (700, 900), TilesConfig(size=256)
 
@@ -61,6 +63,20 @@ def test_tiles_without_detections():
     windows = tile_windows(SIZE, TILES)
     merged = merge_tiles([seen_in(window, [], [], np.random.default_rng(0)) for window in windows], windows, SIZE, 0.5)
     assert merged.boxes.shape == (0, 4) and len(merged.masks) == 0 and merged.size == SIZE
+
+
+def test_a_large_image_is_freed_before_the_next_is_decoded():
+    model = tiny_model("model.input.tiles.size=64").eval()
+    decoded = []
+
+    def decode(_):
+        assert all(earlier() is None for earlier in decoded)
+        pixels = np.zeros((64, 100, 3), np.uint8)
+        decoded.append(weakref.ref(pixels))
+        return unlabelled(pixels)
+
+    found = Tiled(TorchBackend(model), model.config.input.tiles)(map(decode, range(2)), 0.5)
+    assert [one.index for one in found] == [0, 1]
 
 
 def test_training_crops_keep_the_resolution_and_find_the_few_objects(tmp_path):
