@@ -16,7 +16,9 @@ from PIL import Image
 import detkit
 from detkit.cli.main import main
 from detkit.config.model import InputConfig
-from detkit.onnx.exporting import verify
+from detkit.inference.predictor import Predictor
+from detkit.inference.tta import Augmented
+from detkit.onnx.exporting import reference_for, verify
 from detkit.onnx.file import read_onnx
 from detkit.onnx.shape import FixedShape
 from detkit.onnx.tensorrt_limits import tensorrt_faults
@@ -247,6 +249,37 @@ def test_int8_keeps_the_ap_and_says_so(run, shapes, tmp_path, caplog):
         detkit.load(path, ["inference.runtime=tensorrt"])
 
 
+def assert_tiles_agree(path, weights, image, data):
+    # A tile of 128 has the size that the graph resizes to.
+    tiles = ["model.input.tiles.size=128"]
+    found = [detkit.load(file, tiles)(np.tile(image, (2, 2, 1)), 0.2) for file in (path, weights)]
+    match_as_sets(*((one.boxes, one.scores, one.labels) for one in found))
+    assert_same_ap(*(detkit.evaluate(file, data, overrides=tiles) for file in (path, weights)))
+
+    # One of 96 is padded to that size with the mean colour, so PyTorch gets the same padding.
+    predictor = detkit.load(weights)
+    square = np.full((128, 128, 3), np.round(predictor.model.config.input.mean), np.uint8)
+    square[:96, :96] = image[:96, :96]
+    expected = predictor(square, 0.1)
+    expected = expected[(expected.boxes[:, :2] < 96).all(1)]
+    one = detkit.load(path, ["model.input.tiles.size=96"])(image[:96, :96], 0.1)
+    match_as_sets((one.boxes, one.scores, one.labels), (expected.boxes.clip(max=96), expected.scores, expected.labels))
+
+
+def assert_flips_agree(path, weights, image, data):
+    """Inside a PyTorch model the masks are fused in another way, so PyTorch is wrapped as a file is."""
+    flip = ["inference.flip=true"]
+    in_model = detkit.load(weights, flip).detector
+    expected = Predictor(Augmented(reference_for(in_model.model, None), in_model.settings), 0.2)(image)
+    found = detkit.load(path, flip)(image, 0.2)
+    partners = match_as_sets(*((one.boxes, one.scores, one.labels) for one in (found, expected)))
+    for mask, due in zip(np.asarray(found.masks), np.asarray(expected.masks)[partners], strict=True):
+        assert (mask ^ due).sum() <= 2
+
+    in_file, in_weights = (detkit.evaluate(file, data, overrides=flip)["bbox"]["AP"] for file in (path, weights))
+    assert in_file == pytest.approx(in_weights, abs=0.3)
+
+
 @pytest.mark.slow
 def test_the_export_matches_at_any_size_and_its_check_is_no_formality(run, shapes, tmp_path, monkeypatch):
     path = detkit.export(run.checkpoint, tmp_path / "shapes.onnx", threshold=0.2)
@@ -269,15 +302,8 @@ def test_the_export_matches_at_any_size_and_its_check_is_no_formality(run, shape
     assert_the_manual_finds_the_same(path, image, monkeypatch)
     exec(manual_code()[1], {})
 
-    # A tile of 128 has the size that the graph resizes to, and one of 96 is padded to that.
-    large = np.tile(image, (2, 2, 1))
-    in_file, in_weights = (
-        detkit.load(file, ["model.input.tiles.size=128"])(large, 0.2) for file in (path, run.checkpoint)
-    )
-    match_as_sets(*((one.boxes, one.scores, one.labels) for one in (in_file, in_weights)))
-    for setting in ("model.input.tiles.size=96", "inference.flip=true"):
-        in_file, in_weights = (detkit.evaluate(file, shapes, overrides=[setting]) for file in (path, run.checkpoint))
-        assert_same_ap(in_file, in_weights, tolerance=10)  # on four images, by a model of 60 steps
+    assert_tiles_agree(path, run.checkpoint, image, shapes)
+    assert_flips_agree(path, run.checkpoint, image, shapes)
 
     for layer in (predictor.model.mask_head.predictor, predictor.model.box_head.classifier):
         layer.weight.data.neg_()
