@@ -11,7 +11,6 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from detkit.config.model import ModelConfig
 from detkit.data.formats.coco import category_rows, write_section
 from detkit.data.images.decoding import read_content
 from detkit.drawing.picture import LEAST_KEYPOINT_CONFIDENCE, as_jpeg
@@ -99,12 +98,8 @@ def result_rows(place: Place, found: Prediction, classes: Sequence[Category]) ->
     return rows
 
 
-def write_results(records: Iterable[Record], path: Path) -> None:
-    """Write predictions.json, with one detection a line."""
-    _write_json_list((row for record in records for row in record.results), path)
-
-
 def _write_json_list(rows: Iterable[Row], path: Path) -> None:
+    """Write one row a line."""
     with path.open("w", encoding="ascii", newline="") as file:
         file.write("[\n")
         for number, row in enumerate(rows):
@@ -112,14 +107,10 @@ def _write_json_list(rows: Iterable[Row], path: Path) -> None:
         file.write("\n]\n")
 
 
-def table_columns(model: ModelConfig, has_frames: bool) -> list[str]:
-    """The header, which does not depend on what is found."""
-    place = ["file_name", "frame"] if has_frames else ["file_name"]
-    return [*place, *COLUMNS, *keypoint_columns(model.skeleton)]
-
-
-def write_table(records: Iterable[Record], columns: Sequence[str], path: Path) -> None:
+def write_table(records: Iterable[Record], skeleton: Skeleton, has_frames: bool, path: Path) -> None:
     """Write predictions.csv, a row for each object. Without the byte order mark, Excel would not read UTF-8."""
+    place = ["file_name", "frame"] if has_frames else ["file_name"]
+    columns = [*place, *COLUMNS, *keypoint_columns(skeleton)]
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         # Text is quoted, since in some countries a spreadsheet would split it at a semicolon.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
@@ -261,11 +252,11 @@ class ResultsFolder:
         """Write the files that cover all images."""
         write = self._output.atomic_write
         with write(self.path / PREDICTIONS) as temporary:
-            write_results(records, temporary)
+            _write_json_list((row for record in records for row in record.results), temporary)
         if self.extras.csv:
             has_frames = any(map(is_video, self.files.values()))
             with write(self.path / TABLE) as temporary:
-                write_table(records, table_columns(model.config, has_frames), temporary)
+                write_table(records, model.config.skeleton, has_frames, temporary)
         if self.extras.coco:
             names = [category.name for category in model.classes]
             with write(self.path / DATASET) as temporary:

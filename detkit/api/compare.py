@@ -26,8 +26,6 @@ from detkit.public import public
 from detkit.structures.keypoints import Skeleton
 from detkit.weights.file import read_checkpoint
 
-SAME_DATA_FIX = "give --data with labelled images that none of them was trained on, and each is scored on those"
-
 
 class _Run(NamedTuple):
     name: str
@@ -51,7 +49,7 @@ def compare(runs: Sequence[str | Path], data: DataPaths = None, *, overrides: Se
     Returns the runs, the best first, with their differences and how sure those are.
     """
     if len(runs) < 2:
-        raise DetkitError("there is nothing to compare with fewer than two runs", "`runs`", "give two or more")
+        raise DetkitError("a comparison needs at least two runs", "`runs`", "give two or more")
     weights = [_weights_of(Path(run).expanduser()) for run in runs]
     if data is None:
         _require_same({str(run): _scored_in_training(file) for run, file in zip(runs, weights, strict=True)})
@@ -65,11 +63,12 @@ def compare(runs: Sequence[str | Path], data: DataPaths = None, *, overrides: Se
     scored = [_score(run) for run in opened]
     kinds = [kind for kind in scored[0].evaluation.metrics if all(_has_ap(one, kind) for one in scored)]
     scored.sort(key=lambda one: -ap_sum({kind: one.evaluation.metrics[kind] for kind in kinds}))
+    configs = [read_checkpoint(one.run.weights).config.model_dump(mode="json") for one in scored]
     return {
         "images": len(opened[0].truth.images),
         "kinds": kinds,
         "runs": [_describe(one, scored[0], kinds) for one in scored],
-        "settings": _differing_settings([read_checkpoint(one.run.weights).config for one in scored]),
+        "settings": dict(_differences(configs)),
     }
 
 
@@ -91,8 +90,8 @@ def _require_same(by_run: dict[str, Fingerprint | None]) -> None:
     known = {name: split for name, split in by_run.items() if split}
     if len(set(known.values())) > 1:
         where = "; ".join(f"{name}: {split.describe()}, checksum {split.digest[:6]}" for name, split in known.items())
-        what = "these runs cannot be ranked, since they were scored on different data: other images, labels or classes"
-        raise DataError(what, where, SAME_DATA_FIX)
+        what = "these runs were evaluated on different data (images, labels or classes), so they cannot be ranked"
+        raise DataError(what, where, "give --data with labelled images that none of the runs was trained on")
 
 
 def _score(run: _Run) -> _Scored:
@@ -134,12 +133,8 @@ def _gap(own: Evaluation, best: Evaluation, kind: str) -> dict[str, Any]:
     return {"difference": difference, "low": low, "high": high, "is_significant": is_significant}
 
 
-def _differing_settings(configs: list[Config]) -> dict[str, list[Any]]:
-    """For each key that is not the same in all, its value in each. Of a part that one lacks, only that."""
-    return dict(_differences([config.model_dump(mode="json") for config in configs]))
-
-
 def _differences(values: list[Any], key: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """Each key that differs among the configs, with its value in each. A section that one lacks counts as one key."""
     if all(isinstance(value, dict) for value in values):
         for name in dict.fromkeys(name for value in values for name in value):
             yield from _differences([value.get(name) for value in values], f"{key}.{name}".lstrip("."))

@@ -90,7 +90,9 @@ class Captions:
 
     def add(self, box: Extent, name: str, score: float | None, colour: tuple[int, int, int]) -> None:
         """Draw one caption, unless it would hide a small object or another caption."""
-        text, font = text_and_font(_shortened(name), self._font_size)
+        if len(name) > LONGEST_NAME:
+            name = name[: LONGEST_NAME - 3] + "..."
+        text, font = text_and_font(name, self._font_size)
         if score is not None:
             text = f"{text} {score:.2f}"
 
@@ -131,9 +133,3 @@ class Captions:
         overlap = np.minimum(high, place[2:]) - np.maximum(low, place[:2])
         hidden_area = overlap.clip(min=0).prod(1)
         return bool((hidden_area <= allowed_area + 1).all())
-
-
-def _shortened(name: str) -> str:
-    if len(name) <= LONGEST_NAME:
-        return name
-    return name[: LONGEST_NAME - 3] + "..."

@@ -1,6 +1,6 @@
 """Error analysis: the best threshold, precision and recall, confusions, and what costs AP."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -82,21 +82,14 @@ def best_threshold(outcomes: Outcomes, floor: float) -> float | None:
     return float(last_kept + first_dropped) / 2
 
 
-def count_by_class(outcomes: Outcomes, threshold: float) -> Counts:
-    """Count the detections above `threshold`, and the objects that they miss. Each is [classes]."""
-    bins = len(outcomes.truth.categories)
-    return _count(outcomes, threshold, outcomes.classes, outcomes.truth.objects.category, bins)
+def count_by(outcomes: Outcomes, group: Literal["class", "image"], threshold: float) -> Counts:
+    """Count the detections above `threshold`, and the objects that they miss. Each is [classes] or [images]."""
+    truth = outcomes.truth
+    if group == "class":
+        detection_bins, object_bins, bins = outcomes.classes, truth.objects.category, len(truth.categories)
+    else:
+        detection_bins, object_bins, bins = outcomes.images, truth.objects.image, len(truth.images)
 
-
-def count_by_image(outcomes: Outcomes, threshold: float) -> Counts:
-    """Count the detections above `threshold`, and the objects that they miss. Each is [images]."""
-    bins = len(outcomes.truth.images)
-    return _count(outcomes, threshold, outcomes.images, outcomes.truth.objects.image, bins)
-
-
-def _count(
-    outcomes: Outcomes, threshold: float, detection_bins: np.ndarray, object_bins: np.ndarray, bins: int
-) -> Counts:
     is_kept = outcomes.scores > threshold
     is_true = is_kept & outcomes.is_true_positive
     is_false = is_kept & outcomes.is_false_positive

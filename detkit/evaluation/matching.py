@@ -78,10 +78,6 @@ class Cell:
     objects: list[Row] = field(default_factory=list)
     detections: list[Row] = field(default_factory=list)  # by falling score
 
-    def with_best(self, count: int) -> Cell:
-        """The same objects, with only the best `count` detections."""
-        return replace(self, detections=self.detections[:count])
-
 
 def split_if_crowded(cell: Cell, kind: Kind) -> list[Cell]:
     """Small cells in which the same matches are made, or just `cell` if it is not crowded.

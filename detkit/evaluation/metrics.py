@@ -49,12 +49,10 @@ def unusual_cap(metrics: Metrics) -> int | None:
 
 def headline(metrics: Metrics) -> str:
     """One line for a log, such as "box AP 41.2 (AP50 62.0), mask AP 37.5 (AP50 59.1)"."""
-    parts = []
-    for kind, summary in metrics.items():
-        ap = cell(summary["AP"])
-        ap50 = cell(summary["AP50"])
-        parts.append(f"{KIND_NAMES[kind]} AP {ap} (AP50 {ap50})")
-    return ", ".join(parts)
+    return ", ".join(
+        f"{KIND_NAMES[kind]} AP {cell(summary['AP'])} (AP50 {cell(summary['AP50'])})"
+        for kind, summary in metrics.items()
+    )
 
 
 def format_metrics(metrics: Metrics) -> str:
@@ -68,10 +66,10 @@ def format_metrics(metrics: Metrics) -> str:
 
     if any(UNDEFINED in row[1:] for row in summary_rows + class_rows):
         paragraphs.append(f"{UNDEFINED}: the data has no objects of that size or class")
-    if _is_partly_labelled(metrics):
+    if any("unlabelled_images" in row for summary in metrics.values() for row in summary["per_class"].values()):
         paragraphs.append(
-            "Some images are not labelled for every class. As in LVIS, a detection of such a class is no "
-            "false positive there; data.labelled_classes=all would count it."
+            "Some images are not labelled for every class. As in LVIS, a detection of such a class does not count "
+            "as a false positive there. To count it, set data.labelled_classes=all."
         )
     if unusual_cap(metrics):
         paragraphs.append(
@@ -109,10 +107,6 @@ def align(rows: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def _is_partly_labelled(metrics: Metrics) -> bool:
-    return any("unlabelled_images" in row for summary in metrics.values() for row in summary["per_class"].values())
-
-
 def _summary_rows(metrics: Metrics) -> list[list[str]]:
     rows = []
     for names, kinds in figure_groups(metrics).items():
@@ -146,37 +140,24 @@ def cell(value: float | None) -> str:
 
 def format_comparison(comparison: Comparison) -> str:
     """A column for each run, the best first, and a conclusion on each difference."""
-    runs = comparison["runs"]
-    sections = [_ap_rows(comparison), _speed_rows(runs), _setting_rows(comparison), _compared_class_rows(comparison)]
+    runs, kinds = comparison["runs"], comparison["kinds"]
+    aps = [[f"{KIND_NAMES[kind]} AP", *(with_interval(run["metrics"][kind]) for run in runs)] for kind in kinds]
+    speeds = [
+        [title, *(UNDEFINED if run[key] is None else f"{run[key]:g}" for run in runs)] for key, title in SPEEDS.items()
+    ]
+    settings = [[key, *map(_setting, values)] for key, values in comparison["settings"].items()]
+
     rows = [["", *(run["name"] for run in runs)]]
-    for section in filter(None, sections):
+    for section in filter(None, [aps, speeds, settings, _compared_class_rows(comparison)]):
         rows += [*section, [""] * (1 + len(runs))]
     table = "\n".join(line.rstrip() for line in align(rows[:-1]).splitlines())
 
-    conclusions = [_conclusion(run, runs[0], kind) for run in runs[1:] for kind in comparison["kinds"]]
+    conclusions = [_conclusion(run, runs[0], kind) for run in runs[1:] for kind in kinds]
     note = (
-        f"The intervals are 95%, from resampling the {comparison['images']} images. "
-        "They leave out the luck of training: for that, compare seeds."
+        f"The 95% intervals, from resampling the {comparison['images']} images, show how AP depends on the choice of "
+        "images. AP also changes with the training seed: to see by how much, compare runs that differ only in it."
     )
     return "\n\n".join([table, "\n".join(conclusions), note])
-
-
-def _ap_rows(comparison: Comparison) -> list[list[str]]:
-    runs = comparison["runs"]
-    return [
-        [f"{KIND_NAMES[kind]} AP", *(with_interval(run["metrics"][kind]) for run in runs)]
-        for kind in comparison["kinds"]
-    ]
-
-
-def _speed_rows(runs: list[dict[str, Any]]) -> list[list[str]]:
-    return [
-        [title, *(UNDEFINED if run[key] is None else f"{run[key]:g}" for run in runs)] for key, title in SPEEDS.items()
-    ]
-
-
-def _setting_rows(comparison: Comparison) -> list[list[str]]:
-    return [[key, *map(_setting, values)] for key, values in comparison["settings"].items()]
 
 
 def _setting(value: object) -> str:
@@ -197,6 +178,6 @@ def _conclusion(run: dict[str, Any], best: dict[str, Any], kind: str) -> str:
     gap = run["against_best"][kind]
     start = f"{run['name']} against {best['name']}, {KIND_NAMES[kind]} AP: {gap['difference']:+.1f}"
     if gap["low"] is None:
-        return f"{start}; one image is too few to rule out noise"
+        return f"{start}; with only one image, this may be noise"
     conclusion = "more than noise" if gap["is_significant"] else "within the noise"
     return f"{start} ({gap['low']:+.1f} to {gap['high']:+.1f}), {conclusion}"

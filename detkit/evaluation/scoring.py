@@ -30,8 +30,7 @@ DEFAULT_SIGMA = 0.05  # OKS's, for a keypoint that neither COCO nor the config k
 IOU_50 = 0
 IOU_75 = 5
 ALL_AREAS = 0
-AREAS = {"s": 1, "m": 2, "l": 3}
-KEYPOINT_AREAS = {"m": 1, "l": 2}
+AREAS = {"bbox": "sml", "segm": "sml", "keypoints": "ml"}  # small, medium and large, which follow ALL_AREAS
 HIGHEST_CAP = -1
 UNDEFINED = -1.0
 FAR = 1e6  # pixels; beyond any image
@@ -56,12 +55,6 @@ class Scores(NamedTuple):
     matches: dict[str, Matches]
 
 
-class _Tables(NamedTuple):
-    precision: np.ndarray  # its mean over the recalls
-    recall: np.ndarray
-    matches: Matches
-
-
 def score(
     truth: Annotations,
     results: Sequence[CocoResult],
@@ -84,27 +77,18 @@ def score(
     metrics: Metrics = {}
     matches: dict[str, Matches] = {}
     for kind in kinds:
-        precision, recall, matches[kind] = _score_kind(truth, results, kind, cap, oks_sigmas)
-        if kind == "keypoints":
-            metrics[kind] = _keypoint_summary(precision, recall)
-        else:
-            metrics[kind] = _summary(precision, recall, cap)
+        caps = [cap if cap > COCO_CAP else KEYPOINT_CAP] if kind == "keypoints" else [*LOWER_CAPS, cap]
+        precision, recall, matches[kind] = _score_kind(truth, results, kind, caps, oks_sigmas)
+        metrics[kind] = _summary(precision, recall, kind, caps)
         metrics[kind]["per_class"] = _per_class(truth, results, precision)
     return Scores(metrics, matches)
 
 
 def _score_kind(
-    truth: Annotations, results: Sequence[CocoResult], kind: Kind, cap: int, sigmas: list[float]
-) -> _Tables:
-    """COCOeval's tables for all classes."""
-    if kind == "keypoints":
-        caps = [cap if cap > COCO_CAP else KEYPOINT_CAP]
-        area_count = 1 + len(KEYPOINT_AREAS)
-    else:
-        caps = [*LOWER_CAPS, cap]
-        area_count = 1 + len(AREAS)
-
-    shape = (IOU_COUNT, len(truth.categories), area_count, len(caps))
+    truth: Annotations, results: Sequence[CocoResult], kind: Kind, caps: list[int], sigmas: list[float]
+) -> tuple[np.ndarray, np.ndarray, Matches]:
+    """COCOeval's precision, as its mean over the recalls, and its recall and matches, for all classes."""
+    shape = (IOU_COUNT, len(truth.categories), 1 + len(AREAS[kind]), len(caps))
     precision = np.full(shape, UNDEFINED)
     recall = np.full(shape, UNDEFINED)
 
@@ -118,11 +102,18 @@ def _score_kind(
     for first in range(0, len(scored_labels), CLASSES_AT_A_TIME):
         labels = scored_labels[first : first + CLASSES_AT_A_TIME]
         cells = [cell for label in labels for cell in cells_by_label[label]]
-        tables = _score_cells(cells, labels, kind, caps, sigmas, image_positions)
-        precision[:, labels] = tables.precision
-        recall[:, labels] = tables.recall
-        matches.append(tables.matches)
-    return _Tables(precision, recall, Matches.join(matches))
+        parts = [part for cell in cells for part in split_if_crowded(cell, kind)]
+        coco_eval = _coco_eval(parts, labels, kind, caps, sigmas)
+        precision[:, labels], recall[:, labels] = _precision_and_recall(coco_eval)
+
+        if len(parts) != len(cells):
+            # AR1 and AR10 count the best detections of a whole image, not those of each part.
+            few = [replace(cell, detections=cell.detections[: max(LOWER_CAPS)]) for cell in cells]
+            _, recall_of_few = _precision_and_recall(_coco_eval(few, labels, kind, caps, sigmas))
+            recall[:, labels, :, :HIGHEST_CAP] = recall_of_few[..., :HIGHEST_CAP]
+        matches.append(read_matches(coco_eval, parts, image_positions))
+        del coco_eval  # before the next one is built
+    return precision, recall, Matches.join(matches)
 
 
 def _cells(truth: Annotations, results: Sequence[CocoResult], kind: Kind, cap: int) -> Iterable[Cell]:
@@ -172,27 +163,6 @@ def _without_false_positives(cell: Cell, kind: Kind, keypoint_count: int) -> Cel
     return replace(cell, objects=[*cell.objects, region], detections=detections)
 
 
-def _score_cells(
-    cells: list[Cell],
-    labels: list[int],
-    kind: Kind,
-    caps: list[int],
-    sigmas: list[float],
-    image_positions: dict[Id, int],
-) -> _Tables:
-    """The precision at the highest cap and the recall at each, for the classes `labels`."""
-    parts = [part for cell in cells for part in split_if_crowded(cell, kind)]
-    coco_eval = _coco_eval(parts, labels, kind, caps, sigmas)
-    precision, recall = _precision_and_recall(coco_eval)
-
-    if len(parts) != len(cells):
-        # AR1 and AR10 count the best detections of a whole image, not those of each part.
-        few = [cell.with_best(max(LOWER_CAPS)) for cell in cells]
-        _, recall_of_few = _precision_and_recall(_coco_eval(few, labels, kind, caps, sigmas))
-        recall[..., :HIGHEST_CAP] = recall_of_few[..., :HIGHEST_CAP]
-    return _Tables(precision, recall, read_matches(coco_eval, parts, image_positions))
-
-
 def _coco_eval(
     cells: list[Cell], labels: list[int], kind: Kind, caps: list[int], sigmas: list[float]
 ) -> hotcoco.COCOeval:
@@ -219,19 +189,15 @@ def _as_coco(cells: list[Cell], labels: list[int], rows_by_cell: list[list[Row]]
     images = []
     annotations: list[Row] = []
     for number, (cell, rows) in enumerate(zip(cells, rows_by_cell, strict=True), 1):
-        images.append(_image_row(cell.image, number))
+        height, width = cell.image.size or (0, 0)
+        # Not the image's name, which hotcoco refuses if it is not UTF-8.
+        images.append({"id": number, "file_name": str(number), "height": height, "width": width})
         for row in rows:
             ids = {"id": len(annotations) + 1, "image_id": number, "category_id": cell.label + 1}
             annotations.append(row | ids)
 
     categories = [{"id": label + 1, "name": str(label)} for label in labels]
     return hotcoco.COCO({"images": images, "categories": categories, "annotations": annotations})
-
-
-def _image_row(image: ImageEntry, number: int) -> Row:
-    height, width = image.size or (0, 0)
-    # Not the image's name, which hotcoco refuses if it is not UTF-8.
-    return {"id": number, "file_name": str(number), "height": height, "width": width}
 
 
 def _truth_row(entry: ObjectEntry, image: ImageEntry, kind: Kind) -> Row:
@@ -274,30 +240,18 @@ def _result_row(result: CocoResult, kind: Kind, score: float) -> Row:
     return row
 
 
-def _summary(precision: np.ndarray, recall: np.ndarray, cap: int) -> dict[str, Any]:
-    """COCO's twelve metrics for boxes or masks."""
-    cells = {
-        "AP": precision[..., ALL_AREAS, HIGHEST_CAP],
-        "AP50": precision[IOU_50, ..., ALL_AREAS, HIGHEST_CAP],
-        "AP75": precision[IOU_75, ..., ALL_AREAS, HIGHEST_CAP],
-    }
-    for suffix, area in AREAS.items():
-        cells[f"AP{suffix}"] = precision[..., area, HIGHEST_CAP]
-    for position, most_detections in enumerate((*LOWER_CAPS, cap)):
-        cells[f"AR{most_detections}"] = recall[..., ALL_AREAS, position]
-    for suffix, area in AREAS.items():
-        cells[f"AR{suffix}"] = recall[..., area, HIGHEST_CAP]
-    return {name: _mean_percent(values) for name, values in cells.items()}
-
-
-def _keypoint_summary(precision: np.ndarray, recall: np.ndarray) -> dict[str, Any]:
-    """COCO's ten metrics by OKS, for which it has one cap and no small objects."""
+def _summary(precision: np.ndarray, recall: np.ndarray, kind: Kind, caps: list[int]) -> dict[str, Any]:
+    """COCO's metrics. The recall of boxes and masks is given at each cap, and that of keypoints as AP is."""
     cells = {}
     for name, values in (("AP", precision), ("AR", recall)):
-        cells[name] = values[..., ALL_AREAS, HIGHEST_CAP]
-        cells[f"{name}50"] = values[IOU_50, ..., ALL_AREAS, HIGHEST_CAP]
-        cells[f"{name}75"] = values[IOU_75, ..., ALL_AREAS, HIGHEST_CAP]
-        for suffix, area in KEYPOINT_AREAS.items():
+        if name == "AR" and kind != "keypoints":
+            for position, cap in enumerate(caps):
+                cells[f"AR{cap}"] = values[..., ALL_AREAS, position]
+        else:
+            cells[name] = values[..., ALL_AREAS, HIGHEST_CAP]
+            cells[f"{name}50"] = values[IOU_50, ..., ALL_AREAS, HIGHEST_CAP]
+            cells[f"{name}75"] = values[IOU_75, ..., ALL_AREAS, HIGHEST_CAP]
+        for area, suffix in enumerate(AREAS[kind], 1):
             cells[f"{name}{suffix}"] = values[..., area, HIGHEST_CAP]
     return {name: _mean_percent(values) for name, values in cells.items()}
 

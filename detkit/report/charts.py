@@ -107,35 +107,20 @@ def _round_numbers_up_to(highest: float) -> list[float]:
 
 def training_curves(rows: Sequence[LogRow]) -> list[Chart]:
     """The charts, by epoch, for which the rows have any values."""
+    terms = [key for key in rows[-1] if key.startswith("loss_")] if rows else []
+    # For each chart, each line's name and its key in a row.
     lines_by_title = {
-        "Loss": [("training", "loss"), ("validation", "val/loss")],
-        "Validation AP": _ap_lines(),
-        "Training loss by term": _loss_term_lines(rows),
-        "Learning rate": [("learning rate", "lr")],
+        "Loss": {"training": "loss", "validation": "val/loss"},
+        "Validation AP": {f"{name} {ap}": f"{kind}/{ap}" for ap in ("AP", "AP50") for kind, name in KIND_NAMES.items()},
+        "Training loss by term": {key.removeprefix("loss_").replace("_", " "): key for key in terms},
+        "Learning rate": {"learning rate": "lr"},
     }
 
     charts = []
     for title, lines in lines_by_title.items():
-        series = [_series(rows, name, key) for name, key in lines]
+        series = [_series(rows, name, key) for name, key in lines.items()]
         charts.append(chart(title, "epoch", series))
     return [one for one in charts if one.lines]
-
-
-def _ap_lines() -> list[tuple[str, str]]:
-    """Each line's name, and its key in a row."""
-    lines = []
-    for figure in ("AP", "AP50"):
-        for kind, name in KIND_NAMES.items():
-            lines.append((f"{name} {figure}", f"{kind}/{figure}"))
-    return lines
-
-
-def _loss_term_lines(rows: Sequence[LogRow]) -> list[tuple[str, str]]:
-    """Each line's name, and its key in a row."""
-    if not rows:
-        return []
-    keys = [key for key in rows[-1] if key.startswith("loss_")]
-    return [(key.removeprefix("loss_").replace("_", " "), key) for key in keys]
 
 
 def _series(rows: Sequence[LogRow], name: str, key: str) -> Series:

@@ -35,33 +35,19 @@ def write_model_page(
     `facts` head the page. `log_rows` are those of the run's metrics.jsonl, if there is one.
     `read_image` takes a position in the scored split, and may raise DataError.
     """
-    values: Values = {
-        "facts": facts,
-        "curves": training_curves(log_rows),
-        "metrics": evaluation.metrics,
-    }
-    if evaluation.outcomes and evaluation.metrics:
-        values |= _scores(
-            evaluation.metrics, evaluation.outcomes, evaluation.threshold, evaluation.class_names, read_image
-        )
-    write_page("model.html", path, **values)
+    curves = training_curves(log_rows)
+    scores = _scores(evaluation, evaluation.outcomes, read_image) if evaluation.outcomes else {}
+    write_page("model.html", path, facts=facts, curves=curves, metrics=evaluation.metrics, **scores)
 
 
-def _scores(
-    metrics: Metrics,
-    outcomes: Outcomes,
-    best_threshold: float | None,
-    class_names: Sequence[str],
-    read_image: ImageReader,
-) -> Values:
-    threshold = FALLBACK_THRESHOLD if best_threshold is None else best_threshold
-    counts = analysis.count_by_class(outcomes, threshold)
+def _scores(evaluation: Evaluation, outcomes: Outcomes, read_image: ImageReader) -> Values:
+    metrics = evaluation.metrics
+    threshold = FALLBACK_THRESHOLD if evaluation.threshold is None else evaluation.threshold
+    counts = analysis.count_by(outcomes, "class", threshold)
     totals = [int(column.sum()) for column in counts]
 
-    colours = {
-        name: css(colour) for name, colour in class_colours(class_names, outcomes.truth.categories.values()).items()
-    }
-    worst = worst_images(outcomes, threshold, read_image)
+    by_name = class_colours(evaluation.class_names, outcomes.truth.categories.values())
+    colours = {name: css(colour) for name, colour in by_name.items()}
 
     masks = None
     if "segm" in metrics:
@@ -77,7 +63,7 @@ def _scores(
         "groups": figure_groups(metrics),
         "cap": unusual_cap(metrics),
         "threshold": threshold,
-        "is_best_threshold": best_threshold is not None,
+        "is_best_threshold": evaluation.threshold is not None,
         "overall": _precision_and_recall(*totals),
         "classes": _class_rows(metrics, counts),
         "trade_offs": [
@@ -88,7 +74,7 @@ def _scores(
         "colours": colours,
         "masks": masks,
         "confusion": _confusion_matrix(outcomes, threshold),
-        "worst": worst,
+        "worst": worst_images(outcomes, threshold, read_image),
     }
 
 

@@ -10,6 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from detkit.drawing.picture import as_data_uri
 from detkit.errors import RunError, printable
+from detkit.evaluation.metrics import cell
 from detkit.files import write_bytes
 from detkit.outputs import Output
 
@@ -32,7 +33,7 @@ def write_page(template: str, path: Path, **values: Any) -> None:
         lstrip_blocks=True,
         finalize=_printable_if_text,
     )
-    environment.filters["figure"] = _figure
+    environment.filters["figure"] = cell
     environment.filters["picture"] = as_data_uri
 
     html = environment.get_template(template).render(values)
@@ -65,7 +66,3 @@ def _sealed(page: bytes) -> bytes:
 def _printable_if_text(value: object) -> object:
     # Not `isinstance`: a macro's HTML is a subclass of str, and as a plain str would be escaped.
     return printable(value) if type(value) is str else value
-
-
-def _figure(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.1f}"

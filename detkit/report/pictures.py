@@ -9,7 +9,7 @@ from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Source
 from detkit.drawing.picture import CORRECT, IGNORED, WRONG, Colour, Mark, Picture, class_colour, class_colours, draw
 from detkit.errors import DataError
-from detkit.evaluation.analysis import count_by_image
+from detkit.evaluation.analysis import count_by
 from detkit.evaluation.outcomes import MatchType, Outcomes
 from detkit.evaluation.scoring import CocoResult
 from detkit.structures.instances import Sample
@@ -83,7 +83,7 @@ class WorstImage:
 
 def worst_images(outcomes: Outcomes, threshold: float, read_image: ImageReader) -> list[WorstImage]:
     """The images with the most errors above `threshold`. The fewest true positives break a tie."""
-    counts = count_by_image(outcomes, threshold)
+    counts = count_by(outcomes, "image", threshold)
     errors = counts.false_positives + counts.false_negatives
     worst_first = np.lexsort((counts.true_positives, -errors))
     shown = min(MOST_IMAGES, int(np.count_nonzero(errors)))
@@ -99,7 +99,7 @@ def worst_masks(by_boxes: Outcomes, by_masks: Outcomes, threshold: float, read_i
 
 
 def _drawn(outcomes: Outcomes, threshold: float, indices: np.ndarray, read_image: ImageReader) -> list[WorstImage]:
-    counts = count_by_image(outcomes, threshold)
+    counts = count_by(outcomes, "image", threshold)
     return [
         WorstImage(
             name=outcomes.truth.images[index].file_name,
@@ -135,29 +135,13 @@ def _truth_marks(picture: Picture, truth: Annotations, index: int, is_missed: np
 
     objects = truth.objects
     for row, corners in zip(rows, objects[rows].corners, strict=True):
-        yield picture.mark(
-            corners,
-            names[objects.category[row]],
-            _truth_colour(objects.crowd[row], is_missed[row]),
-            mask=truth.masks[objects.mask[row]],
-            keypoints=objects.keypoints[row],
-        )
+        colour = WRONG if is_missed[row] else IGNORED if objects.crowd[row] else CORRECT
+        mask = truth.masks[objects.mask[row]]
+        yield picture.mark(corners, names[objects.category[row]], colour, mask=mask, keypoints=objects.keypoints[row])
 
 
 def _detection_marks(picture: Picture, outcomes: Outcomes, is_shown: np.ndarray) -> Iterator[Mark]:
+    colours = {MatchType.TRUE_POSITIVE: CORRECT, MatchType.IGNORED: IGNORED}
     rows = np.flatnonzero(is_shown)
-    rows = rows[np.argsort(-outcomes.match_types[rows], kind="stable")]
-    for row in rows:
-        yield detection_mark(picture, outcomes, row, _detection_colour(outcomes.match_types[row]))
-
-
-def _truth_colour(is_crowd: bool, is_missed: bool) -> Colour:
-    if is_crowd:
-        return IGNORED
-    return WRONG if is_missed else CORRECT
-
-
-def _detection_colour(match_type: int) -> Colour:
-    if match_type == MatchType.IGNORED:
-        return IGNORED
-    return CORRECT if match_type == MatchType.TRUE_POSITIVE else WRONG
+    for row in rows[np.argsort(-outcomes.match_types[rows], kind="stable")]:
+        yield detection_mark(picture, outcomes, row, colours.get(outcomes.match_types[row], WRONG))

@@ -37,7 +37,7 @@ def test_runs_on_other_data_are_ranked_only_on_shared_data(run, shapes, tmp_path
         ["short", run.folder],
         [shutil.copy("short/best.safetensors", "."), shutil.copy(run.checkpoint, tmp_path)],
     ):
-        with pytest.raises(detkit.DetkitError, match=r"(?s)scored on different data.*--data"):
+        with pytest.raises(detkit.DetkitError, match=r"(?s)evaluated on different data.*--data"):
             detkit.compare(runs)
 
     assert main(["compare", "short", str(run.folder), "--data", str(shapes)]) == 0

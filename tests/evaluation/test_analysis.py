@@ -50,7 +50,7 @@ def test_each_kind_of_mistake_and_its_cost(outcomes):
 
 def test_the_threshold_the_counts_and_the_confusions(outcomes):
     assert analysis.best_threshold(outcomes, floor=0.05) == pytest.approx(0.65)
-    assert np.array(analysis.count_by_class(outcomes, 0.35)).tolist() == [[1, 0], [2, 0], [1, 1]]
+    assert np.array(analysis.count_by(outcomes, "class", 0.35)).tolist() == [[1, 0], [2, 0], [1, 1]]
     assert sorted(zip(*analysis.confusions(outcomes, 0.35), strict=True)) == [(0, 0), (0, 2), (1, 0), (2, 0)]
 
 
