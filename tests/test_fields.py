@@ -185,3 +185,13 @@ def test_a_transforms_own_field_must_be_numbers_for_each_object():
     sample = Sample("a.jpg", np.zeros((8, 8, 3), np.uint8), replace(instances, extras={"name": np.array(["cat"])}))
     with pytest.raises(detkit.DetkitError, match="'name' is not an array of numbers"):
         collate([sample], classes=1)
+
+
+def test_a_field_is_float32_in_every_batch_if_any_item_gives_floats():
+    assert weighted_batch({"weight": [1, 2, 3]}, {"weight": [0.5, 1]}).targets.extras["weight"].dtype == torch.float32
+
+    dataset = squares(cost=lambda target: [0.5] if len(target["boxes"]) == 1 else [2] * len(target["boxes"]))
+    batches = batches_of(dataset, "train.batch_size=1", "model.backbone.norm=gn")
+    costs = [batches[position].targets.extras["cost"] for position in range(6)]
+    assert {cost.dtype for cost in costs} == {torch.float32}
+    assert torch.cat(costs, 1).unique().tolist() == [0, 0.5, 2]

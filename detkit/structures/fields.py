@@ -80,7 +80,9 @@ class Field:
 
     def joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         """The values of several images' objects, one after another."""
-        return np.concatenate(parts)
+        # NumPy would make float64 of one image's int64 and another's float32.
+        has_float32 = any(np.asarray(part).dtype == np.float32 for part in parts)
+        return np.concatenate(parts, dtype=np.float32 if has_float32 else None)
 
 
 class Boxes(Field):

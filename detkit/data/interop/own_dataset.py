@@ -28,6 +28,7 @@ from detkit.data.loading.dataset import Source
 from detkit.errors import DataError, abridge
 from detkit.progress import progress_bar
 from detkit.structures.category import Category, is_background
+from detkit.structures.fields import kind_of
 from detkit.structures.instances import Instances, Sample, shared_names
 from detkit.structures.keypoints import Skeleton
 from detkit.structures.masks import Size
@@ -148,6 +149,7 @@ class OwnSource:
         # An item without objects gets empty fields, so that a batch of only such items has them too.
         given = instances.extras if len(instances) else self._extras
         extras = {name: given[name] for name in self._extras if name in given}
+        extras |= {name: extras[name].astype(np.float32) for name in extras if self._extras[name].dtype.kind == "f"}
         return replace(instances, labels=labels, masks=masks, keypoints=keypoints, extras=extras)[labels >= 0]
 
 
@@ -230,6 +232,8 @@ def _shared_extras(by_item: dict[str, dict[str, np.ndarray]], where: Path) -> di
         for name in sorted(fields.keys() - shared_names([fields, extras])):
             log.info("%s: ignoring the targets' %r, which in %s has no matching row for each box", where, name, item)
             del fields[name]
+        # One item's weights may be written as whole numbers, and another's as floats.
+        fields = {name: kind_of(name).joined([values, extras[name]]) for name, values in fields.items()}
     return fields
 
 
