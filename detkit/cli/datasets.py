@@ -59,7 +59,10 @@ def _print_for_people(inspection: "Inspection") -> None:
     if summary["objects"]:
         input = inspection.config.model.input
         print(f"\n{_class_table(summary)}")
-        print(f"Sizes are the first split's, with its images resized to {input.short_side} to {input.max_side} px.")
+        print("The counts cover all splits. A size is the square root of a box's area in px, in the first split,")
+        print(
+            f"once its images are resized to a short side of {input.short_side} px (long side at most {input.max_side})."
+        )
 
     if inspection.findings.errors():
         print("\nTraining would refuse this dataset.")
@@ -129,6 +132,7 @@ def run_audit(options: Namespace, parser: ArgumentParser) -> int:
 
     rows = audit(options.checkpoint, options.data, options.out, overrides=options.overrides, split=options.split)
     counts = Counter(row["kind"].replace("_", " ") for row in rows if row["score"] >= LIKELY)
-    likely = ", ".join(f"{count} {kind}" for kind, count in counts.most_common()) or "none"
-    print(f"{len(rows)} suspects; with a score of {LIKELY} or more: {likely}")
+    kinds = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
+    likely = f"{counts.total()} of them score {LIKELY} or more: {kinds}" if counts else f"None scores {LIKELY} or more"
+    print(f"{len(rows)} suspects among the labels. {likely}.")
     return 0

@@ -353,7 +353,7 @@ WARNINGS = {
         "if the wrong one is used, choose the other with data.names=FILE",
     ),
     "image_left_out": Kind(
-        "no label file mentions an image, so it is left out",
+        "an image is not mentioned in any label file, so it is left out",
         "if it was labelled, restore its labels",
     ),
     "not_in_a_split": Kind(

@@ -116,7 +116,7 @@ class Inspection:
         """Raise a DataError if any error was found. Otherwise log the repairs and the warnings."""
         self.findings.refuse_errors()
         for finding in self.findings:
-            log.warning("%s", finding.describe(most=3))
+            log.warning("%s%s", "repaired: " if finding.level == "repaired" else "", finding.describe(most=3))
 
     def summary(self) -> dict[str, Any]:
         """The counts and findings, as `detkit check --json` prints them."""

@@ -29,31 +29,39 @@ def without_bad_objects(annotations: Annotations, findings: Findings) -> Annotat
     limits = annotations.limits()
     is_bad = np.zeros(len(objects), bool)
 
-    def refuse(code: str, found: np.ndarray | np.bool_, details: str, values: np.ndarray) -> None:
-        def describe(row: int) -> str:
-            return f"{annotations.place(row)}: {details} {values[row].tolist()}"
-
-        findings.add_objects(code, annotations, found & ~is_bad, describe)
+    def refuse(code: str, found: np.ndarray | np.bool_, details: Callable[[int], str]) -> None:
+        findings.add_objects(
+            code, annotations, found & ~is_bad, lambda row: f"{annotations.place(row)}: {details(row)}"
+        )
         is_bad[found] = True
+
+    def box_and_image(row: int) -> str:
+        width, height = limits[row]
+        image = f"; the image is {width:.0f} x {height:.0f}" if np.isfinite(width) else ""
+        return f"as [x, y, width, height] in pixels, it is {objects.boxes[row].tolist()}{image}"
 
     # An RLE of another size than its image would decode to the wrong pixels.
     rle_sizes = annotations.masks.rle_sizes[objects.mask]
     is_rle = rle_sizes[:, 0] > 0
     has_wrong_size = is_rle & np.isfinite(limits[:, 0]) & (rle_sizes[:, ::-1] != limits).any(1)
-    refuse("bad_mask", has_wrong_size, "the RLE's size is not the image's [height, width], but", rle_sizes)
+    refuse(
+        "bad_mask",
+        has_wrong_size,
+        lambda row: f"the RLE's size is not the image's [height, width], but {rle_sizes[row].tolist()}",
+    )
 
     # Drawing such a polygon would exhaust the memory.
     is_too_long = objects.outline > np.minimum(MAX_OUTLINE, MAX_OUTLINE_PER_SIDE * limits.sum(1))
-    refuse("bad_mask", is_too_long, "its outline is absurdly long, in pixels:", objects.outline)
+    refuse("bad_mask", is_too_long, lambda row: f"its outline is absurdly long: {objects.outline[row]:.0f} pixels")
 
     # The regression target is the logarithm of a side, which would be NaN.
     sides = objects.boxes[:, 2:]
-    refuse("bad_box", (sides < 0).any(1), "it is", objects.boxes)
+    refuse("bad_box", (sides < 0).any(1), box_and_image)
 
     corners = objects.corners
     is_outside = ((corners[:, :2] >= limits) | (corners[:, 2:] <= 0)).any(1)
     has_area = (sides >= MIN_SIDE).all(1)  # an empty box is a repair, wherever it lies
-    refuse("box_outside_image", is_outside & has_area, "it is", objects.boxes)
+    refuse("box_outside_image", is_outside & has_area, box_and_image)
 
     counts = np.bincount(objects.image, minlength=len(annotations.images))
     is_overfull = counts > MAX_OBJECTS

@@ -197,7 +197,7 @@ def _read_dataset(
     dataset: Any, split: str, class_names: list[str] | None, inspection: Inspection
 ) -> dict[str, np.ndarray]:
     """Add a Dataset to the inspection, and return its extra fields. A bad item adds the finding `bad_target`."""
-    where = Path(f"the {split} {type(dataset).__name__}")
+    where = Path(f"the {'training' if split == 'train' else 'validation'} Dataset (class {type(dataset).__name__})")
     model = inspection.config.model
     # These two keys describe label files. A Dataset's boxes are always corners in pixels.
     data = inspection.config.data.model_copy(update={"box_format": None, "coordinates": None})
