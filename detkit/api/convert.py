@@ -8,7 +8,7 @@ from PIL import Image
 
 from detkit.api.check import inspect
 from detkit.config.resolver import DataPaths
-from detkit.data.annotations import Annotations, ImageEntry
+from detkit.data.annotations import ImageEntry
 from detkit.data.formats.coco import write_coco
 from detkit.data.formats.yolo_writer import yolo_files
 from detkit.data.images.decoding import read_content
@@ -18,8 +18,6 @@ from detkit.files import shared_folder
 from detkit.outputs import Output, job_name
 from detkit.progress import progress_bar
 from detkit.public import public
-
-Splits = dict[str, Annotations]
 
 FORMATS = ("coco", "yolo", "yolo-pose")
 
@@ -63,42 +61,29 @@ def convert(
     category_ids = shared_ids(splits.values())
     splits = {split: one.with_categories(category_ids) for split, one in splits.items()}
 
+    file_names = {split: [_file_name(image, names) for image in one.images] for split, one in splits.items()}
+
     if to == "coco":
-        written = _write_coco(splits, names, output)
+        labels = [out / f"{split}.json" for split in splits]
+        copies = {out / "images" / name: source for source, name in names.items()}
     else:
-        written = _write_yolo(splits, names, output, wants_pose=to == "yolo-pose")
-    output.remove(set(present) - set(written))
-    return [file for file in written if file.parent == out]
-
-
-def _write_coco(splits: Splits, names: dict[Path, str], output: Output) -> list[Path]:
-    """Returns all of the dataset's files."""
-    copies = {output.folder / "images" / name: source for source, name in names.items()}
-    labels = {output.folder / f"{split}.json": one for split, one in splits.items()}
+        texts, sources_by_file = yolo_files(splits, file_names, wants_pose=to == "yolo-pose")
+        labels = [out / file for file in texts]
+        copies = {out / file: source for file, source in sources_by_file.items() if source in names}
 
     output.claim([*copies, *labels])
-    _copy_images(copies, output)
-    for file, annotations in labels.items():
-        write_coco(annotations, _file_names(annotations, names), file, output.atomic_write)
-    return [*copies, *labels]
-
-
-def _write_yolo(splits: Splits, names: dict[Path, str], output: Output, wants_pose: bool) -> list[Path]:
-    """Returns all of the dataset's files."""
-    texts, images = yolo_files(splits, {split: _file_names(one, names) for split, one in splits.items()}, wants_pose)
-    texts = {output.folder / file: text for file, text in texts.items()}
-    copies = {output.folder / file: source for file, source in images.items() if source in names}
-
-    output.claim([*copies, *texts])
-    _copy_images(copies, output)
-    for file, text in progress_bar("writing labels", texts.items(), leave=False):
-        output.write_text(file, text)
-    return [*copies, *texts]
-
-
-def _copy_images(copies: dict[Path, Path], output: Output) -> None:
     for file, source in progress_bar("copying images", copies.items(), leave=False):
         output.write_bytes(file, read_content(source))
+
+    if to == "coco":
+        for file, split in zip(labels, splits, strict=True):
+            write_coco(splits[split], file_names[split], file, output.atomic_write)
+    else:
+        for file, text in progress_bar("writing labels", texts.items(), leave=False):
+            output.write_text(out / file, text)
+
+    output.remove(set(present) - {*copies, *labels})
+    return [file for file in labels if file.parent == out]
 
 
 def _dataset_files(out: Path, labels_only: bool, to: str) -> list[Path]:
@@ -117,10 +102,6 @@ def _refuse_fractions_of_unknown_sizes(images: Iterable[ImageEntry]) -> None:
             what = "the labels are in fractions of an image whose size is not known"
             fix = "put the images beside the labels, or name their folder with --images"
             raise DataError(what, image.place(), fix)
-
-
-def _file_names(annotations: Annotations, copies: dict[Path, str]) -> list[str]:
-    return [_file_name(image, copies) for image in annotations.images]
 
 
 def _file_name(image: ImageEntry, copies: dict[Path, str]) -> str:

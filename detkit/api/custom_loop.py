@@ -28,7 +28,7 @@ def build_model(config: str | Path | None, classes: Sequence[str], overrides: Se
 
     Call it on a batch from `make_batch` for its losses by name.
     """
-    if not _are_class_names(classes):
+    if not isinstance(classes, Sequence) or not 0 < len(classes) == len(set(classes)):  # a set has no order
         fix = "give a list of distinct names, no background"
         raise ConfigError(f"classes is {classes!r}", "build_model", fix)
     settings, weights = resolve_with_weights(ConfigResolver.of(config, overrides))
@@ -49,14 +49,6 @@ def _require_trained_classes(classes: Sequence[str], trained: Sequence[Category]
     if missing:
         fix = "add them to `classes`, and their labels to each target's `unlabelled_classes`"
         raise ConfigError(f"`classes` lacks the weights' {abridge(missing)}", "model.keep_weights_classes", fix)
-
-
-def _are_class_names(classes: object) -> bool:
-    if not isinstance(classes, Sequence) or isinstance(classes, str):
-        return False
-    if not all(isinstance(name, str) for name in classes):
-        return False
-    return 0 < len(classes) == len(set(classes))
 
 
 @public

@@ -60,9 +60,7 @@ def _print_for_people(inspection: "Inspection") -> None:
         input = inspection.config.model.input
         print(f"\n{_class_table(summary)}")
         print("The counts cover all splits. A size is the square root of a box's area in px, in the first split,")
-        print(
-            f"once its images are resized to a short side of {input.short_side} px (long side at most {input.max_side})."
-        )
+        print(f"once its images are resized to {input.short_side} px, with a long side of at most {input.max_side}.")
 
     if inspection.findings.errors():
         print("\nTraining would refuse this dataset.")

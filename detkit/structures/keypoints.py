@@ -7,6 +7,7 @@ the keypoint is not labelled.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -31,14 +32,8 @@ class Skeleton(NamedTuple):
     @classmethod
     def union(cls, skeletons: Iterable[Skeleton]) -> Skeleton:
         """Every name and pair of several skeletons once, in the order of first appearance."""
-        names: list[str] = []
-        edges: list[tuple[str, str]] = []
-        mirrors: list[tuple[str, str]] = []
-        for skeleton in skeletons:
-            names += skeleton.names
-            edges += skeleton.edges
-            mirrors += skeleton.mirrors
-        return cls(tuple(dict.fromkeys(names)), tuple(dict.fromkeys(edges)), tuple(dict.fromkeys(mirrors)))
+        by_field = zip(*skeletons, strict=True)  # all their names, all their edges, all their mirrors
+        return cls(*(tuple(dict.fromkeys(chain(*lists))) for lists in by_field))
 
     def only(self, names: Sequence[str]) -> Skeleton:
         """A skeleton with these names, in this order, and the edges and mirrors among them."""

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,12 @@ from detkit.config.model import ModelConfig
 from detkit.config.schema import Config, DataConfig
 from detkit.data.annotations import Annotations, is_partial, labelled_only_for
 from detkit.data.findings import Findings
+from detkit.data.formats.common import values
+from detkit.data.formats.label_files import LabelFiles
 from detkit.data.grouping import rows_by_value
 from detkit.data.mirrors import mirrored_names, stated_pairs, unpaired_keypoints
 from detkit.errors import abridge, suggest
+from detkit.files import encoding_of
 
 MAX_UNFIT_SHARE = 0.25  # of a class's objects that may fit no anchor, without a warning
 
@@ -28,6 +33,37 @@ def check_class_rules(class_keys: set[str], config: DataConfig, findings: Findin
     for name in [*config.keep_classes, *config.drop_classes, *config.rename_classes]:
         if name not in class_keys:
             findings.add("unknown_class_rule", f"{name!r}: {suggest(name, sorted(class_keys))}")
+
+
+def check_name_encoding(annotations: Annotations, labels: LabelFiles, findings: Findings) -> None:
+    """Add `names_not_utf8` for class names that were read from a code page.
+
+    A few names are too little to detect a code page reliably: the bytes of Shift-JIS or
+    Windows-1251 are often valid in Windows-1252 or GBK too, and give other letters there.
+    """
+    if labels.format == "masks":  # its folders name the classes
+        return
+
+    names_by_file: dict[Path, list[str]] = {}
+    for position, name in enumerate(annotations.categories.values()):
+        if not name.isascii():
+            names_by_file.setdefault(_file_naming(position, annotations, labels), []).append(name)
+
+    for file, names in names_by_file.items():
+        with suppress(ValueError):  # the reader has reported an unreadable file
+            encoding = encoding_of(values.read_bytes(file))
+            if not encoding.lower().startswith(("ascii", "utf")):
+                findings.add("names_not_utf8", f"{file}, read as {encoding}: {abridge(map(repr, names))}")
+
+
+def _file_naming(category: int, annotations: Annotations, labels: LabelFiles) -> Path:
+    """The file that gives a category its name."""
+    if labels.settings.file:
+        return labels.settings.file
+    rows = np.flatnonzero(annotations.objects.category == category)
+    if labels.is_per_image and len(rows):
+        return annotations.images[annotations.objects.image[rows[0]]].source
+    return labels.files[0]
 
 
 def limit_to_own_classes(

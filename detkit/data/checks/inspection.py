@@ -10,7 +10,6 @@ from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, to_pixels
 from detkit.data.checks import classes, images, objects, splits
 from detkit.data.checks.box_convention import check_box_convention
-from detkit.data.checks.name_encoding import check_name_encoding
 from detkit.data.checks.sources_table import SourceRow, format_sources, source_row
 from detkit.data.discovery.sources import DatasetLabels
 from detkit.data.findings import Findings
@@ -145,7 +144,7 @@ class Inspection:
         builder = read_labels(labels, self.config.data, self.findings, needs_keypoints)
         annotations = builder.finish()
         self.class_keys |= builder.class_keys
-        check_name_encoding(annotations, labels, self.findings)
+        classes.check_name_encoding(annotations, labels, self.findings)
 
         records = max(len(annotations.objects), len(annotations.images))
         self._check_mostly_bad(labels.path, dropped_before, kept=records)

@@ -15,7 +15,7 @@ To add a format:
 3. List that function in `READERS`, in `readers.py`. If a file's records may name their own split,
    see `SUBSET_READERS` there.
 4. Teach `recognise.format_of` how its files start, and take it out of the unsupported formats there.
-5. Tell discovery how its files are laid out, in `discovery/layout.py`: in `MAY_HOLD_A_SPLIT` if one
+5. Tell discovery how its files are laid out, in `discovery/search.py`: in `MAY_HOLD_A_SPLIT` if one
    file may hold a whole split, and in `MAY_BE_PER_IMAGE` if each image may have its own. If it
    always has, add it to `ALWAYS_PER_IMAGE` in `label_files.py` too. If it does not say what a box's
    four numbers mean, add it to `BARE_BOXES` there.

@@ -146,13 +146,15 @@ def _parse_skeleton(category: Row) -> Skeleton | None:
     names = distinct_names([values.parse_keypoint_name(name) for name in listed])
 
     # Edges only serve for drawing, so those that make no sense are skipped.
-    pairs = list(_parse_edges(category.get("skeleton")))
+    pairs = []
+    for edge in category["skeleton"] if isinstance(category.get("skeleton"), list) else ():
+        if isinstance(edge, list) and len(edge) == 2:
+            with suppress(ValueError):
+                pairs.append([values.parse_id(end, "an edge") for end in edge])
+
     first_number = 0 if any(0 in pair for pair in pairs) else 1  # COCO itself counts from 1
     by_number: dict[Id, str] = dict(enumerate(names, first_number))
-    edges = []
-    for one, other in pairs:
-        if one in by_number and other in by_number:
-            edges.append((by_number[one], by_number[other]))
+    edges = [(by_number[one], by_number[other]) for one, other in pairs if one in by_number and other in by_number]
     return Skeleton(names, tuple(edges), _parse_mirrors(category.get("keypoint_flip_map"), names))
 
 
@@ -165,15 +167,6 @@ def _parse_mirrors(listed: Any, names: Sequence[str]) -> tuple[tuple[str, str], 
             raise ValueError(f"{pair!r} in its keypoint_flip_map is not a pair of its keypoints")
         pairs.append((pair[0], pair[1]))
     return tuple(pairs)
-
-
-def _parse_edges(listed: object) -> Iterator[tuple[Id, Id]]:
-    if not isinstance(listed, list):
-        return
-    for edge in listed:
-        if isinstance(edge, list) and len(edge) == 2:
-            with suppress(ValueError):
-                yield values.parse_id(edge[0], "an edge"), values.parse_id(edge[1], "an edge")
 
 
 def _add_images(rows: list[Any], path: Path, builder: Builder) -> None:
@@ -269,7 +262,9 @@ def _add_unusual_object(row: Any, position: str, angle_unit: float | None, build
 
     if is_ignored and not is_crowd:
         builder.findings.add("ignore_flag", where)
-    area = _parse_area(row)
+    area = -1.0  # the builder measures it
+    with suppress(ValueError):
+        area = values.parse_number(row.get("area"), "area")
     keypoints = row.get("keypoints") or ()
     entry = Entry(id, image_id, category_id, box, mask, area, is_crowd or is_ignored, keypoints)
     builder.add_object(entry, angle)
@@ -306,13 +301,6 @@ def _rotation_attribute(row: Row) -> float:
         with suppress(ValueError):  # none, or a custom attribute, such as "left"
             return values.parse_number(attributes.get("rotation"), "rotation")
     return 0
-
-
-def _parse_area(row: Row) -> float:
-    try:
-        return values.parse_number(row.get("area"), "area")
-    except ValueError:
-        return -1  # the builder measures it
 
 
 def write_coco(

@@ -11,16 +11,10 @@ import numpy as np
 from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder
-from detkit.data.formats.common.drawings import (
-    UNLABELLED,
-    Drawing,
-    Keypoint,
-    add_drawings,
-    parse_coordinates,
-    placed_mask,
-)
+from detkit.data.formats.common.drawings import UNLABELLED, Drawing, Keypoint, add_drawings, placed_mask
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.formats.recognise import CVAT_VIDEO
+from detkit.data.grouping import group_by
 from detkit.data.limits import is_too_large
 from detkit.structures.masks import Rle, Size
 
@@ -107,16 +101,11 @@ def _objects_in_group(group: list[Shape]) -> list[list[Shape]]:
 
     The group's keypoints belong to its object, whatever their label, if it has only one.
     """
-    by_label: dict[str | None, list[Shape]] = {}
-    others = []
-    for number, element in group:
-        if element.tag in AREAS:
-            by_label.setdefault(element.get("label"), []).append((number, element))
-        else:
-            others.append((number, element))
+    areas = [(number, element) for number, element in group if element.tag in AREAS]
+    others = [(number, element) for number, element in group if element.tag not in AREAS]
 
     objects = []
-    for parts in by_label.values():
+    for parts in group_by(areas, lambda shape: shape[1].get("label")).values():
         box_count = sum(element.tag == "box" for _, element in parts)
         objects += [[part] for part in parts] if box_count > 1 else [parts]
     if len(objects) == 1:
@@ -130,11 +119,11 @@ def _draw(shapes: list[Shape], image: ImageEntry, builder: Builder) -> Drawing:
     drawing.is_crowd = any(_is_crowd(element) for _, element in shapes)
 
     for _, element in shapes:
-        (rotation,) = parse_coordinates(element, "rotation") if element.get("rotation") else (0,)
+        (rotation,) = values.parse_fields(element, "rotation") if element.get("rotation") else (0,)
         angle = math.radians(rotation)  # clockwise, about the centre
         match element.tag:
             case "box":
-                x0, y0, x1, y1 = parse_coordinates(element, "xtl", "ytl", "xbr", "ybr")
+                x0, y0, x1, y1 = values.parse_fields(element, "xtl", "ytl", "xbr", "ybr")
                 drawing.box = x0, y0, x1 - x0, y1 - y0
                 if rotation % 180:
                     corners = outlines.rotated_rectangle((x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0, angle)
@@ -143,7 +132,7 @@ def _draw(shapes: list[Shape], image: ImageEntry, builder: Builder) -> Drawing:
             case "polygon":
                 drawing.polygons.append(_points(element).ravel().tolist())
             case "ellipse":
-                x, y, radius_x, radius_y = parse_coordinates(element, "cx", "cy", "rx", "ry")
+                x, y, radius_x, radius_y = values.parse_fields(element, "cx", "cy", "rx", "ry")
                 drawing.polygons.append(outlines.ellipse(x, y, radius_x, radius_y, angle))
             case "mask":
                 drawing.painted.append(_painted_mask(element, image.size))
@@ -184,7 +173,7 @@ def _painted_mask(element: Element, size: Size | None) -> Rle:
     """The runs go along the rows of the mask's window, and the first is background."""
     if size is None:
         raise ValueError("a painted mask needs its image's width and height")
-    left, top = (round(corner) for corner in parse_coordinates(element, "left", "top"))
+    left, top = (round(corner) for corner in values.parse_fields(element, "left", "top"))
     height, width = (values.parse_side(element.get(side), side) for side in ("height", "width"))
     if is_too_large(size) or is_too_large((height, width)):
         raise ValueError("its mask has too many pixels")

@@ -17,7 +17,7 @@ import numpy as np
 from detkit.data.annotations import ImageEntry, Xywh
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder
-from detkit.data.formats.common.drawings import Drawing, add_drawings, parse_coordinates
+from detkit.data.formats.common.drawings import Drawing, add_drawings
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.limits import is_too_large
 from detkit.errors import abridge
@@ -300,7 +300,7 @@ def _rotation(value: Json) -> float:
 
 
 def _fractions(value: Json, *names: str) -> list[float]:
-    return [percent / 100 for percent in parse_coordinates(value, *names)]
+    return [percent / 100 for percent in values.parse_fields(value, *names)]
 
 
 def _size_for(purpose: str, image: ImageEntry) -> Size:

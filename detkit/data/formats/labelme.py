@@ -11,7 +11,6 @@ from detkit.data.formats.common.drawings import placed_mask, union
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.images.decoding import DECODE_ERRORS, decode
 from detkit.data.images.naming import image_names_for
-from detkit.data.mask_table import WrittenMask
 from detkit.structures.masks import Rle, Size
 
 RESERVED_LABELS = ("__ignore__", "_background_")
@@ -59,23 +58,14 @@ def _add_objects(shapes: list[Any], image: ImageEntry, builder: Builder) -> None
 
     for (label, _), (number, parts) in objects.items():
         with builder.noting("bad_mask", builder.place(number, image.id)):
-            mask = _mask(parts, image.size)
+            polygons = [_polygon(shape) for shape in parts if _kind(shape) != "mask"]
+            mask = union(polygons, [_painted_mask(shape, image.size) for shape in parts if _kind(shape) == "mask"])
             category_id = builder.category_named(label)
             builder.add_object(Entry(number, image.id, category_id, segmentation=mask))
 
 
 def _kind(shape: Any) -> str:
     return str(shape.get("shape_type") or "polygon").strip().lower()  # the oldest files have only polygons
-
-
-def _mask(shapes: list[Any], size: Size | None) -> WrittenMask:
-    """The union of an object's shapes: polygons, or an RLE if any of them is painted."""
-    polygons = [_polygon(shape) for shape in shapes if _kind(shape) != "mask"]
-    if len(polygons) == len(shapes):
-        return polygons
-    if size is None:
-        raise ValueError("a painted mask needs imageHeight and imageWidth")
-    return union(polygons, [_painted_mask(shape, size) for shape in shapes if _kind(shape) == "mask"])
 
 
 def _polygon(shape: Any) -> list[float]:
@@ -91,8 +81,11 @@ def _polygon(shape: Any) -> list[float]:
     return points.ravel().tolist()
 
 
-def _painted_mask(shape: Any, size: Size) -> Rle:
+def _painted_mask(shape: Any, size: Size | None) -> Rle:
     """The shape holds a PNG of the mask's window, whose top left corner is its first point."""
+    if size is None:
+        raise ValueError("a painted mask needs imageHeight and imageWidth")
+
     try:
         picture = decode(base64.b64decode(shape["mask"]))
     except DECODE_ERRORS as error:

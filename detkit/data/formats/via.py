@@ -126,10 +126,8 @@ def _polygon(shape: Any) -> list[float]:
             return outlines.rectangle(x, y, x + width, y + height)
         case "circle":
             return outlines.ellipse(*values.parse_fields(shape, "cx", "cy", "r", "r"))
-        case "ellipse" if "theta" in shape:
-            return outlines.ellipse(*values.parse_fields(shape, "cx", "cy", "rx", "ry", "theta"))
         case "ellipse":
-            return outlines.ellipse(*values.parse_fields(shape, "cx", "cy", "rx", "ry"))
+            return outlines.ellipse(*values.parse_fields({"theta": 0} | shape, "cx", "cy", "rx", "ry", "theta"))
         case "polygon" | "polyline":
             xs, ys = shape["all_points_x"], shape["all_points_y"]
             if len(xs) != len(ys):

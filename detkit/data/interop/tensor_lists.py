@@ -51,7 +51,7 @@ def as_sample(image: Tensor, target: Target, num_classes: int, name: str) -> Sam
 
 def check_lists(images: Sequence[Tensor] | Tensor, targets: Sequence[Target], num_classes: int) -> None:
     """Raise a DataError unless there are images, a target for each, and at least one class."""
-    if not isinstance(num_classes, int | np.integer) or num_classes < 2:
+    if num_classes < 2:
         what = f"num_classes is {num_classes!r}"
         raise DataError(what, fix="count the classes, and one for the background")
 
@@ -95,11 +95,7 @@ def validate_pair(image: Tensor, target: Target, num_classes: int, where: str) -
     # Then the values, as they were before any cast.
     box_values = boxes.detach().cpu().double().numpy()
     label_values = labels.detach().cpu().double().numpy()
-    rules = box_rules(box_values, size)
-    rules.append(_pixel_rule(box_values))
-    rules += _label_rules(label_values, num_classes)
-    if masks is not None:
-        rules.append(_binary_mask_rule(masks))
+    rules = [*box_rules(box_values, size), *_value_rules(box_values, label_values, masks, num_classes)]
 
     def describe(row: int) -> str:
         return f"{where}, object {row}: box {box_values[row].tolist()}, label {label_values[row]:g}"
@@ -230,19 +226,11 @@ def _is_label(value: object, num_classes: int) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and 1 <= int(value) < num_classes
 
 
-def _pixel_rule(boxes: np.ndarray) -> Rule:
-    """Boxes are taken for fractions if no coordinate of any is above 1, and some are not whole."""
-    all_within_one = (boxes <= 1).all()
-    has_fractions = (boxes % 1 != 0).any(1)
-    return Rule(
-        all_within_one & has_fractions,
-        "has a box in fractions of the image",
-        "multiply by width and height",
-    )
-
-
-def _label_rules(labels: np.ndarray, num_classes: int) -> list[Rule]:
-    return [
+def _value_rules(boxes: np.ndarray, labels: np.ndarray, masks: Tensor | None, num_classes: int) -> list[Rule]:
+    # Boxes are taken for fractions if no coordinate of any is above 1, and some are not whole.
+    is_fractional = (boxes <= 1).all() & (boxes % 1 != 0).any(1)
+    rules = [
+        Rule(is_fractional, "has a box in fractions of the image", "multiply by width and height"),
         Rule(
             labels != np.floor(labels),
             "has a label that is not a whole number",
@@ -259,15 +247,10 @@ def _label_rules(labels: np.ndarray, num_classes: int) -> list[Rule]:
             "map the category ids to 1..K, and set num_classes to K + 1",
         ),
     ]
-
-
-def _binary_mask_rule(masks: Tensor) -> Rule:
-    is_other_value = (masks != 0) & (masks != 1)
-    return Rule(
-        is_other_value.flatten(1).any(1).cpu().numpy(),
-        "has a mask with values other than 0 and 1",
-        "use (mask > 0), one per object",
-    )
+    if masks is not None:
+        is_not_binary = ((masks != 0) & (masks != 1)).flatten(1).any(1).cpu().numpy()
+        rules.append(Rule(is_not_binary, "has a mask with values other than 0 and 1", "use (mask > 0), one per object"))
+    return rules
 
 
 def _uint8_pixels(image: Tensor, where: str) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from detkit.data.annotations import Annotations
+from detkit.data.grouping import group_by
 from detkit.data.loading.dataset import Source
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size
@@ -109,12 +110,5 @@ def equal_size_batches(padded_sizes: Sequence[Size], batch_size: int) -> list[li
 
     Padding changes the features, so an image must not get more of it from its batch.
     """
-    groups: dict[Size, list[int]] = {}
-    for index, size in enumerate(padded_sizes):
-        groups.setdefault(size, []).append(index)
-
-    batches = []
-    for group in groups.values():
-        for start in range(0, len(group), batch_size):
-            batches.append(group[start : start + batch_size])
-    return batches
+    groups = group_by(range(len(padded_sizes)), padded_sizes.__getitem__).values()
+    return [group[start : start + batch_size] for group in groups for start in range(0, len(group), batch_size)]

@@ -55,6 +55,13 @@ def test_a_fault_in_one_object_is_found_and_named(tmp_path, change, code, level)
     assert "annotation 101" in finding["examples"][0] and "train.json" in finding["examples"][0]
 
 
+def test_a_box_outside_its_image_is_shown_with_its_format_and_the_images_size(tmp_path):
+    document = coco()
+    document["annotations"][0]["bbox"] = [64, 6, 20, 30]
+    [example] = findings(write_dataset(tmp_path, document))["box_outside_image"]["examples"]
+    assert example.endswith("[x, y, width, height] in pixels, it is [64.0, 6.0, 20.0, 30.0]; the image is 64 x 48")
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from pycocotools import mask as codec
@@ -12,7 +11,7 @@ from detkit.data.annotations import ImageEntry, Xywh
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import NO_BOX, Builder, Entry
 from detkit.data.limits import MAX_OUTLINE
-from detkit.data.mask_table import MAX_COORDINATE, WrittenMask
+from detkit.data.mask_table import WrittenMask
 from detkit.structures.keypoints import Skeleton
 from detkit.structures.masks import Bitmap, Polygons, Rle, Size, Window
 
@@ -39,17 +38,6 @@ class Drawing:
         if name in self.keypoints:
             raise ValueError(f"its object has two keypoints called {name!r}")
         self.keypoints[name] = keypoint
-
-
-def parse_coordinates(record: Any, *names: str) -> list[float]:
-    """As `values.parse_fields`, for a shape that may be rotated, where a huge number would overflow."""
-    numbers = []
-    for name in names:
-        number = values.parse_number(record.get(name), name)
-        if abs(number) > MAX_COORDINATE:
-            raise ValueError(f"{name} is {number:g}")
-        numbers.append(number)
-    return numbers
 
 
 def placed_mask(pixels: np.ndarray, left: int, top: int, size: Size) -> Rle:

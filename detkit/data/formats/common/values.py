@@ -21,7 +21,7 @@ import numpy as np
 from detkit.data.annotations import Xywh
 from detkit.data.images.naming import IMAGE_SUFFIXES
 from detkit.data.limits import is_too_large
-from detkit.data.mask_table import WrittenMask
+from detkit.data.mask_table import MAX_COORDINATE, WrittenMask
 from detkit.files import decode_text
 from detkit.structures.category import Id
 from detkit.structures.masks import Rle, Size, decompress_runs
@@ -158,8 +158,14 @@ def parse_number(value: Any, name: str) -> float:
 
 
 def parse_fields(record: Any, *names: str) -> list[float]:
-    """Parse these fields of a JSON object, or these attributes of an XML element, as finite numbers."""
-    return [parse_number(record.get(name), name) for name in names]
+    """Parse these fields of a JSON object, or these attributes of an XML element, as coordinates or angles."""
+    numbers = []
+    for name in names:
+        number = parse_number(record.get(name), name)
+        if abs(number) > MAX_COORDINATE:  # rotating the shape would overflow
+            raise ValueError(f"{name} is {number:g}")
+        numbers.append(number)
+    return numbers
 
 
 def parse_side(value: object, name: str) -> int:
