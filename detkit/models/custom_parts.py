@@ -31,8 +31,8 @@ class BaseHead(nn.Module):
         self._loss_names: dict[bool, set[str]] = {}  # in training mode, and in evaluation mode
 
     def parameter_groups(self) -> dict[nn.Parameter, ParameterGroup]:
-        """Say how each parameter learns. A subclass's layer is an output layer if it is named like one."""
-        return parameter_groups(self, outputs=("classifier.weight", "regressor.weight", "predictor.weight"))
+        """Say how each parameter learns. A subclass may override it."""
+        return parameter_groups(self)
 
     def checked(self, losses: dict[str, Tensor]) -> dict[str, Tensor]:
         """Pass on the result of `losses(...)`. A custom head's result is checked first."""

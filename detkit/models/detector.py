@@ -154,7 +154,7 @@ class Detector(nn.Module):
         return [self.rpn, self.box_head, *self.object_heads]
 
     def parameter_groups(self) -> dict[nn.Parameter, ParameterGroup]:
-        """Say how each parameter learns. The heads know their output layers, and the backbone its depths."""
+        """Say how each parameter learns. Each head decides for its own, and the backbone gives their depths."""
         groups = parameter_groups(self)
         for head in self.modules():
             if isinstance(head, BaseHead):

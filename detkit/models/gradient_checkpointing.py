@@ -108,6 +108,8 @@ def _is_made_of_layers(module: nn.Module) -> bool:
     # A convolution may hold its norm, and is still one layer.
     if isinstance(module, nn.Conv2d | nn.Sequential | nn.ModuleList):
         return False
+    if type(module).forward is nn.Module.forward:  # a mere container, such as a ModuleDict
+        return False
     return any(list(child.parameters()) for child in module.children())
 
 

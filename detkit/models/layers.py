@@ -15,6 +15,8 @@ from detkit.ops.cpu import winograd
 from detkit.structures.instances import LUMA_WEIGHTS
 
 DEFAULT_EPS = 1e-5
+# In any part, a custom one too. A resume state holds what each group needs, so the groups must not change.
+OUTPUT_WEIGHTS = ("classifier.weight", "regressor.weight", "predictor.weight")
 
 
 class ParameterGroup(NamedTuple):
@@ -25,10 +27,10 @@ class ParameterGroup(NamedTuple):
     depth: int | None = None  # in the pretrained backbone, the number of blocks after it; otherwise None
 
 
-def parameter_groups(module: nn.Module, outputs: tuple[str, ...] = ()) -> dict[nn.Parameter, ParameterGroup]:
-    """Group a module's parameters. Those whose names end with one of `outputs` belong to output layers."""
+def parameter_groups(module: nn.Module) -> dict[nn.Parameter, ParameterGroup]:
+    """Group a module's parameters. A layer is an output layer if it is named like one."""
     return {
-        parameter: ParameterGroup(parameter.dim() > 1 and name.endswith("weight"), name.endswith(outputs))
+        parameter: ParameterGroup(parameter.dim() > 1 and name.endswith("weight"), name.endswith(OUTPUT_WEIGHTS))
         for name, parameter in module.named_parameters()
     }
 

@@ -53,9 +53,11 @@ def test_muon_takes_the_new_hidden_layers_and_adamw_the_rest():
     assert not [name for name in by_muon if torch.equal(before[name], model.state_dict()[name])]
 
 
-def test_a_custom_layer_that_is_named_like_an_output_layer_stays_with_adamw():
+@pytest.mark.parametrize("part", ["box_head", "neck"])
+def test_a_custom_layer_that_is_named_like_an_output_layer_stays_with_adamw(part):
     model = tiny_model()
-    model.box_head.iou_predictor, model.box_head.hidden = torch.nn.Linear(4, 1), torch.nn.Linear(4, 4)
+    custom = model.get_submodule(part)
+    custom.iou_predictor, custom.hidden = torch.nn.Linear(4, 1), torch.nn.Linear(4, 4)
     state = Optimizer(model, OptimizerConfig(type="muon")).state
-    assert "exp_avg" in state[model.box_head.iou_predictor.weight]
-    assert "momentum_buffer" in state[model.box_head.hidden.weight]
+    assert "exp_avg" in state[custom.iou_predictor.weight]
+    assert "momentum_buffer" in state[custom.hidden.weight]

@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from detkit.config.schema import TrainConfig
+from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.models.gradient_checkpointing import CheckpointedBlock, checkpoint_block, residual_blocks
 from detkit.weights.fit import without_counters
 from tests.helpers import random_batch, tiny_model
@@ -72,3 +74,22 @@ def test_the_code_around_a_checkpointed_block_sees_no_difference():
     assert torch.equal(found, expected) and len(calls) == 2
     assert type(block) is CheckpointedBlock and isinstance(block, Scaled) and block.describe() == "times 3"
     assert not blocks.eval()[0].training and list(blocks.state_dict()) == ["0.layer.weight", "0.layer.bias"]
+
+
+def test_a_container_that_a_custom_backbone_indexes_is_left_alone():
+    layers = nn.ModuleList([nn.ModuleDict({"first": Scaled()}), Scaled()])
+    for slot in residual_blocks(layers):
+        checkpoint_block(slot)
+    assert layers[0]["first"].describe() == "times 1" and type(layers[1]) is CheckpointedBlock
+
+
+def test_turning_it_on_in_the_middle_of_a_run_changes_neither_the_weights_nor_the_ema():
+    model = tiny_model(RESNET)
+    plain, late = (TrainStep(copy.deepcopy(model), StepSettings(TrainConfig(ema=0.9))) for _ in range(2))
+    for _ in range(2):
+        plain([random_batch()], 1e-3)
+        late([random_batch()], 1e-3)
+        late.model.enable_gradient_checkpointing()  # as after running out of memory
+
+    found, expected = (without_counters(one.model.state_dict() | one.state_dict()) for one in (late, plain))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
