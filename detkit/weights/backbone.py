@@ -4,10 +4,11 @@ import logging
 import re
 
 import torch
+from torch import nn
 
 from detkit.config.features import BackboneConfig, TimmConfig, ViTConfig
 from detkit.config.source import ConfigSource
-from detkit.errors import WeightsError, abridge
+from detkit.errors import ConfigError, WeightsError, abridge
 from detkit.models.backbone.timm_backbone import TimmBackbone, pretrained_config
 from detkit.models.backbone.vit import ViTBackbone
 from detkit.models.detector import Detector
@@ -61,6 +62,11 @@ def load_backbone(model: Detector, source: str) -> None:
     """
     backbone = model.backbone.vit if isinstance(model.backbone, ViTBackbone) else model.backbone
     config = model.config.backbone
+    # This is not refused when the model is built, since a detector that was trained so must still open.
+    if isinstance(config, ViTConfig) and not isinstance(backbone.get_submodule("patch_embed.norm"), nn.Identity):
+        what = f"{config.name} has a norm after its patch embedding, which the type vit would skip"
+        raise ConfigError(what, "model.backbone.type", "set model.backbone.type=timm")
+
     if isinstance(config, TimmConfig | ViTConfig) and source == f"timm/{config.name}":
         source = pretrained_config(config.name).get("hf_hub_id") or source
     state = without_counters(read_state(locate(source)))

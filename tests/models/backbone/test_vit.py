@@ -8,10 +8,15 @@ from torch.nn import functional as F
 
 import detkit
 from detkit.config.features import ResNetConfig, ViTConfig
+from detkit.config.model import ModelConfig
 from detkit.config.schema import OptimizerConfig, TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.models.backbone.build import build_backbone
 from detkit.models.gradient_checkpointing import CheckpointedBlock
+from detkit.models.detector import Detector
+from detkit.ops.dispatch import Ops
+from detkit.structures.category import Category
+from detkit.weights.backbone import load_backbone
 from detkit.weights.sources import locate
 from tests.helpers import random_batch, tiny_model
 
@@ -126,6 +131,14 @@ def test_what_is_no_plain_vit_or_does_not_fit_is_refused(tmp_path):
         vit_model("test_vit", "null", 2)
     with pytest.raises(detkit.DetkitError, match="layer_decay has no effect"):
         tiny_model("train.optimizer.layer_decay=0.7")
+
+
+def test_pretrained_weights_are_refused_if_the_norm_of_their_patch_embedding_would_be_skipped():
+    config = ModelConfig(backbone=ViTConfig(name="aimv2_large_patch14_224", frozen_stages=0))
+    with torch.device("meta"):
+        model = Detector(config, [Category(1, "cat")], Ops())
+    with pytest.raises(detkit.DetkitError, match=r"(?s)norm after its patch embedding.*backbone\.type=timm"):
+        load_backbone(model, "never-opened.safetensors")
 
 
 @pytest.mark.slow
