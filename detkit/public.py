@@ -63,13 +63,18 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:
-        call = signature.bind(*args, **kwargs)
+        try:
+            call = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            advice = '; a setting goes into overrides=["KEY=VALUE"]' if "overrides" in signature.parameters else ""
+            raise TypeError(f"{function.__name__}({', '.join(signature.parameters)}): {error}{advice}") from None
+
         for name, value in call.arguments.items():
             annotation = signature.parameters[name].annotation
             try:
                 call.arguments[name] = _conform(value, annotation)
             except _WrongType as wrong:
-                raise _argument_error(function.__name__, name, annotation, wrong) from None
+                raise _argument_error(function.__name__, signature, name, wrong) from None
 
         with explained_system_errors():
             return function(*call.args, **call.kwargs)
@@ -134,13 +139,18 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
-def _argument_error(function: str, name: str, annotation: Any, wrong: _WrongType) -> DetkitError:
+def _argument_error(function: str, signature: inspect.Signature, name: str, wrong: _WrongType) -> DetkitError:
     subject = f"`{name}`" if wrong.index is None else f"item {wrong.index} of `{name}`"
     found = f"of type {type(wrong.value).__name__}"
     if isinstance(wrong.value, str | bytes | Real):
         found = f"{reprlib.repr(wrong.value)}, {found}"
     what = f"{subject} is {'None' if wrong.value is None else found}"
-    return DetkitError(what, f"the call of {function}", f"give {_in_words(annotation)}")
+
+    fix = f"give {_in_words(signature.parameters[name].annotation)}"
+    data = signature.parameters.get("data")
+    if data and DatasetLike in _alternatives(data.annotation) and is_dataset(wrong.value):
+        fix += "; pass a Dataset as data=..."
+    return DetkitError(what, f"the call of {function}", fix)
 
 
 def _in_words(annotation: Any) -> str:

@@ -224,8 +224,8 @@ class MaskHeadConfig(HeadConfig):
     norm: Norm = "none"
     """The normalisation layer after each convolution."""
     predictor_init: Literal["near_zero", "shared"] = "near_zero"
-    """How the last layer is initialised. `near_zero` follows the paper. `shared` gives all classes
-    the same unit vector, with which a short run learns masks much sooner."""
+    """How the last layer is initialised. `near_zero` follows the paper. `shared` starts every class's
+    output weights from the same vector of norm 1, so a short run learns masks much sooner."""
     targets: Literal["exact", "torchvision"] = "exact"
     """How mask targets are made. `torchvision` copies that library, whose targets are not aligned and
     are sampled adaptively."""

@@ -103,7 +103,8 @@ def require_allowed(section: BaseModel, allowed: Sequence[str], source: str) -> 
     for import_path in _import_paths_in(section):
         if not _is_allowed(import_path, allowed):
             module, _ = _split(import_path)
-            fix = f"if you trust that module and the file, add allow_imports={module}"
+            setting = f"allow_imports={module}"
+            fix = f'if you trust that module and the file, add {setting}, or in Python overrides=["{setting}"]'
             raise ConfigError(f"this would import {import_path}, which you have not allowed", source, fix)
 
 

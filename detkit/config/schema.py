@@ -122,8 +122,8 @@ class OptimizerConfig(Section):
     """`train.optimizer`: SGD, AdamW or Muon, and the learning rate."""
 
     type: Literal["sgd", "adamw", "muon"] = "adamw"
-    """The optimiser. [`muon`](training.md#muon) suits new heads and short runs. timm's
-    `a1` weights do not train with SGD."""
+    """The optimiser. [`muon`](training.md#muon) suits new heads and short runs. Backbone weights
+    such as `timm/resnet18.a1_in1k`, with `a1` in their name, fine-tune poorly with SGD."""
     lr: PositiveFloat = 1e-4
     """The peak learning rate. If you set it, an inherited `lr_batch_size` is dropped, so your value
     is not scaled."""
@@ -297,7 +297,7 @@ class Config(Section):
     `always` in every job, and `off` never. With `off`, inference is in fp32 unless a precision is set."""
     allow_imports: Paths = Field((), exclude=True)
     """The modules from which a checkpoint or a resumed run may import [custom
-    parts](models.md#your-own-parts). This key is never stored."""
+    parts](models.md#your-own-parts). It is never stored, so you must give it every time."""
     data: DataConfig = DataConfig()
     """Where the labels are, and how to read them. See [data.md](data.md)."""
     augment: AugmentConfig = AugmentConfig()

@@ -65,7 +65,8 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
         evaluator.rehearse()  # a sanity check on one batch, so that a fault shows before any training
         train_step.model.train()
         validation = evaluator if splits.has_val else None
-        _announce(start, schedule, train_step)
+        if not progress.is_finished:
+            _announce(start, schedule, train_step)
 
         checkpointer = None
         time_limit = None

@@ -89,7 +89,8 @@ def _choose_starting_model(choices: Choices, machine: Machine) -> None:
     if machine.gpu_memory and not choices.has("model.size") and not choices.set_by_user("model.backbone"):
         choices.choose({"model.weights": _coco_detector(choices)}, "a GPU can afford a COCO-trained ResNet-50 detector")
     elif not machine.gpu_memory and not names_a_backbone and not choices.has("model.weights"):
-        choices.choose({"model.size": "small"}, "DINOv2 learns most from few labels; nano is faster, and medium larger")
+        reason = "DINOv2 learns most from few labels; model.size=nano is faster, and medium is a larger model"
+        choices.choose({"model.size": "small"}, reason)
 
     kind = backbone_type(choices.merged().get("model.backbone"))
     if kind == "resnet" and not choices.has("model.size") and not choices.has("model.weights"):
@@ -182,6 +183,8 @@ def _choose_resolution(choices: Choices, data: Survey, budget: Budget) -> None:
         f"the images' short side is about {data.short_side:.0f} px, "
         f"and at this size the small objects measure {data.small_object_side(short_side):.0f} px"
     )
+    if choices.set_by_user(SHORT_SIDE):
+        reason = f"that leaves room for the images' long side when their short side is {short_side} px"
     choices.choose({SHORT_SIDE: short_side, MAX_SIDE: from_data.max_side(data, short_side)}, reason)
 
 
@@ -245,7 +248,7 @@ def _choose_jitter_and_crop(choices: Choices, data: Survey, budget: Budget) -> N
         choices.choose({"augment.crop": [crop, crop]}, "crops of one size are varied, quick and need no padding")
 
     colour = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.03}
-    reason = "lighting varies, but a class may be known by its hue"
+    reason = "lighting varies; the hue changes little, in case colour tells the classes apart"
     choices.choose({f"augment.colour.{key}": value for key, value in colour.items()}, reason)
 
 

@@ -103,7 +103,8 @@ def choose_schedule(choices: Choices, data: Survey, budget: Budget) -> None:
         choices.choose({"train.max_minutes": budget.minutes}, "a slow CPU should end on time; give it more for more AP")
 
     eval_every = _epochs_between_evaluations(choices, epoch_samples)
-    choices.choose({"train.eval_every": eval_every}, "evaluations take time from training")
+    reason = "with this many epochs between them, evaluations show the progress and cost little time"
+    choices.choose({"train.eval_every": eval_every}, reason)
 
 
 def _images_per_gpu(gpu_memory: float, data: Survey) -> int:

@@ -103,6 +103,14 @@ def test_a_loader_is_told_from_its_dataset():
         detkit.train("quickstart", loader)
 
 
+def test_a_misplaced_dataset_or_setting_is_shown_its_place():
+    dataset = list(zip(*random_lists(), strict=True))
+    with pytest.raises(detkit.DetkitError, match=r"(?s)`config` is of type list.*as data="):
+        detkit.train(dataset)
+    with pytest.raises(TypeError, match=r"train\(config, data.*'max_steps'.*overrides=\["):
+        detkit.train("quickstart", dataset, max_steps=2)
+
+
 def test_classes_are_not_put_into_a_chance_order():
     with pytest.raises(detkit.DetkitError, match="classes is"):
         detkit.build_model("quickstart", {"cat", "dog"})

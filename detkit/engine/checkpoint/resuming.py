@@ -131,7 +131,7 @@ def _reached_limit(schedule: Schedule, progress: Progress) -> str | None:
 
     minutes = schedule.config.max_minutes
     if minutes and (progress.step == progress.fitted_steps or progress.seconds >= 60 * minutes):
-        return f"train.max_minutes, of which it has used {progress.seconds / 60:.3g}"
+        return f"train.max_minutes than the {progress.seconds / 60:.3g} minutes that it has used"
     return "train.patience" if schedule.is_out_of_patience(progress) else None
 
 
@@ -139,7 +139,7 @@ def _describe_length(schedule: Schedule, progress: Progress) -> str:
     minutes = schedule.config.max_minutes
     if not minutes:
         return str(schedule.steps)
-    timed = f"as many as fit into train.max_minutes={minutes:g}, of which {progress.seconds / 60:.3g} are used"
+    timed = f"as many as fit into train.max_minutes={minutes:g} ({progress.seconds / 60:.3g} minutes are used)"
     return f"{schedule.steps}, or {timed}" if schedule.has_stated_length else timed
 
 
