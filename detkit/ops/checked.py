@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -30,9 +30,14 @@ def roi_align(
     [r, 4], in image pixels, which `spatial_scale` turns into feature pixels.
     Returns [R, C, *output_size].
     """
-    _check_input(input)
+    if input.dim() != 4 or 0 in input.shape:
+        raise _error(f"input is {_describe(input)}", "give a feature map [batch, channels, height, width]")
+    if not input.is_floating_point():
+        raise _error(f"input has type {input.dtype}", "convert it with .float()")
+    if not 0 < spatial_scale < math.inf:
+        raise _error(f"spatial_scale is {spatial_scale!r}", "give the map's width over the image's, like 1/16")
+
     grid = _checked_grid(output_size, sampling_ratio, aligned)
-    _check_scale(spatial_scale)
     table = _roi_table(rois, input)
     _check_rois(table, input, spatial_scale)
 
@@ -43,31 +48,17 @@ def roi_align(
     return pooled.permute(0, 3, 1, 2).contiguous()
 
 
-def _check_input(input: Tensor) -> None:
-    if not isinstance(input, Tensor) or input.dim() != 4 or 0 in input.shape:
-        fix = "give a feature map [batch, channels, height, width]"
-        raise _error(f"input is {_describe(input)}", fix)
-    if not input.is_floating_point():
-        raise _error(f"input has type {input.dtype}", "convert it with .float()")
-
-
 def _checked_grid(output_size: int | Sequence[int], sampling_ratio: int, aligned: bool) -> Grid:
     sides = list(output_size) if isinstance(output_size, Sequence) else [output_size] * 2
     if len(sides) != 2 or not all(isinstance(side, Integral) and side > 0 for side in sides):
         fix = "give a positive whole number, or (height, width)"
         raise _error(f"output_size is {output_size!r}", fix)
-    if not isinstance(sampling_ratio, Integral) or sampling_ratio > 64:
+    if sampling_ratio > 64:
         fix = "give 1 to 64, or -1 to adapt it to each RoI"
         raise _error(f"sampling_ratio is {sampling_ratio!r}", fix)
 
     height, width = sides
     return Grid(int(height), int(width), max(int(sampling_ratio), 0), bool(aligned))
-
-
-def _check_scale(spatial_scale: float) -> None:
-    if not isinstance(spatial_scale, Real) or not 0 < spatial_scale < math.inf:
-        fix = "give the map's width over the image's, like 1/16"
-        raise _error(f"spatial_scale is {spatial_scale!r}", fix)
 
 
 def _roi_table(rois: Tensor | Sequence[Tensor], input: Tensor) -> Tensor:

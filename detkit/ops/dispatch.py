@@ -18,8 +18,7 @@ from detkit.ops.cuda import nms as cuda_nms
 from detkit.ops.cuda import pooling as cuda_pooling
 from detkit.ops.cuda.kernel import is_nvidia
 from detkit.ops.matching import Matcher
-from detkit.ops.selftest import cases
-from detkit.ops.selftest.cases import Cases
+from detkit.ops.selftest import examples
 from detkit.ops.selftest.comparison import check_kernel
 from detkit.structures.pyramid import Pyramid
 
@@ -32,13 +31,13 @@ class Op(NamedTuple):
     name: str
     portable: Callable[..., Any]
     kernel: Callable[..., Any]
-    cases: Cases
+    cases: examples.Cases
 
 
-POOL_ROIS = Op("RoIAlign", pooling.pool_rois, cuda_pooling.pool_rois, cases.pool_rois)
-BATCHED_NMS = Op("NMS", nms.batched_nms, cuda_nms.batched_nms, cases.batched_nms)
-MATCH_BOXES = Op("matching", matching.match_boxes, cuda_matching.match_boxes, cases.match_boxes)
-CROP_MASKS = Op("mask targets", mask_targets.crop_masks, cuda_mask_targets.crop_masks, cases.crop_masks)
+POOL_ROIS = Op("RoIAlign", pooling.pool_rois, cuda_pooling.pool_rois, examples.pool_rois_cases)
+BATCHED_NMS = Op("NMS", nms.batched_nms, cuda_nms.batched_nms, examples.batched_nms_cases)
+MATCH_BOXES = Op("matching", matching.match_boxes, cuda_matching.match_boxes, examples.match_boxes_cases)
+CROP_MASKS = Op("mask targets", mask_targets.crop_masks, cuda_mask_targets.crop_masks, examples.crop_masks_cases)
 
 
 @dataclass(frozen=True)

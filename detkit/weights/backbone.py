@@ -1,7 +1,6 @@
 """Loads pretrained weights, under their publishers' key names, into a detector's backbone."""
 
 import logging
-import re
 
 import torch
 from torch import nn
@@ -121,7 +120,7 @@ def _vit_tensors(state: Tensors, backbone: ViTBackbone) -> Tensors:
 
 
 def _from_transformers(state: Tensors) -> Tensors:
-    tensors = {_renamed(name): tensor for name, tensor in state.items()}
+    tensors = rename_tensors(state, list(TRANSFORMERS_NAMES.items()))
 
     # Transformers has three projections where timm has one.
     for query in [name for name in tensors if ".attn.query." in name]:
@@ -129,9 +128,3 @@ def _from_transformers(state: Tensors) -> Tensors:
         if all(part in tensors for part in parts):
             tensors[query.replace(".query.", ".qkv.")] = torch.cat([tensors.pop(part) for part in parts])
     return tensors
-
-
-def _renamed(name: str) -> str:
-    for pattern, replacement in TRANSFORMERS_NAMES.items():
-        name = re.sub(pattern, replacement, name)
-    return name

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from detkit.config.importing import require_allowed
 from detkit.config.resolver import ConfigResolver, DataPaths
@@ -20,8 +22,8 @@ from detkit.weights.backbone import load_backbone, timm_preprocessing
 from detkit.weights.class_names import are_unnamed, rename_classes
 from detkit.weights.file import Checkpoint, is_checkpoint, read_checkpoint
 from detkit.weights.fit import misfits
-from detkit.weights.foreign.adapt import read_foreign_checkpoint
-from detkit.weights.skip_init import SkipRandomInit
+from detkit.weights.foreign.adapt import adapt_state
+from detkit.weights.foreign.state import read_state
 from detkit.weights.sources import is_onnx, locate
 from detkit.weights.transfer import transfer
 
@@ -50,7 +52,7 @@ def open_weights(source: str, class_names: object = None) -> Checkpoint:
         what = "an ONNX file serves only for `predict`, `eval` and `detkit.load`"
         raise WeightsError(what, source, "give the .safetensors file that it was exported from")
     path = locate(source)
-    checkpoint = read_checkpoint(path) if is_checkpoint(path) else read_foreign_checkpoint(path, source)
+    checkpoint = read_checkpoint(path) if is_checkpoint(path) else adapt_state(read_state(path), path, source)
 
     if class_names is not None:
         return replace(checkpoint, classes=rename_classes(checkpoint.classes, class_names))
@@ -119,6 +121,22 @@ def restore_model(checkpoint: Checkpoint, config: Config, source: str) -> Detect
         raise _misfit_error(faults, source)
     model.load_state_dict(checkpoint.tensors, strict=False)  # only BatchNorm's counters may differ
     return model.eval()
+
+
+class SkipRandomInit(TorchFunctionMode):
+    """A context in which this thread's parameters are filled with zeros instead of random numbers.
+
+    Building Mask R-CNN R50-FPN then takes 0.3 s instead of 0.9 s, in every `load`, `eval` and `predict`.
+    The meta device would not do: it leaves empty the buffers that a weight file does not hold.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
+            target = args[0] if args else kwargs["tensor"]  # `nn.init` passes it by keyword
+            if isinstance(target, nn.Parameter):
+                return nn.init.zeros_(target)
+        return function(*args, **kwargs)
 
 
 def _model_settings(weights: Checkpoint, source: str) -> ConfigSource:

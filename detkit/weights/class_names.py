@@ -57,9 +57,15 @@ def rename_classes(classes: Sequence[Category], given: object) -> tuple[Category
     else:
         renamed = _from_names(_read_names(given), classes)
 
-    _require_count(renamed, len(classes))
+    if len(renamed) != len(classes):
+        names = abridge(category.name for category in renamed)
+        what = f"the weights have {len(classes)} classes besides the background, but {len(renamed)} are named: {names}"
+        raise WeightsError(what, WHERE, "name every class that they were trained on, in the order of its label")
+
     named = _with_unused_named(renamed)
-    _require_distinct_names(named)
+    for name, count in Counter(category.name for category in named).items():
+        if count > 1:
+            raise WeightsError(f"several classes are called {name!r}", WHERE, "give each its own name")
     return named
 
 
@@ -90,21 +96,6 @@ def _with_unused_named(classes: Sequence[Category]) -> tuple[Category, ...]:
     They stay, because they take part in the softmax: without them, every score would change.
     """
     return tuple(Category(id, f"unused_{id}" if name in UNUSED_NAMES else name) for id, name in classes)
-
-
-def _require_count(classes: Sequence[Category], count: int) -> None:
-    if len(classes) != count:
-        names = abridge(category.name for category in classes)
-        what = f"the weights have {count} classes besides the background, but {len(classes)} are named: {names}"
-        fix = "name every class that they were trained on, in the order of its label"
-        raise WeightsError(what, WHERE, fix)
-
-
-def _require_distinct_names(classes: Sequence[Category]) -> None:
-    for name, count in Counter(category.name for category in classes).items():
-        if count > 1:
-            what = f"several classes are called {name!r}"
-            raise WeightsError(what, WHERE, "give each its own name")
 
 
 def _read_names(given: object) -> list[str]:

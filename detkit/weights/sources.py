@@ -75,10 +75,6 @@ def _names_a_repository(source: str, path: Path) -> bool:
     return re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) is not None
 
 
-def _cache_path(*parts: str) -> Path:
-    return cache_path("weights", *parts)
-
-
 def _from_torchvision(name: str) -> Path:
     if name not in PUBLISHED:
         raise WeightsError("detkit knows no weights of this name", name, suggest(name, PUBLISHED))
@@ -88,7 +84,7 @@ def _from_torchvision(name: str) -> Path:
     in_torch_cache = Path(torch.hub.get_dir(), "checkpoints", file)
     if is_intact(in_torch_cache, checksum):
         return in_torch_cache
-    return download(f"{TORCHVISION_HOME}/{file}", _cache_path(file), checksum)
+    return download(f"{TORCHVISION_HOME}/{file}", cache_path("weights", file), checksum)
 
 
 def _from_url(source: str) -> Path:
@@ -106,7 +102,7 @@ def _from_url(source: str) -> Path:
 
     # Many URLs end in the same name, such as model_final.pkl.
     url_hash = hashlib.sha256(url.encode()).hexdigest()[:8]
-    return download(url, _cache_path(f"{url_hash}_{safe_name}"), checksum)
+    return download(url, cache_path("weights", f"{url_hash}_{safe_name}"), checksum)
 
 
 def _checksum_in(name: str) -> str:
@@ -120,7 +116,7 @@ def _checksum_in(name: str) -> str:
 def _from_hub(source: str) -> Path:
     """Fetch OWNER/REPOSITORY or OWNER/REPOSITORY/FILE from the Hugging Face Hub."""
     repository, file = _split_hub_source(source)
-    placed_by_hand = _cache_path(repository, file or DEFAULT_HUB_FILE)
+    placed_by_hand = cache_path("weights", repository, file or DEFAULT_HUB_FILE)
     if placed_by_hand.is_file():
         return placed_by_hand
 
@@ -188,7 +184,7 @@ def _hub_download(repository: str, file: str) -> Path:
 
     wanted = file or DEFAULT_HUB_FILE
     if is_hub_cache_read_only():
-        return fetch_without_hub_cache(repository, wanted, _cache_path(repository, wanted))
+        return fetch_without_hub_cache(repository, wanted, cache_path("weights", repository, wanted))
     try:
         return Path(hf_hub_download(repository, wanted))
     except errors.LocalEntryNotFoundError:

@@ -15,8 +15,8 @@ from detkit.config.heads import AnchorConfig
 from detkit.config.resolver import load_config
 from detkit.inference.backend import TorchBackend
 from detkit.inference.predictor import Predictor
-from detkit.weights.anchors import carry_anchors
 from detkit.weights.file import Checkpoint, read_checkpoint, write_checkpoint
+from detkit.weights.transfer import carry_anchors
 from tests.engine.recipes import FEW_DETECTIONS
 from tests.helpers import coco, write_dataset
 from tests.weights.seeded import seed_weights

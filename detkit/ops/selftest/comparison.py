@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from detkit.errors import KernelError
-from detkit.ops.selftest.cases import Cases
-from detkit.ops.selftest.examples import SMALL, Arguments, moved
+from detkit.ops.selftest.examples import SMALL, Arguments, Cases, moved
 from detkit.structures.pyramid import Pyramid
 
 Implementation = Callable[..., Any]

@@ -1,6 +1,10 @@
-"""Seeded example arguments for each op. Each function is named after the op that it feeds."""
+"""Seeded example arguments for each op. Each function is named after the op that it feeds.
+
+An op's `_cases` are sets of arguments that together reach every variant of its kernels.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,6 +19,7 @@ from detkit.structures.pyramid import Pyramid
 Arguments = tuple[Any, ...]
 BOX_GRID = Grid(7, 7, sampling_ratio=2, aligned=True)
 MASK_GRID = Grid(28, 28, sampling_ratio=2, aligned=True)
+ADAPTIVE_GRID = Grid(3, 5, sampling_ratio=0, aligned=False)
 
 
 class Scene(NamedTuple):
@@ -41,6 +46,8 @@ class Scene(NamedTuple):
 
 SMALL = Scene(images=2, height=40, width=76, channels=16, objects=5, proposals=150, rois=12)
 PRODUCTION = Scene(images=2, height=800, width=1344, channels=256, objects=20, proposals=2000, rois=512)
+# Makes the cases for a scene and for the features' type, on which only RoIAlign depends.
+Cases = Callable[[Scene, torch.dtype], list[Arguments]]
 
 
 def pool_rois(scene: Scene, dtype: torch.dtype, grid: Grid = BOX_GRID) -> Arguments:
@@ -129,3 +136,20 @@ def moved(arguments: Arguments, device: torch.device) -> Arguments:
         return value
 
     return tuple(move(value) for value in arguments)
+
+
+def pool_rois_cases(scene: Scene, dtype: torch.dtype) -> list[Arguments]:
+    narrow = scene._replace(channels=3)  # too few to read 16 bytes at a time
+    return [pool_rois(scene, dtype), pool_rois(narrow, dtype, ADAPTIVE_GRID)]
+
+
+def batched_nms_cases(scene: Scene, dtype: torch.dtype) -> list[Arguments]:
+    return [batched_nms(scene)]
+
+
+def match_boxes_cases(scene: Scene, dtype: torch.dtype) -> list[Arguments]:
+    return [match_boxes(scene)]
+
+
+def crop_masks_cases(scene: Scene, dtype: torch.dtype) -> list[Arguments]:
+    return [crop_masks(scene), crop_masks(scene, ADAPTIVE_GRID)]

@@ -24,7 +24,7 @@ from detkit.weights.class_names import default_classes
 from detkit.weights.file import Checkpoint
 from detkit.weights.fit import misfits
 from detkit.weights.foreign import detectron2, torchvision
-from detkit.weights.foreign.state import describe, read_state
+from detkit.weights.foreign.state import describe
 from detkit.weights.foreign.tensors import Tensors, box_pool_size, layer_count
 
 log = logging.getLogger(__name__)
@@ -81,17 +81,12 @@ OTHER_MODELS = {
 FIRST_3X3 = ("backbone.bottom_up.res2.0.conv2.weight", "backbone.body.layer1.0.conv2.weight")
 
 
-def read_foreign_checkpoint(path: Path, source: str) -> Checkpoint:
-    """Read a torchvision or detectron2 R-CNN, with a config inferred from its tensors.
+def adapt_state(state: Tensors, path: Path, source: str) -> Checkpoint:
+    """Convert the state dict of a torchvision or detectron2 R-CNN, with a config inferred from its tensors.
 
-    `source` is what the user called the file at `path`. Any other model raises a WeightsError that
+    `source` is what the user called its file, `path`. Any other model raises a WeightsError that
     says what was found.
     """
-    return adapt_state(read_state(path), path, source)
-
-
-def adapt_state(state: Tensors, path: Path, source: str) -> Checkpoint:
-    """Do the work of `read_foreign_checkpoint` for the state dict that was read from `path`."""
     adapter = next((adapter for adapter in ADAPTERS if adapter.recognises(state)), None)
     if adapter is None:
         raise _unsupported_error(state, "it has no RPN that detkit knows", source)

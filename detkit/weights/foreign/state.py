@@ -92,22 +92,13 @@ def load_pth(path: Path) -> object:
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def load_pkl(path: Path) -> object:
-    """Load a plain pickle of containers, arrays and tensors, such as detectron2's model zoo has.
-
-    An array becomes a PickledArray. Any other class or function raises an UnpicklingError.
-    """
-    with path.open("rb") as file:
-        return _ArrayUnpickler(file, encoding="latin1").load()
-
-
 def _stand_in_for(class_name: str) -> type:
     is_mapping = re.search(r"(?i)dict$|CfgNode$", class_name)
     return _InertMapping if is_mapping else Inert
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """Answers the few names that arrays and tensors need with harmless stand-ins."""
+    """Loads a plain pickle, such as detectron2's model zoo has, with stand-ins for what arrays and tensors need."""
 
     def find_class(self, module: str, name: str) -> Any:
         # A pickle can set attributes on whatever it is handed. So it gets a new lambda each time,
@@ -123,14 +114,10 @@ class _ArrayUnpickler(pickle.Unpickler):
             case "_codecs", "encode":  # how protocol 2 spells bytes
                 return lambda text, _encoding: codecs.encode(text, "latin1")
             case "torch", "_load_from_bytes":
-                return lambda content: _load_storage(content)
+                return lambda content: torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
             case "torch", "_rebuild_tensor_v2":
                 return lambda *arguments: _rebuild_tensor(*arguments)
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and detkit runs no code from a file")
-
-
-def _load_storage(content: bytes) -> Any:
-    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
 def _rebuild_tensor(
@@ -157,8 +144,8 @@ def read_state(path: Path) -> Tensors:
         raise WeightsError(f"the weights cannot be read: {_reason(error)}", path, fix) from None
 
     if not state:
-        what = f"the file holds no named tensors, only {_describe_content(content)}"
-        raise WeightsError(what, path, "give a model's state dict")
+        found = f"the keys {abridge(content)}" if isinstance(content, dict) else f"a {type(content).__name__}"
+        raise WeightsError(f"the file holds no named tensors, only {found}", path, "give a model's state dict")
 
     not_finite = [name for name, tensor in state.items() if not tensor.isfinite().all()]
     if not_finite:
@@ -176,12 +163,6 @@ def describe(state: Tensors) -> str:
     return f"{len(state)} tensors, in {abridge(dict.fromkeys(groups), 8)}"
 
 
-def _describe_content(content: object) -> str:
-    if isinstance(content, dict):
-        return f"the keys {abridge(content)}"
-    return f"a {type(content).__name__}"
-
-
 def _load(path: Path) -> object:
     """Load a file in the format that its first bytes show, whatever its suffix."""
     with path.open("rb") as file:
@@ -193,7 +174,8 @@ def _load(path: Path) -> object:
     if start.startswith(ZIP_START) or LEGACY_PTH_MAGIC in start:
         return load_pth(path)
     if start.startswith(PICKLE_STARTS):
-        return load_pkl(path)
+        with path.open("rb") as file:
+            return _ArrayUnpickler(file, encoding="latin1").load()
 
     if start.startswith(LFS_POINTER_START):
         raise WeightsError("this is a Git LFS pointer, not the weights", path, "run git lfs pull")

@@ -11,7 +11,8 @@ from detkit.weights.foreign.tensors import Rules, Tensors, rename_tensors, to_de
 
 NAME = "torchvision"
 FIRST_LABEL = 1
-MAX_KEYPOINT_CONVS = 32
+# In the keypoint head, every other layer is a ReLU.
+KEYPOINT_RULES: Rules = [(rf"^roi_heads\.keypoint_head\.{2 * n}\.", f"keypoint_head.convs.{n}.") for n in range(32)]
 # timm's ResNets have the same names.
 RESNET_RULES: Rules = [
     (r"^(backbone\.)?conv1\.", r"\1stem."),
@@ -63,7 +64,7 @@ def recognises(state: Tensors) -> bool:
 
 def convert(state: Tensors) -> Tensors:
     """Convert a torchvision detector's state dict to detkit's names and layout."""
-    rules = [*_box_fc_rules(state), *_keypoint_conv_rules(), *RULES]
+    rules = [*_box_fc_rules(state), *KEYPOINT_RULES, *RULES]
     tensors = to_detkit_layout(rename_tensors(state, rules))
 
     # The background comes first in torchvision. Its logit moves to the end, and its box and its
@@ -114,16 +115,4 @@ def _box_fc_rules(state: Tensors) -> Rules:
     """Make the rules for a conv + FC box head, whose linear layers are numbered after its convs."""
     matches = [re.fullmatch(r"roi_heads\.box_head\.(\d+)\.weight", name) for name in state]
     positions = sorted({int(match[1]) for match in matches if match})
-
-    rules = []
-    for index, position in enumerate(positions):
-        rules.append((rf"^roi_heads\.box_head\.{position}\.", f"box_head.fcs.{index}."))
-    return rules
-
-
-def _keypoint_conv_rules() -> Rules:
-    """Make the rules for the keypoint head, in which every other layer is a ReLU."""
-    return [
-        (rf"^roi_heads\.keypoint_head\.{2 * index}\.", f"keypoint_head.convs.{index}.")
-        for index in range(MAX_KEYPOINT_CONVS)
-    ]
+    return [(rf"^roi_heads\.box_head\.{place}\.", f"box_head.fcs.{index}.") for index, place in enumerate(positions)]

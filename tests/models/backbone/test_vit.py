@@ -12,8 +12,8 @@ from detkit.config.model import ModelConfig
 from detkit.config.schema import OptimizerConfig, TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.models.backbone.build import build_backbone
-from detkit.models.gradient_checkpointing import CheckpointedBlock
 from detkit.models.detector import Detector
+from detkit.models.gradient_checkpointing import CheckpointedBlock
 from detkit.ops.dispatch import Ops
 from detkit.structures.category import Category
 from detkit.weights.backbone import load_backbone
