@@ -1,8 +1,10 @@
-"""The two places where detkit itself must be changed for a dry run, as they depend on large tensors' values."""
+"""The places where detkit itself must be changed for a dry run, as they depend on large tensors' values."""
 
 import math
 from contextvars import ContextVar
 from functools import wraps
+
+LARGEST_BOX = (1333, 800)  # a whole image, in the configs that decode keypoints as torchvision does
 
 
 def trust_kernels(dispatch):
@@ -36,3 +38,14 @@ def count_the_worst_case(detector):
 
     detector.Detector.losses = losses
     foreground._rounded_count = worst_count
+
+
+def decode_in_the_largest_box(keypoint_head):
+    """torchvision's decoding enlarges one object's heatmaps after another, each to the size of its box."""
+    real_offsets = keypoint_head._offsets_as_torchvision
+
+    def offsets(logits, boxes):
+        first = real_offsets(logits[:1], boxes.new_tensor([[0, 0, *LARGEST_BOX]]))
+        return first.expand(len(logits), -1, -1)
+
+    keypoint_head._offsets_as_torchvision = offsets

@@ -18,6 +18,7 @@ PATCHES = {
 if os.environ.get("SIMULATED_GPU_DRY"):
     PATCHES["detkit.ops.dispatch"] = "dry_detkit.trust_kernels"
     PATCHES["detkit.models.detector"] = "dry_detkit.count_the_worst_case"
+    PATCHES["detkit.models.roi_heads.keypoint_head"] = "dry_detkit.decode_in_the_largest_box"
 
 
 class PatchingFinder:
