@@ -101,7 +101,7 @@ class TorchBackend(ImageDetector):
     def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
         for group in self._grouped_by_size(samples):
             positions, sizes, resized = zip(*group, strict=True)
-            batch = collate(resized, len(self.model.classes)).to(self.model.device)
+            batch = collate(resized, len(self.model.classes))
             yield from self._in_batch(batch, positions, sizes, threshold)
 
     def in_split(

@@ -91,6 +91,7 @@ class Runner:
 
     def _detect_finite(self, batch: Batch, threshold: float) -> Detected:
         """Only this batch falls back to float32, so that no result depends on the images before it or on the ranks."""
+        batch = batch.to(self.model.device)  # only here, since this copy can run out of memory too
         dtype = self.settings.dtype(self.model.device)
         detected = self._detect(batch, threshold, dtype)
         if dtype == torch.float32 or detected.detections.is_finite:
