@@ -26,7 +26,7 @@ SOMETIMES_WRONG = [
         "started_at config data out images val classes checkpoint detections report threshold "
         "labels_only resume aligned device split input_size half int8",
     ),
-    ("a=1", "config data out path source checkpoint detections report images classes device split to"),
+    ("a=1", "config data out path source checkpoint detections report images classes device split to folder"),
     (
         3,
         "started_at threshold num_classes seed output_size spatial_scale sampling_ratio labels_only resume aligned "
@@ -79,6 +79,8 @@ def test_a_wrong_type_is_named_before_any_work(name, shapes, tmp_path):
     valid = valid_arguments(name, shapes, tmp_path)
     for argument in inspect.signature(function).parameters:
         wrong = [value for value, suits in SOMETIMES_WRONG if argument not in suits.split()]
+        if name == "draw_shapes" and argument in ("train", "val"):  # numbers of images, unlike `train`'s `val`
+            wrong.remove(3)
         mixed = [draw.choices(ALWAYS_WRONG[:5], k=3) for _ in range(3)]
         for value in [*ALWAYS_WRONG, *wrong, *mixed]:
             with pytest.raises(detkit.DetkitError, match=rf"\b{argument}\b") as raised:

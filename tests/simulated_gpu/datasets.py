@@ -11,12 +11,12 @@ from tests.helpers import add_keypoints
 CAMERAS = {"hd": (1920, 1080, 32), "vga": (640, 480, 80)}
 
 
-def draw_squares(folder, camera, with_keypoints=False):
+def draw_squares(folder, camera, with_keypoints=False, val=8):
     """White squares of two classes on smooth noise."""
     width, height, usual_side = CAMERAS[camera]
     random = np.random.default_rng(0)
     (folder / "images").mkdir(parents=True)
-    for split, count in (("train", 16), ("val", 8)):
+    for split, count in (("train", 16), ("val", val)):
         images, objects = [], []
         for number in range(1, count + 1):
             pixels = cv2.resize(random.integers(0, 255, (9, 16, 3), dtype=np.uint8), (width, height))

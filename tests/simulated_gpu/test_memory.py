@@ -64,17 +64,18 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(gpu, tmp_path):
 
 
 def test_validation_fits_beside_the_graphs_and_eval_and_predict_keep_half_precision(gpu, tmp_path):
-    data, weights = draw_squares(tmp_path / "data", "hd"), tmp_path / "run/best.safetensors"
+    data, weights = draw_squares(tmp_path / "data", "hd", val=16), tmp_path / "run/best.safetensors"
     laptop = replace(card(gpu, 6), context_mib=512)  # the check of the graphs has a second context
-    run = train(laptop, data, tmp_path / "run", "fast_paths=always")
-    assert run.replays >= 2 and "8 images at once do not fit" in run.stderr and "without CUDA graphs" not in run.stderr
+    run = train(laptop, data, tmp_path / "run", "fast_paths=always", "inference.batch_size=16")
+    assert run.replays == 2 and "16 images at once do not fit" in run.stderr
+    assert "without CUDA graphs" not in run.stderr
 
     small = card(gpu, 4, spills=True)
     scored = small.run("-m", "detkit", "eval", "--checkpoint", weights)
     found = small.run("-m", "detkit", "predict", "--checkpoint", weights, data / "images/val_*")
     assert "in fp16" in scored.stderr
     for job in (scored, found):
-        assert job.peak_mib <= 4096 and "8 images at once do not fit" in job.stderr and "fp32" not in job.stderr
+        assert job.peak_mib <= 4096 and "going on with 4" in job.stderr and "fp32" not in job.stderr
 
 
 def test_a_run_that_is_split_to_fit_learns_what_accumulate_would(gpu, shapes, tmp_path):
