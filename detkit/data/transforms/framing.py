@@ -69,8 +69,8 @@ class Framing:
     def part(self, sample: Sample, largest: Size | None, on_an_object: float, random: Generator) -> Sample:
         """A view that is no larger than `largest`, and lies on an object with the probability `on_an_object`."""
         config = self._config
-        # Unlike the other augmentations, scale jitter draws even when it is off. Seeded runs depend on that.
-        jitter = random.uniform(*config.scale_jitter)
+        lowest, highest = config.scale_jitter
+        jitter = random.uniform(lowest, highest) if lowest < highest else lowest
 
         fractions = np.ones(2)  # of the height and the width, which the random crop keeps
         if config.random_crop and happens(config.random_crop.chance, random):
