@@ -151,7 +151,7 @@ class Pipeline:
 
         boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, VISIBLE + 1)
         rows = boxes[:, ROW].round().astype(int)
-        keypoints = _placed_keypoints(before.keypoints, result["keypoints"])
+        keypoints = _placed_keypoints(before.keypoints, result["keypoints"], result["image"].shape[:2])
         after = replace(
             before[rows],
             boxes=boxes[:, :4].copy(),
@@ -210,9 +210,11 @@ def _keypoints_of(sample: Sample) -> np.ndarray:
     return np.c_[points, rows, columns].astype(np.float32)
 
 
-def _placed_keypoints(before: np.ndarray, survivors: np.ndarray) -> np.ndarray:
+def _placed_keypoints(before: np.ndarray, survivors: np.ndarray, size: Size) -> np.ndarray:
     """Put the library's `survivors` [K, 4] in their places among `before` [N, P, 3]. The rest are unlabelled."""
     survivors = np.asarray(survivors).reshape(-1, 4)
+    # The library's pixel centres are whole numbers, so it keeps points up to half a pixel past the far edges.
+    survivors = survivors[(survivors[:, :2] + 0.5 < size[::-1]).all(1)]
     rows, columns = survivors[:, 2:].round().astype(int).T
     after = np.zeros_like(before)
     after[rows, columns] = np.c_[survivors[:, :2] + 0.5, before[rows, columns, 2]]
