@@ -14,6 +14,7 @@ from detkit.engine.fast_step.step import GraphedStep, check_step_graphs
 from detkit.engine.optimizer import Optimizer
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.fast.check import GraphMismatch
+from detkit.memory import release_memory
 from detkit.models import rpn
 from detkit.weights.build import initial_model
 from detkit.weights.fit import without_counters
@@ -101,6 +102,19 @@ def test_micro_batches_add_up_across_buckets_and_eager_steps(shapes):
     crowded = replace(batches[1], targets=replace(targets, masks=too_many_pixels))
     steps = [*zip(batches, wide, strict=True), [rare, batches[2]], [crowded, wide[0]]]
     assert not assert_replays_the_eager_step(model, steps, StepSettings(SGD), buckets)
+
+
+@pytest.mark.gpu
+def test_released_graphs_give_their_memory_back_and_the_steps_go_on(shapes):
+    model, batches = model_and_batches(shapes, 3)
+    step = GraphedStep(model.cuda(), StepSettings(SGD), Buckets.survey(batches))
+    for batch in batches[:2]:
+        step([batch.to("cuda")], 1e-3)
+    release_memory()
+    with_graphs = torch.cuda.memory_reserved()
+
+    assert step.release_graphs() and torch.cuda.memory_reserved() < with_graphs
+    assert not step([batches[2].to("cuda")], 1e-3)["skipped"].any() and not step.release_graphs()
 
 
 @pytest.mark.gpu
