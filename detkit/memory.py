@@ -48,8 +48,9 @@ def describe_memory(device: torch.device) -> str:
     """The memory that may be used inside `using_device`, such as "the 4.5 GiB available on cuda:0"."""
     if device.type != "cuda":
         return "this machine's memory"
-    total = torch.cuda.get_device_properties(device).total_memory
+    free, total = torch.cuda.mem_get_info(device)
     limit = total * torch.cuda.get_per_process_memory_fraction(device)
+    limit = min(limit, free + torch.cuda.memory_reserved(device))  # another program may have grown meanwhile
     return f"the {limit / 2**30:.2g} GiB available on {device}"
 
 

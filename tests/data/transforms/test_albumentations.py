@@ -150,7 +150,7 @@ def test_loading_the_library_does_not_ask_for_updates():
 import os, sys
 sys.addaudithook(lambda event, _: event in ("urllib.Request", "socket.getaddrinfo", "socket.connect") and os._exit(3))
 from detkit.config.augment import AugmentConfig
-from detkit.config.input import InputConfig
+from detkit.config.model import InputConfig
 from detkit.data.transforms.augmentation import Augmentation
 Augmentation(AugmentConfig(albumentations="my_augs:pipeline"), InputConfig(), ["a"])
 """
