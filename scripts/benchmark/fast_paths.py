@@ -22,7 +22,7 @@ def race_steps(setting: Setting) -> None:
 
     sides = {}
     if setting.device.type == "cuda":
-        sides["graphs and cudnn.benchmark"] = detkit_steps(setting, cudnn_benchmark=True, buckets=buckets)
+        sides["both"] = detkit_steps(setting, cudnn_benchmark=True, buckets=buckets)
         sides["graphs"] = detkit_steps(setting, buckets=buckets)
         sides["cudnn.benchmark"] = detkit_steps(setting, cudnn_benchmark=True)
     sides["eager"] = detkit_steps(setting)
