@@ -39,7 +39,8 @@ class MicroBatching(NamedTuple):
         return f"{text}, with gradient checkpointing" if self.gradient_checkpointing else text
 
     def applied_to(self, settings: StepSettings) -> StepSettings:
-        changes = {"accumulate": self.accumulate, "gradient_checkpointing": self.gradient_checkpointing}
+        """The step needs no more than this, as it takes whatever micro-batches it is given."""
+        changes = {"gradient_checkpointing": self.gradient_checkpointing}
         return replace(settings, config=settings.config.model_copy(update=changes))
 
 

@@ -84,6 +84,8 @@ class Runner:
         """Find the objects that score above `threshold`. The detections are on the CPU."""
         with using_device(self.model.device):
             parts = self._fitter.in_parts(partial(self._detect_finite, threshold=threshold), batch)
+        if len(parts) == 1:  # as usual; joining would copy all the masks
+            return parts[0]
 
         by_image = [part.losses for part in parts for _ in part.detections.boxes]
         losses = {name: torch.stack([row[name] for row in by_image]).mean() for name in by_image[0]}
