@@ -13,7 +13,7 @@ set values as text, and name keys literally, because the schema will go on chang
 from collections.abc import Callable
 from copy import deepcopy
 
-from detkit.config.source import ConfigSource
+from detkit.config.source import ConfigSource, Tree
 from detkit.errors import ConfigError
 
 CONFIG_VERSION = 2
@@ -37,6 +37,16 @@ def migrate(source: ConfigSource) -> ConfigSource:
         for step in MIGRATIONS[old_version]:
             step(source)
     source.set("version", str(CONFIG_VERSION), origin)
+    return source
+
+
+def migrate_stored(tree: Tree) -> ConfigSource:
+    """As `migrate`, for the config in weights, a resume state or an ONNX file. Only format 1 may lack its `version`."""
+    stored = ConfigSource({"version": 1} | tree)
+    source = migrate(stored)
+    if str(stored.get("version")) == "1":
+        for key, value in KEPT_BY_FORMAT_1_RUNS.items():
+            source.set(key, value, "the stored config")
     return source
 
 
@@ -83,3 +93,5 @@ def _split_the_backbone_keys(source: ConfigSource) -> None:
 MIGRATIONS: dict[int, list[Step]] = {
     1: [_keep_the_split_and_the_labels, _name_the_box_loss, _split_the_backbone_keys],
 }
+# A run of format 1 is resumed and scored on its data as it read it. A new run from its YAML file gets the defaults.
+KEPT_BY_FORMAT_1_RUNS: dict[str, str] = {}

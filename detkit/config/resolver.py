@@ -18,7 +18,7 @@ from pathlib import Path
 import yaml
 
 from detkit.config.features import BUILT_IN_BACKBONES, backbone_type, keys_of_other_backbones
-from detkit.config.migration import migrate
+from detkit.config.migration import migrate, migrate_stored
 from detkit.config.model import SIZES, size_preset
 from detkit.config.schema import Config
 from detkit.config.section import is_import_path
@@ -104,8 +104,8 @@ def read_config_file(path: Path) -> ConfigSource:
 
 
 def validate_stored(tree: Tree) -> Config:
-    """The Config in a weight file, a resume state or an ONNX file. Only format 1 may lack its `version`."""
-    return validate(migrate(ConfigSource({"version": 1} | tree)))
+    """The Config in a weight file, a resume state or an ONNX file."""
+    return validate(migrate_stored(tree))
 
 
 def dump_config(config: Config) -> str:
