@@ -38,6 +38,7 @@ class ImageEntry:
     other_names: tuple[str, ...] = ()  # to look for, if `file_name` is not found
     path: Path | None = None  # once it is found on disk
     digest: str = ""  # the hash of the file, once it is read
+    perceptual_hash: bytes = b""  # of its pixels, once it is read
     in_fractions: bool = False  # its labels were given as fractions of its size
     video: str | None = None  # the id of the video that its labels say it is a frame of
     labelled: frozenset[str] | None = None  # the classes whose objects all have a label; None: every class
