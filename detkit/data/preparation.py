@@ -19,6 +19,7 @@ from detkit.data.loading.dataset import Dataset, Source
 from detkit.data.loading.sampler import TrainingSampler, repeat_factors
 from detkit.data.merge import with_trained_classes
 from detkit.data.mirrors import stated_pairs
+from detkit.data.seen import NOTHING_SEEN, SeenImages
 from detkit.errors import DataError, abridge, suggest
 from detkit.structures.category import Category
 from detkit.structures.keypoints import Skeleton
@@ -42,6 +43,8 @@ class Splits:
     is_held_out: bool  # detkit took the validation split out of the training data
     dropped: list[str]  # the bad records that were left out
     fingerprints: dict[str, Fingerprint]  # by split
+    seen: SeenImages  # for the weights to keep
+    leaks: dict[str, str]  # for the report: what was done about images in two splits
 
     def completed(self, config: Config) -> Config:
         """`config` with the keypoints' names and flip pairs from the data, which the weights must keep."""
@@ -114,7 +117,9 @@ def read_training_data(config: Config, own: OwnDatasets | None = None) -> Inspec
     return inspection
 
 
-def accept_training_data(inspection: Inspection, config: Config, trained: Sequence[Category] = ()) -> Splits:
+def accept_training_data(
+    inspection: Inspection, config: Config, trained: Sequence[Category] = (), seen: SeenImages = NOTHING_SEEN
+) -> Splits:
     """Check the splits against the final config: the second half of `check_training_data`.
 
     If there is no validation split, it first holds one out. The model's classes are those with
@@ -164,6 +169,8 @@ def accept_training_data(inspection: Inspection, config: Config, trained: Sequen
         is_held_out=is_held_out,
         dropped=inspection.findings.dropped,
         fingerprints={name: Fingerprint.of(split) for name, split in inspection.repaired.items()},
+        seen=seen,
+        leaks={},
     )
 
 

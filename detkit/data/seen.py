@@ -11,3 +11,6 @@ class SeenImages(NamedTuple):
     learnt: str = ""  # by the run, and by those whose weights it started from. Empty if that is not known
     scored: str = ""  # its validation split
     is_held_out: bool = False  # detkit took that split out of the training data
+
+
+NOTHING_SEEN = SeenImages()
