@@ -17,6 +17,7 @@ from torch import Tensor
 
 from detkit.config.resolver import validate_stored
 from detkit.config.schema import Config
+from detkit.data.seen import NOTHING_SEEN, SeenImages
 from detkit.errors import WeightsError, require_known_format
 from detkit.files import AtomicWrite, atomic_write
 from detkit.structures.category import Category
@@ -36,6 +37,7 @@ class Checkpoint:
     metrics: dict[str, Any] = field(default_factory=dict)  # its scores, if it is a run's best
     threshold: float | None = None  # the score threshold with the best F1 on the validation split
     anchors_are_assumed: bool = False  # another framework's file may not say which it was trained with
+    seen: SeenImages = NOTHING_SEEN
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path, write: AtomicWrite = atomic_write) -> None:
@@ -46,6 +48,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path, write: AtomicWrite = at
         "classes": [category._asdict() for category in checkpoint.classes],
         "metrics": checkpoint.metrics,
         "threshold": checkpoint.threshold,
+        "seen": checkpoint.seen._asdict(),
     }
     tensors = finite_copies(checkpoint.tensors, path)
     write_safetensors(tensors, {METADATA_KEY: json.dumps(header)}, path, write)
@@ -58,7 +61,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         classes = tuple(Category(row["id"], row["name"]) for row in header["classes"])
         config = validate_stored(header["config"])
         metrics = header.get("metrics", {})
-        return Checkpoint(tensors, config, classes, metrics, header.get("threshold"))
+        seen = SeenImages(**header.get("seen", {}))
+        return Checkpoint(tensors, config, classes, metrics, header.get("threshold"), seen=seen)
 
 
 def read_metrics(path: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from detkit.config.resolver import validate_stored
 from detkit.data.annotations import Fingerprint
+from detkit.data.seen import SeenImages
 from detkit.engine.schedule import Progress
 from detkit.errors import WeightsError, require_known_format
 from detkit.files import write_text
@@ -58,6 +59,7 @@ def write_state(state: State, path: Path) -> str:
             "classes": state.weights.classes,
             "progress": asdict(state.progress),
             "data": state.data,
+            "seen": state.weights.seen._asdict(),
         }
     )
     checksum = _checksum(tensors, header)
@@ -93,7 +95,8 @@ def read_state(path: Path) -> State:
     config = validate_stored(header["config"])
     classes = tuple(Category(*row) for row in header["classes"])
     progress = _read_final_progress(path, checksum) or _progress(header["progress"])
-    return State(Checkpoint(weights, config, classes), train_step, progress, _fingerprints(header))
+    seen = SeenImages(**header.get("seen", {}))
+    return State(Checkpoint(weights, config, classes, seen=seen), train_step, progress, _fingerprints(header))
 
 
 def read_fingerprints(path: Path) -> dict[str, Fingerprint]:
