@@ -42,6 +42,7 @@ class ImageEntry:
     in_fractions: bool = False  # its labels were given as fractions of its size
     video: str | None = None  # the id of the video that its labels say it is a frame of
     labelled: frozenset[str] | None = None  # the classes whose objects all have a label; None: every class
+    copies: tuple[ImageEntry, ...] = ()  # the other entries for the same image, whose objects it has taken
 
     def is_labelled_for(self, name: str) -> bool:
         """Whether every object of the class `name` that it shows has a label."""
@@ -121,6 +122,10 @@ class Annotations:
     masks: MaskTable
     skeleton: Skeleton = field(default_factory=Skeleton)
     is_held_out: bool = False  # detkit took this split out of the training data
+    left_out: tuple[ImageEntry, ...] = ()  # listed but not labelled yet, so results for them are not scored
+    # Whether the labels state these ids. If not, detkit has made them up, and no other program knows them.
+    states_image_ids: bool = False
+    states_category_ids: bool = False
 
     def entries(self) -> Iterator[tuple[ImageEntry, ObjectEntry]]:
         """Each object with its image, one by one. Much slower than working on the columns."""

@@ -25,14 +25,15 @@ from detkit.structures.category import Category
 from detkit.structures.keypoints import Skeleton
 
 log = logging.getLogger(__name__)
+STAND_IN_IMAGES = 32  # of the training images, for a run without a validation split
 
 
 @dataclass(frozen=True)
 class Splits:
     """The checked labels of a training run.
 
-    Without a validation split, `val` and `truth` hold the first training image, so that evaluation
-    can still be tried out before the first step.
+    Without a validation split, `val` and `truth` hold some of the training images, on which the
+    score threshold is chosen.
     """
 
     train: Annotations  # repaired
@@ -159,11 +160,12 @@ def accept_training_data(
         val = _unlabelled_for(val, kept)
         truth = _unlabelled_for(truth, kept) if kept else truth
 
-    first_image = train.with_images(np.arange(len(train.images)) == 0)
+    drawn = np.random.default_rng(0).permutation(len(train.images))
+    stand_in = train.with_images(drawn < STAND_IN_IMAGES)
     return Splits(
         train=train,
-        val=first_image if val is None else val,
-        truth=first_image if truth is None else truth,
+        val=stand_in if val is None else val,
+        truth=stand_in if truth is None else truth,
         classes=classes,
         has_val=val is not None,
         is_held_out=is_held_out,
