@@ -58,11 +58,8 @@ def locate_images(images: list[ImageEntry], labels: LabelFiles, folder: Path | N
                 image.file_name = image.path.name
             continue
 
-        details = f"it and image {owner.id} are both {image.path}"
-        if owner.file_name == image.file_name:
-            findings.add_image("image_listed_twice", image, details)
-        else:  # one of the two would get the other's labels
-            findings.add_image("ambiguous_image", image, details)
+        if owner.file_name != image.file_name:  # one of the two would get the other's labels
+            findings.add_image("ambiguous_image", image, f"it and image {owner.id} are both {image.path}")
             image.path = None
 
 
