@@ -14,11 +14,12 @@ import numpy as np
 import PIL
 
 from detkit.cache import cache_path
+from detkit.data.copies import perceptual_hash
 from detkit.data.images.decoding import count_tiff_bands, decode, is_tiff, read_content
 from detkit.files import atomic_write
 from detkit.structures.masks import Size
 
-VERSION = 2  # changes with the decoder or the facts
+VERSION = 3  # changes with the decoder or the facts
 # A file this young could be written again within its file system's tick, and keep its stamp.
 SETTLED_NS = 2_000_000_000
 
@@ -32,6 +33,7 @@ class Facts(msgspec.Struct, array_like=True, frozen=True):
     brightest: float | None  # of 16-bit or float pixels
     is_float: bool
     bands: int  # of a TIFF that is read as RGB or gray although it has more; otherwise 0
+    perceptual_hash: bytes
 
 
 class _Record(msgspec.Struct, array_like=True):
@@ -107,4 +109,5 @@ def _decode_facts(content: bytes, bands: int) -> Facts:
         brightest=None if pixels.dtype == np.uint8 else float(np.nan_to_num(pixels).max()),
         is_float=pixels.dtype.kind == "f",
         bands=stored_bands if stored_bands > bands_read else 0,
+        perceptual_hash=perceptual_hash(pixels),
     )

@@ -179,6 +179,7 @@ def check_images(images: list[ImageEntry], labels: LabelFiles, config: InputConf
             digest, facts = result
             if _check_size(image, facts, config, findings):
                 image.digest = digest
+                image.perceptual_hash = facts.perceptual_hash
                 modes[facts.mode] += 1
             _check_pixels(image, facts, config, findings)
     finally:
