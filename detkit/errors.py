@@ -9,15 +9,25 @@ from difflib import get_close_matches
 
 IS_WINDOWS = os.name == "nt"
 
+HIDDEN = "***"
+# A URL that was taken for a path has one slash after its scheme. A password may hold a slash, but is no port.
+URL_LOGIN = re.compile(r"(\w\w:[/\\]+)(?:[^/?#\s]*|[^/:\[\s]*:(?!\d+[/?#])\S*?)@")
+# From the `?` or `#` of a URL, or from any `?name=`, to the end of the word. A file's checksum is no secret.
+CHECKSUM = r"sha256=[0-9a-fA-F]+"
+WORD_END = r"""['")\],;:]*(?:\s|$)"""
+URL_QUERY = re.compile(
+    rf"(\w\w:[/\\][^?#\s]*(?:\?|#(?!{CHECKSUM}{WORD_END}))|\?(?=[\w%.-]+=))\S+?(?=(?:#{CHECKSUM})?{WORD_END})"
+)
+
 
 class DetkitError(Exception):
     """A fault that the user can fix: it says what is wrong, where, and what to do."""
 
     def __init__(self, what: str, where: object = "", fix: str = "") -> None:
-        super().__init__(what, str(where), fix)
-        self.what = what
-        self.where = str(where)
-        self.fix = fix
+        self.what = without_secrets(str(what))
+        self.where = without_secrets(str(where))
+        self.fix = without_secrets(fix)
+        super().__init__(self.what, self.where, self.fix)
 
     def __str__(self) -> str:
         lines = [self.what]
@@ -94,6 +104,11 @@ def suggest(name: str, valid: Iterable[str], most: int = 20) -> str:
     if nearest:
         return f"did you mean {nearest[0]!r}?"
     return f"choose from: {abridge(names, most)}"
+
+
+def without_secrets(text: str) -> str:
+    """Put `***` for the user name, the password, the query and the fragment of each URL in a text."""
+    return URL_QUERY.sub(rf"\1{HIDDEN}", URL_LOGIN.sub(rf"\1{HIDDEN}@", text))
 
 
 def encodable(text: str) -> str:

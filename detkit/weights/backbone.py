@@ -7,7 +7,7 @@ from torch import nn
 
 from detkit.config.features import BackboneConfig, TimmConfig, ViTConfig
 from detkit.config.source import ConfigSource
-from detkit.errors import ConfigError, WeightsError, abridge
+from detkit.errors import ConfigError, WeightsError, abridge, without_secrets
 from detkit.models.backbone.timm_backbone import TimmBackbone, pretrained_config
 from detkit.models.backbone.vit import ViTBackbone
 from detkit.models.detector import Detector
@@ -75,7 +75,8 @@ def load_backbone(model: Detector, source: str) -> None:
 
     statistic = "stem.norm.running_mean"
     if statistic in tensors and statistic not in backbone.state_dict():
-        log.warning("%s was trained with BatchNorm; under GroupNorm its features have to be relearnt", source)
+        name = without_secrets(source)
+        log.warning("%s was trained with BatchNorm; under GroupNorm its features have to be relearnt", name)
         tensors = {name: tensor for name, tensor in tensors.items() if ".running_" not in name}
 
     faults = misfits(backbone, tensors)

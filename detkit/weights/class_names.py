@@ -100,7 +100,7 @@ def _with_unused_named(classes: Sequence[Category]) -> tuple[Category, ...]:
 
 def _read_names(given: object) -> list[str]:
     if isinstance(given, str):
-        is_file = given.lower().endswith((".txt", ".names"))
+        is_file = given.lower().endswith((".txt", ".names")) or "://" in given  # a URL is no class's name
         entries = _read(Path(given).expanduser()).splitlines() if is_file else given.split(",")
         return [entry.strip() for entry in entries if entry.strip()]
 

@@ -1,5 +1,6 @@
 """Downloads a file once, whole and checked, however many processes ask for it."""
 
+import base64
 import errno
 import hashlib
 import logging
@@ -9,13 +10,14 @@ from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse, IncompleteRead, responses
 from pathlib import Path
 from urllib.error import HTTPError, URLError
+from urllib.parse import unquote, urlsplit
 from urllib.request import Request, urlopen
 
 from filelock import FileLock
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from detkit.cache import is_writable
-from detkit.errors import WeightsError
+from detkit.errors import WeightsError, without_secrets
 from detkit.files import atomic_write, partial_files
 from detkit.progress import progress_bar
 
@@ -137,20 +139,31 @@ def _wait(attempt: RetryCallState) -> float:
 
 def _announce_retry(attempt: RetryCallState) -> None:
     error = attempt.outcome.exception() if attempt.outcome else None
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = without_secrets(str(error)).strip().partition("\n")[0]
     log.warning("the download failed (%s); trying again in %.0f s", first_line, attempt.upcoming_sleep)
 
 
 def _download_once(url: str, path: Path, sha256: str) -> None:
-    log.info("downloading %s", url)
-    request = Request(url, headers={"User-Agent": "detkit"})
-    with urlopen(request, timeout=TIMEOUT) as response, atomic_write(path) as temporary:
+    log.info("downloading %s", without_secrets(url))
+    with urlopen(_request(url), timeout=TIMEOUT) as response, atomic_write(path) as temporary:
         if response.headers.get_content_type() == "text/html":
             raise ValueError("the address gives a web page, not a file")
 
         _save_body(response, temporary, label=path.name)
         if not is_intact(temporary, sha256):
             raise ValueError(f"the checksum is wrong (SHA-256 {_checksum(temporary)}, not {sha256}...)")
+
+
+def _request(url: str) -> Request:
+    """urllib would take a user name and a password for a part of the host's name, so they go into a header."""
+    parts = urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = Request(parts._replace(netloc=host).geturl(), headers={"User-Agent": "detkit"})
+    if login:
+        user, _, password = login.partition(":")
+        encoded = base64.b64encode(unquote(f"{user}:{password}").encode()).decode()
+        request.add_unredirected_header("Authorization", f"Basic {encoded}")  # not for a host that it redirects to
+    return request
 
 
 def _save_body(response: HTTPResponse, path: Path, label: str) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from detkit.cache import cache_path
 from detkit.errors import WeightsError, abridge, suggest
+from detkit.sharing import is_hidden
 from detkit.weights.download import (
     CANNOT_WRITE,
     cache_error,
@@ -36,7 +37,8 @@ LOG_IN = "log in with hf auth login, or set HF_TOKEN"
 
 def is_onnx(source: str | Path) -> bool:
     """Whether, by its name, a source is an ONNX file."""
-    return str(source).lower().endswith(".onnx")
+    name = re.split("[?#]", str(source))[0] if "://" in str(source) else str(source)
+    return name.lower().endswith(".onnx")
 
 
 def locate(source: str) -> Path:
@@ -45,6 +47,10 @@ def locate(source: str) -> Path:
     `source` is a file, a URL, a name in PUBLISHED, or a Hugging Face repository, written as
     OWNER/REPOSITORY or hf://OWNER/REPOSITORY/FILE. Anything else raises a WeightsError.
     """
+    if is_hidden(source):
+        what = "a part of this address was not stored, since it may be private"
+        fix = "give the whole address again, as in model.weights=ADDRESS or model.backbone.weights=ADDRESS"
+        raise WeightsError(what, source, fix)
     if source.lower().startswith(("http://", "https://")):
         return _from_url(source)
     if source.startswith("hf://"):
@@ -91,12 +97,15 @@ def _from_url(source: str) -> Path:
     """Download a URL, which may end in `#sha256=` and the start of the file's checksum."""
     url, separator, given_checksum = source.partition("#sha256=")
     try:
-        url_path = urlsplit(url).path
-    except ValueError as error:
-        what = f"this is not a valid URL: {error}"
-        raise WeightsError(what, source, "check its spelling") from None
+        parts = urlsplit(url)
+        is_valid = parts.port != 0 and not re.search(r"\s", url)
+    except ValueError:  # its text may quote the password
+        is_valid = False
+    if not is_valid:
+        fix = "check its spelling; write a space as %20, and in a password / as %2F, ? as %3F and # as %23"
+        raise WeightsError("this is not a valid URL", re.sub(r"\s", "%20", source), fix)
 
-    name = unquote(url_path.rpartition("/")[2])
+    name = unquote(parts.path.rpartition("/")[2])
     safe_name = re.sub(r"[^\w.-]", "_", name)[-100:]
     checksum = given_checksum.lower() if separator else _checksum_in(safe_name)
 
@@ -172,9 +181,9 @@ def _split_hub_source(source: str) -> tuple[str, str]:
     """Split a source into OWNER/REPOSITORY and the file in it, which may be empty."""
     parts = source.split("/")
     names_are_valid = all(re.fullmatch(r"\w[\w.-]*", part) for part in parts[:2])
-    if len(parts) < 2 or not names_are_valid or ".." in parts:
-        fix = "write it like hf://OWNER/REPOSITORY/FILE"
-        raise WeightsError("this is not a Hugging Face repository", source, fix)
+    if len(parts) < 2 or not names_are_valid or ".." in parts or re.search("[?#]", source):
+        fix = f"write it like hf://OWNER/REPOSITORY/FILE; for a private one, {LOG_IN}"
+        raise WeightsError("this is not a Hugging Face repository", f"hf://{source}", fix)
     return "/".join(parts[:2]), "/".join(parts[2:])
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from detkit.config.heads import AnchorConfig
-from detkit.errors import WeightsError, abridge
+from detkit.errors import WeightsError, abridge, without_secrets
 from detkit.models.detector import Detector
 from detkit.models.layers import FrozenBatchNorm
 from detkit.models.rpn import OUTPUTS, Anchors
@@ -77,7 +77,8 @@ def transfer(checkpoint: Checkpoint, model: Detector) -> None:
 
     any_class_layer_loaded = any(name in loaded for name in layouts)
     kept_labels = old_labels if any_class_layer_loaded else {}
-    log.info("loaded: %d of the model's %d tensors, from %s", len(loaded), len(fresh), model.config.weights)
+    source = without_secrets(str(model.config.weights))
+    log.info("loaded: %d of the model's %d tensors, from %s", len(loaded), len(fresh), source)
     has_other_anchors = bool(rpn_rows) and rpn_rows.keys() <= loaded.keys()
     log.info("resized: %s", _describe_resizing(old_classes, new_classes, kept_labels, has_other_anchors))
     _log_skipped(faults, fresh)
