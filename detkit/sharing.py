@@ -69,7 +69,8 @@ def portable_path(path: str) -> str:
 
 def expanded_path(path: str) -> str:
     """Undo `portable_path`, for the present user."""
-    path = path.replace(USER, _login())
+    if USER in path:
+        path = path.replace(USER, _login())
     return os.path.expanduser(path) if path.partition("/")[0] == "~" else path  # noqa: PTH111, which never raises
 
 

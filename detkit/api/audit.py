@@ -12,7 +12,7 @@ from detkit.config.resolver import DataPaths
 from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
 from detkit.data.preparation import read_truth
-from detkit.errors import DataError, abridge
+from detkit.errors import abridge
 from detkit.evaluation.evaluator import require_a_shared_class
 from detkit.evaluation.outcomes import rows_by_value
 from detkit.files import new_run_folder
@@ -25,7 +25,9 @@ from detkit.public import public
 from detkit.report.audit_page import write_audit_page
 from detkit.report.model_page import FALLBACK_THRESHOLD
 from detkit.report.page import check_destination
+from detkit.sharing import shareable_names
 from detkit.weights.build import restore
+from detkit.weights.file import require_dataset
 
 log = logging.getLogger(__name__)
 LIST = "audit.json"
@@ -54,8 +56,8 @@ def audit(
     check_destination(folder / PAGE, flag="--out")
 
     model, config, weights = restore(checkpoint, overrides, data=data)
-    if not config.data.train:
-        raise DataError("the weights name no dataset to audit", checkpoint, "give --data")
+    if data is None:
+        require_dataset(config.data, split, checkpoint)
     truth = read_truth(config, split=split)
     require_a_shared_class(model, truth)
     class_names = [category.name for category in model.classes]
@@ -71,7 +73,9 @@ def audit(
     rows = list(_rows(suspects, truth))
     output.write_text(folder / LIST, "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     facts = {"Weights": str(checkpoint), "Labels": truth.describe()}
-    write_audit_page(folder / PAGE, facts, suspects, truth, class_names, lambda index: images.sample(index).image)
+    write_audit_page(
+        folder / PAGE, facts, suspects, truth, class_names, lambda index: images.sample(index).image, config.data.train
+    )
     return rows
 
 
@@ -86,10 +90,11 @@ def _rows(suspects: list[Suspect], truth: Annotations) -> Iterator[dict[str, Any
     objects = truth.objects
     ids = objects.ids.tolist()
     names = list(truth.categories.values())
+    file_names = shareable_names([image.file_name for image in truth.images])
     for score, kind, image, row, seen, twin in suspects:
         detection = seen and {"category": seen.category, "bbox": list(seen.box), "score": seen.score}
         yield {
-            "file_name": truth.images[image].file_name,
+            "file_name": file_names[image],
             "kind": kind.value,
             "annotation_id": None if row is None else ids[row],
             "bbox": list(seen.box) if seen and row is None else objects.boxes[row].tolist(),

@@ -6,6 +6,7 @@ from pathlib import Path
 from detkit.errors import WeightsError
 from detkit.outputs import Output
 from detkit.public import public
+from detkit.sharing import shareable
 from detkit.weights.build import model_file, restore
 from detkit.weights.file import Checkpoint, is_safetensors, read_checkpoint, write_checkpoint
 
@@ -44,7 +45,8 @@ def _holds(path: Path, imported: Checkpoint) -> bool:
         present = read_checkpoint(path)
     except WeightsError:
         return False
-    if (present.config.model, present.classes) != (imported.config.model, imported.classes):
+    old, new = (shareable(one.config.model_dump(mode="json"))["model"] for one in (present, imported))
+    if (old, present.classes) != (new, imported.classes):
         return False
     if present.threshold != imported.threshold or present.tensors.keys() != imported.tensors.keys():
         return False

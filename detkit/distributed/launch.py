@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -40,7 +41,8 @@ class Launch(NamedTuple):
         # torchrun makes a log folder with a random name, and under it ATTEMPT/RANK/error.json.
         error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
         log_folder = error_file.parent.parent.parent
-        launch_id = f"{socket.gethostname()}/{os.getppid()}/{log_folder.name}"
+        host = zlib.crc32(socket.gethostname().encode())  # the id is stored, and a host's name often holds its user's
+        launch_id = f"{host}/{os.getppid()}/{log_folder.name}"
 
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return cls(launch_id, has_restarted=restarts != "0")

@@ -7,7 +7,6 @@ opened, since those imports are slow and two of the libraries are optional.
 import json
 import logging
 import os
-import socket
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -19,10 +18,12 @@ from typing import Any
 import numpy as np
 
 from detkit.config.schema import Config
+from detkit.config.source import Tree
 from detkit.drawing.picture import as_jpeg
 from detkit.errors import DetkitError
 from detkit.files import write_text
 from detkit.outputs import Output
+from detkit.sharing import shareable, shareable_text
 from detkit.system_errors import explained_system_errors
 
 log = logging.getLogger(__name__)
@@ -98,10 +99,12 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 def build_writers(folder: Path, logged_step: int, config: Config) -> list[Writer]:
     """Open the logs of the run in `folder`, to continue after `logged_step` (0 for a new run)."""
+    title = shareable_text(str(folder.absolute()))
+    settings = shareable(config.model_dump(mode="json"))
     openers: dict[str, Callable[[], Writer]] = {
         "tensorboard": lambda: TensorBoardWriter(folder, logged_step),
-        "wandb": lambda: WandbWriter(folder, _run_id(folder), config),
-        "mlflow": lambda: MLflowWriter(folder, _run_id(folder), config),
+        "wandb": lambda: WandbWriter(folder, _run_id(folder), title, settings),
+        "mlflow": lambda: MLflowWriter(_run_id(folder), title, settings),
     }
     chosen = [FailsafeWriter(name, openers[name]) for name in dict.fromkeys(config.train.writers)]
     return [JsonLinesWriter(folder, logged_step), *chosen]
@@ -174,7 +177,7 @@ class TensorBoardWriter(Writer):
     def __init__(self, folder: Path, logged_step: int) -> None:
         # TensorBoard reads a folder's files in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        self._path = folder / f"events.out.tfevents.{seconds:010}.{socket.gethostname()}.{nanoseconds:09}"
+        self._path = folder / f"events.out.tfevents.{seconds:010}.detkit.{nanoseconds:09}"
 
         self._append(file_version="brain.Event:2")
         # TensorBoard then hides the later steps of a run that was killed.
@@ -203,19 +206,26 @@ class TensorBoardWriter(Writer):
 class WandbWriter(Writer):
     """One W&B run, which a resume continues. The WANDB_ variables say where it goes."""
 
-    def __init__(self, folder: Path, run_id: str, config: Config) -> None:
+    def __init__(self, folder: Path, run_id: str, title: str, settings: Tree) -> None:
         import wandb
 
         self._image = wandb.Image
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "detkit"),
-            name=os.environ.get("WANDB_NAME", folder.absolute().name),
+            name=os.environ.get("WANDB_NAME", title),
             dir=os.environ.get("WANDB_DIR", folder),
             id=run_id,
             resume="allow",
             reinit="create_new",  # the caller may have a run of their own
-            config=config.model_dump(mode="json"),
-            settings=wandb.Settings(console="off"),  # or it would replace sys.stderr
+            config=settings,
+            settings=wandb.Settings(
+                console="off",  # or it would replace sys.stderr
+                # By itself, W&B records the command line, the folders, the git remote, the user and the host.
+                x_disable_meta=True,
+                disable_git=True,
+                program="detkit",
+                host=os.environ.get("WANDB_HOST", "hidden"),
+            ),
         )
         # W&B's own step may only rise, and a resumed run repeats some.
         self._run.define_metric("*", step_metric="step")
@@ -232,7 +242,7 @@ class WandbWriter(Writer):
 class MLflowWriter(Writer):
     """One MLflow run, which a resume continues. The MLFLOW_ variables say where. The caller's own run is left alone."""
 
-    def __init__(self, folder: Path, run_id: str, config: Config) -> None:
+    def __init__(self, run_id: str, title: str, settings: Tree) -> None:
         from mlflow import MlflowClient
 
         self._client = MlflowClient()
@@ -242,9 +252,9 @@ class MLflowWriter(Writer):
             self._id = earlier[0].info.run_id
             self._client.update_run(self._id, status="RUNNING")
         else:
-            run = self._client.create_run(experiment, tags={MLFLOW_ID_TAG: run_id}, run_name=folder.absolute().name)
+            run = self._client.create_run(experiment, tags={MLFLOW_ID_TAG: run_id}, run_name=title)
             self._id = run.info.run_id
-            self._log_settings(config)  # only now, since MLflow lets no parameter change
+            self._log_settings(settings)  # only now, since MLflow lets no parameter change
 
     def write(self, entry: LogEntry) -> None:
         from mlflow.entities import Metric
@@ -265,14 +275,13 @@ class MLflowWriter(Writer):
         experiment = self._client.get_experiment_by_name(name)
         return experiment.experiment_id if experiment else self._client.create_experiment(name)
 
-    def _log_settings(self, config: Config) -> None:
+    def _log_settings(self, settings: Tree) -> None:
         from mlflow.entities import Param
 
-        settings = _flattened(config.model_dump(mode="json"))
-        self._client.log_batch(self._id, params=[Param(key, str(value)) for key, value in settings])
+        self._client.log_batch(self._id, params=[Param(key, str(value)) for key, value in _flattened(settings)])
 
 
-def _flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Keys that a user chose, such as class names, stay inside a value, since MLflow refuses many characters."""
     for key, value in tree.items():
         if isinstance(value, dict) and all(name.isidentifier() for name in value):

@@ -35,6 +35,7 @@ def write_audit_page(
     truth: Annotations,
     class_names: Sequence[str],
     read_image: ImageReader,
+    datasets: Sequence[str] = (),
 ) -> None:
     """Draw the first MOST_SHOWN `suspects`. `class_names` are the model's, which decide the colours."""
     colours = class_colours(class_names, truth.categories.values())
@@ -52,6 +53,7 @@ def write_audit_page(
     write_page(
         "audit.html",
         path,
+        datasets,
         facts=facts,
         cards=ranked,
         total=len(suspects),

@@ -30,7 +30,8 @@ def write_data_page(path: Path, inspection: Inspection) -> None:
     train = inspection.repaired.get("train")
     trained = [category.name for category in train.classes()] if train else []
     colours = {name: css(colour) for name, colour in class_colours(trained, summary["classes"]).items()}
-    write_page("data.html", path, facts=facts, summary=summary, findings=findings, colours=colours)
+    datasets = inspection.config.data.train + inspection.config.data.val
+    write_page("data.html", path, datasets, facts=facts, summary=summary, findings=findings, colours=colours)
 
 
 def _pictures(finding: Finding, input: InputConfig) -> list[tuple[str, np.ndarray]]:

@@ -29,15 +29,16 @@ def write_model_page(
     log_rows: Sequence[LogRow],
     evaluation: Evaluation,
     read_image: ImageReader,
+    datasets: Sequence[str] = (),
 ) -> None:
     """Write a page with a model's metrics, training curves, error analysis and worst images.
 
     `facts` head the page. `log_rows` are those of the run's metrics.jsonl, if there is one.
-    `read_image` takes a position in the scored split, and may raise DataError.
+    `read_image` takes a position in the scored split, and may raise DataError. For `datasets`, see `write_page`.
     """
     curves = training_curves(log_rows)
     scores = _scores(evaluation, evaluation.outcomes, read_image) if evaluation.outcomes else {}
-    write_page("model.html", path, facts=facts, curves=curves, metrics=evaluation.metrics, **scores)
+    write_page("model.html", path, datasets, facts=facts, curves=curves, metrics=evaluation.metrics, **scores)
 
 
 def _scores(evaluation: Evaluation, outcomes: Outcomes, read_image: ImageReader) -> Values:

@@ -3,6 +3,8 @@
 import logging
 import re
 import zlib
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from detkit.errors import RunError, printable
 from detkit.evaluation.metrics import cell
 from detkit.files import write_bytes
 from detkit.outputs import Output
+from detkit.sharing import shareable_text
 
 log = logging.getLogger(__name__)
 SIGNATURE = b'<meta name="generator" content="detkit">'
@@ -20,10 +23,11 @@ SIGNATURE = b'<meta name="generator" content="detkit">'
 SEAL = re.compile(rb'<meta name="detkit-crc32" content="\w*">')
 
 
-def write_page(template: str, path: Path, **values: Any) -> None:
+def write_page(template: str, path: Path, datasets: Sequence[str] = (), **values: Any) -> None:
     """Render a file of templates/ with `values`, and write it to `path`.
 
-    Every value is escaped, and the page's policy forbids scripts and requests anyway.
+    Every value is escaped, and the page's policy forbids scripts and requests anyway. A text that may
+    hold a path goes through the filter `shareable`, which names files from their folder among `datasets`.
     """
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
@@ -35,6 +39,7 @@ def write_page(template: str, path: Path, **values: Any) -> None:
     )
     environment.filters["figure"] = cell
     environment.filters["picture"] = as_data_uri
+    environment.filters["shareable"] = partial(shareable_text, datasets=datasets)
 
     html = environment.get_template(template).render(values)
     check_destination(path)

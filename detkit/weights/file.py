@@ -1,12 +1,13 @@
 """Reads and writes detkit's weight file.
 
 It is a safetensors file of plain tensors. Its metadata holds the config and the classes, so the
-file alone rebuilds the model.
+file alone rebuilds the model. People share it, so the config's paths are cut to their last names.
+While it lies in its run's folder, the run's config.yaml has the whole ones.
 """
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from detkit.config.resolver import validate_stored
-from detkit.config.schema import Config
+from detkit.config.resolver import read_config_file, validate_stored
+from detkit.config.schema import Config, DataConfig
+from detkit.config.source import Tree
 from detkit.data.seen import NOTHING_SEEN, SeenImages
-from detkit.errors import WeightsError, require_known_format
+from detkit.data.shapes import SHAPES
+from detkit.errors import ConfigError, DataError, WeightsError, require_known_format
 from detkit.files import AtomicWrite, atomic_write
+from detkit.sharing import is_hidden, recalled, shareable
 from detkit.structures.category import Category
 
 FORMAT_VERSION = 1
 METADATA_KEY = "detkit"  # the metadata entry of a weight file
 STATE_KEY = "detkit_resume"  # the metadata entry of a resume state
+CONFIG = "config.yaml"  # in a run's folder
+RESOLVED_CONFIG = "config.resolved.yaml"  # every setting, where config.yaml is the user's
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path, write: AtomicWrite = at
     """Write a weight file atomically. Raises a WeightsError if a tensor is not finite."""
     header = {
         "format_version": FORMAT_VERSION,
-        "config": checkpoint.config.model_dump(mode="json"),
+        "config": shareable(checkpoint.config.model_dump(mode="json")),
         "classes": [category._asdict() for category in checkpoint.classes],
         "metrics": checkpoint.metrics,
         "threshold": checkpoint.threshold,
@@ -59,10 +65,23 @@ def read_checkpoint(path: Path) -> Checkpoint:
     tensors, metadata = read_safetensors(path)
     with _parsed_header(metadata, path) as header:
         classes = tuple(Category(row["id"], row["name"]) for row in header["classes"])
-        config = validate_stored(header["config"])
+        config = validate_stored(_with_paths(header["config"], path))
         metrics = header.get("metrics", {})
         seen = SeenImages(**header.get("seen", {}))
         return Checkpoint(tensors, config, classes, metrics, header.get("threshold"), seen=seen)
+
+
+def require_dataset(data: DataConfig, split: str, checkpoint: str | Path) -> None:
+    """For a command without `--data`: raise a DataError unless the dataset that the weights name is there."""
+    sources = data.val if split == "val" and data.val else data.train
+    if not sources:
+        raise DataError("the weights name no dataset", checkpoint, "give --data")
+    for source in sources:
+        if is_hidden(source):
+            what = f"only the {CONFIG} of their run says where the weights' dataset {Path(source).name} is"
+            raise DataError(what, checkpoint, "give --data, or use the weights in their run's folder")
+        if source != SHAPES and not Path(source).expanduser().exists():
+            raise DataError("the dataset does not exist", source, "give --data")
 
 
 def read_metrics(path: Path) -> dict[str, Any]:
@@ -155,6 +174,14 @@ def is_safetensors(path: Path) -> bool:
 def as_bytes(tensor: Tensor) -> memoryview:
     """View the memory of a contiguous CPU tensor as bytes, without a copy."""
     return tensor.flatten().view(torch.uint8).numpy().data
+
+
+def _with_paths(stored: Tree, weights: Path) -> Tree:
+    """A weight file's settings, with the whole paths that the config beside it has for them."""
+    for name in (RESOLVED_CONFIG, CONFIG):
+        with suppress(ConfigError):  # it is missing, or another program's
+            return recalled(stored, read_config_file(weights.resolve().with_name(name)).tree)
+    return stored
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from detkit.errors import RunError, require_known_format
+from detkit.sharing import shareable_names
 from detkit.structures.batch import Batch, Extras, PackedMasks, Targets
 from detkit.weights.file import read_safetensors, write_safetensors
 
@@ -22,7 +23,7 @@ def write_record(batches: Sequence[tuple[int, Batch]], path: Path) -> None:
     for number, (step, batch) in enumerate(batches):
         for name, tensor in batch.tensors().items():
             tensors[f"{number}/{name}"] = tensor.contiguous()
-        rows.append({"step": step, "names": batch.names, "seed": int(batch.seed)})
+        rows.append({"step": step, "names": shareable_names(batch.names), "seed": int(batch.seed)})
 
     header = json.dumps({"format_version": FORMAT_VERSION, "batches": rows})
     write_safetensors(tensors, {RECORD_KEY: header}, path)

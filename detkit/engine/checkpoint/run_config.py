@@ -11,7 +11,9 @@ from copy import deepcopy
 from detkit.config.resolver import ConfigResolver, dump_config, dump_tree, read_config_file
 from detkit.config.schema import Config
 from detkit.config.source import ConfigSource, Tree
-from detkit.engine.checkpoint.run_folder import APPLIED_CONFIG, RESOLVED_CONFIG, RunFolder, run_output
+from detkit.engine.checkpoint.run_folder import APPLIED_CONFIG, RunFolder, run_output
+from detkit.sharing import portable
+from detkit.weights.file import RESOLVED_CONFIG
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ def write_config(folder: RunFolder, config: Config, in_file: ConfigSource) -> No
         output.remove([resolved, applied])
     else:
         output.write_text(resolved, dump_config(config))
-        output.write_text(applied, dump_tree(in_file.tree))
+        output.write_text(applied, dump_tree(portable(in_file.tree)))
         log.info("%s is yours and stays as it is; every setting is in %s", folder.config, resolved)
 
 

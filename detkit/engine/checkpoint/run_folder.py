@@ -1,6 +1,7 @@
 """A run's folder: the names of its files, which of them are detkit's, and the lock that keeps other runs out."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,10 +22,9 @@ from detkit.errors import DetkitError, RunError
 from detkit.files import RUNS, new_run_folder, partial_files, write_text
 from detkit.outputs import Output, are_rows, starts_with
 from detkit.report.page import is_report
-from detkit.weights.file import METADATA_KEY, STATE_KEY, read_metadata, read_metrics
+from detkit.sharing import portable_path, shareable_text
+from detkit.weights.file import CONFIG, METADATA_KEY, RESOLVED_CONFIG, STATE_KEY, read_metadata, read_metrics
 
-CONFIG = "config.yaml"
-RESOLVED_CONFIG = "config.resolved.yaml"  # every setting, where config.yaml is the user's
 APPLIED_CONFIG = "resume/applied-config.yaml"  # what the user's config.yaml said at the last start
 BEST = "best.safetensors"
 LAST = "last.safetensors"
@@ -278,16 +278,25 @@ def claim_data_decisions(folder: RunFolder, splits: Splits) -> None:
     run_output(folder.path).claim(folder.path / name for name in is_needed if is_needed[name])
 
 
-def write_data_decisions(folder: RunFolder, splits: Splits) -> None:
+def write_data_decisions(folder: RunFolder, splits: Splits, datasets: Sequence[str] = ()) -> None:
     """Write dropped.txt and held_out.json, if records were dropped or images were held out."""
     output = run_output(folder.path)
     if not folder.resumes:  # an attempt that failed may have had other data
         output.remove([folder.path / DROPPED, folder.path / HELD_OUT])
 
     if splits.dropped:
-        output.write_text(folder.path / DROPPED, "".join(f"{line}\n" for line in splits.dropped))
+        lines = "".join(f"{line}\n" for line in splits.dropped)
+        output.write_text(folder.path / DROPPED, shareable_text(lines, datasets))
 
     if splits.is_held_out:
         images = splits.truth.images
-        names = [str(image.path.absolute()) if image.path else image.file_name for image in images]
+        names = [_path_from(folder.path, image.path) if image.path else image.file_name for image in images]
         write_coco(splits.truth, names, folder.path / HELD_OUT, output.atomic_write)
+
+
+def _path_from(folder: Path, image: Path) -> str:
+    """An image's path from the home folder, or else from `folder`, so that it does not name the user."""
+    path = portable_path(str(image.absolute()))
+    if Path(path).drive == folder.absolute().drive and not path.startswith("~"):
+        return portable_path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve()))
+    return path
