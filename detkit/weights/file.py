@@ -41,9 +41,10 @@ class Checkpoint:
     config: Config
     classes: tuple[Category, ...]
     metrics: dict[str, Any] = field(default_factory=dict)  # its scores, if it is a run's best
-    threshold: float | None = None  # the score threshold with the best F1 on the validation split
+    threshold: float | None = None  # the score threshold that an evaluation has chosen
     anchors_are_assumed: bool = False  # another framework's file may not say which it was trained with
     seen: SeenImages = NOTHING_SEEN
+    mask_quality: float | None = None  # what rescoring typically multiplies a score above the threshold by
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path, write: AtomicWrite = atomic_write) -> None:
@@ -54,6 +55,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: Path, write: AtomicWrite = at
         "classes": [category._asdict() for category in checkpoint.classes],
         "metrics": checkpoint.metrics,
         "threshold": checkpoint.threshold,
+        "mask_quality": checkpoint.mask_quality,
         "seen": checkpoint.seen._asdict(),
     }
     tensors = finite_copies(checkpoint.tensors, path)
@@ -68,7 +70,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         config = validate_stored(_with_paths(header["config"], path))
         metrics = header.get("metrics", {})
         seen = SeenImages(**header.get("seen", {}))
-        return Checkpoint(tensors, config, classes, metrics, header.get("threshold"), seen=seen)
+        threshold, mask_quality = header.get("threshold"), header.get("mask_quality")
+        return Checkpoint(tensors, config, classes, metrics, threshold, seen=seen, mask_quality=mask_quality)
 
 
 def require_dataset(data: DataConfig, split: str, checkpoint: str | Path) -> None:
