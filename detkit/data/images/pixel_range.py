@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,12 @@ TWELVE_BITS = 4095
 FOURTEEN_BITS = 16383
 USUAL_WHITES = (255, 1023, TWELVE_BITS, FOURTEEN_BITS, 65535)
 FIX = "set model.input.white_level to the value that means white"
+
+
+class PixelFacts(NamedTuple):
+    """What the check of an image has measured, whichever levels and bands are chosen afterwards."""
+
+    stored_bands: int = 3
 
 
 def checked_uint8(pixels: np.ndarray, white_level: float | None, path: Path | None = None) -> np.ndarray:
