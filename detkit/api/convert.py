@@ -18,6 +18,7 @@ from detkit.files import shared_folder
 from detkit.outputs import Output, job_name
 from detkit.progress import progress_bar
 from detkit.public import public
+from detkit.sharing import shareable_names
 
 FORMATS = ("coco", "yolo", "yolo-pose")
 
@@ -61,7 +62,8 @@ def convert(
     category_ids = shared_ids(splits.values())
     splits = {split: one.with_categories(category_ids) for split, one in splits.items()}
 
-    file_names = {split: [_file_name(image, names) for image in one.images] for split, one in splits.items()}
+    shareable = iter(shareable_names([_file_name(image, names) for image in entries]))
+    file_names = {split: [next(shareable) for _ in one.images] for split, one in splits.items()}
 
     if to == "coco":
         labels = [out / f"{split}.json" for split in splits]

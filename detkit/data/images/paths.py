@@ -16,6 +16,7 @@ from detkit.data.images.naming import (
     telling_words,
     words_of,
 )
+from detkit.sharing import expanded_path
 
 # The folders that CVAT and BDD100K put between the images' folder and a split's.
 SUBSETS = ("default", "100k", "10k", "track")
@@ -77,7 +78,7 @@ class ImageFinder:
 
         The name `a.*` stands for an image `a` with any suffix.
         """
-        for spelling in dict.fromkeys([name, unquote(name)]):
+        for spelling in dict.fromkeys([expanded_path(name), unquote(name)]):
             written_parts = spelling.replace("\\", "/").split("/")
             parts = [part for part in written_parts if part not in ("", ".")]
             found = None
