@@ -23,6 +23,7 @@ from detkit.evaluation.metrics import Comparison, ap_sum
 from detkit.models.detector import Detector
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.public import public
+from detkit.sharing import portable
 from detkit.structures.keypoints import Skeleton
 from detkit.weights.file import read_checkpoint
 
@@ -63,7 +64,7 @@ def compare(runs: Sequence[str | Path], data: DataPaths = None, *, overrides: Se
     scored = [_score(run) for run in opened]
     kinds = [kind for kind in scored[0].evaluation.metrics if all(_has_ap(one, kind) for one in scored)]
     scored.sort(key=lambda one: -ap_sum({kind: one.evaluation.metrics[kind] for kind in kinds}))
-    configs = [read_checkpoint(one.run.weights).config.model_dump(mode="json") for one in scored]
+    configs = [portable(read_checkpoint(one.run.weights).config.model_dump(mode="json")) for one in scored]
     return {
         "images": len(opened[0].truth.images),
         "kinds": kinds,

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detkit.data.images.pixel_range import PixelFacts
 from detkit.data.mask_table import MaskTable
 from detkit.structures.category import Category, Id
 from detkit.structures.keypoints import Skeleton, rearranged
@@ -39,6 +40,7 @@ class ImageEntry:
     path: Path | None = None  # once it is found on disk
     digest: str = ""  # the hash of the file, once it is read
     perceptual_hash: bytes = b""  # of its pixels, once it is read
+    pixels: PixelFacts = field(default_factory=PixelFacts)  # its bands and values, once it is read
     in_fractions: bool = False  # its labels were given as fractions of its size
     video: str | None = None  # the id of the video that its labels say it is a frame of
     labelled: frozenset[str] | None = None  # the classes whose objects all have a label; None: every class

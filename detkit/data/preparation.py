@@ -111,7 +111,7 @@ def read_training_data(config: Config, own: OwnDatasets | None = None) -> Inspec
     """
     inspection = Inspection(config)
     if own is None:
-        inspection.read(training_labels(config, inspection.findings))
+        inspection.read(training_labels(config, inspection.findings).only(["train", "val"]))
         inspection.log_sources()
     else:
         own.read_into(inspection)

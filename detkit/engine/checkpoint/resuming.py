@@ -14,6 +14,7 @@ from detkit.engine.checkpoint.run_folder import RunFolder
 from detkit.engine.checkpoint.state_file import State, read_state
 from detkit.engine.schedule import Progress, Schedule
 from detkit.errors import RunError, WeightsError, abridge
+from detkit.sharing import portable
 
 log = logging.getLogger(__name__)
 # The keys that a resume cannot change, each with its fix.
@@ -57,8 +58,8 @@ def set_aside_damaged(folder: RunFolder, state: State) -> None:
 def resumed_config(resolver: ConfigResolver, folder: RunFolder, state: State) -> Config:
     """Resolve the config, and warn of each key that differs from the state's, or refuse it."""
     config = resolver.resolve()
-    saved_tree = state.weights.config.model_dump(mode="json")
-    for key, old, new in _differences(saved_tree, config.model_dump(mode="json")):
+    saved_tree = portable(state.weights.config.model_dump(mode="json"))
+    for key, old, new in _differences(saved_tree, portable(config.model_dump(mode="json"))):
         if key in FIXED_KEYS:
             what = f"{key} cannot change from {old} to {new} in the middle of a run"
             where = resolver.merged().origin(key) or key
