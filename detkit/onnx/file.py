@@ -41,9 +41,12 @@ WITHHELD = "withheld"  # stands for a path. People share the file, so it holds n
 # What happens before or after the graph, and so can still be changed.
 OUTSIDE_KEYS = (
     "model.box_head.score_threshold",
+    "model.input.black_level",
     "model.input.exif",
+    "model.input.extra_bands",
     "model.input.tiles.overlap",
     "model.input.tiles.size",
+    "model.input.use_bands",
     "model.input.white_level",
     "model.keypoint_head.sigmas",
     "model.keypoint_head.skeleton",
