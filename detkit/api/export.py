@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from detkit.api.evaluate import truth_in_files
 from detkit.api.load import ONNX_PACKAGES, require_packages, threshold_for
+from detkit.api.truth import truth_in_files
 from detkit.config.resolver import DataPaths
 from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
@@ -74,7 +74,7 @@ def export(
     # Refuse what can be refused before the slow part.
     output = Output(out.parent, job_name("export", checkpoint))
     output.claim([out])
-    splits = _splits_for_int8(checkpoint, data, restored) if int8 else None
+    splits = _splits_for_int8(checkpoint, restored) if int8 else None
 
     model = exported_model(restored, threshold, images, shape, half, for_tensorrt=bool(shape) and not int8)
     if splits:
@@ -93,13 +93,13 @@ def _require_compatible_options(is_fixed: bool, batch: int, half: bool, int8: bo
         raise DetkitError("only --int8 needs a dataset", "--data", "leave it out, or check on an --image")
 
 
-def _splits_for_int8(checkpoint: str | Path, data: DataPaths, restored: Restored) -> tuple[Annotations, Annotations]:
+def _splits_for_int8(checkpoint: str | Path, restored: Restored) -> tuple[Annotations, Annotations]:
     """The training split to calibrate on, and the validation split to score on."""
     if not restored.config.data.train:
         raise DataError("--int8 needs images, and the weights name no dataset", checkpoint, "give --data")
-    trained_on = restored.checkpoint.config.data
-    train = truth_in_files(checkpoint, data, restored.config, trained_on, "train")
-    val = truth_in_files(checkpoint, data, restored.config, trained_on, "val")
+    trained_on, seen = restored.checkpoint.config.data, restored.checkpoint.seen
+    train = truth_in_files(checkpoint, restored.config, trained_on, seen, "train")
+    val = truth_in_files(checkpoint, restored.config, trained_on, seen, "val")
     require_a_shared_class(restored.model, val)
     return train, val
 

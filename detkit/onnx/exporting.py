@@ -64,7 +64,8 @@ def exported_model(
 
     graph = _trace(model, shape, half)
     trained_on = without_paths(restored.checkpoint.config.data)
-    exported = ExportedModel(graph, model.config, model.classes, threshold, trained_on, restored.config.augment)
+    augment, seen = restored.config.augment, restored.checkpoint.seen
+    exported = ExportedModel(graph, model.config, model.classes, threshold, trained_on, augment, seen=seen)
     verify(exported, model, test_images, for_tensorrt)
 
     if for_tensorrt and (faults := tensorrt_faults(graph)):

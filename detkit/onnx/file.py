@@ -25,6 +25,7 @@ from detkit.config.resolver import ConfigResolver, DataPaths, validate_stored
 from detkit.config.schema import Config, DataConfig
 from detkit.config.source import read_overrides
 from detkit.data.loading.collate import PAD_TO
+from detkit.data.seen import NOTHING_SEEN, SeenImages
 from detkit.errors import ConfigError, WeightsError, abridge, encodable, require_known_format
 from detkit.onnx.shape import FixedShape
 from detkit.structures.category import Category
@@ -68,6 +69,7 @@ class ExportedModel:
     data: DataConfig  # how its dataset was read and split, `without_paths`
     augment: AugmentConfig | None = None  # only its FLIP_KEYS are stored. Older files have none
     has_added_tiles: bool = False  # `config` has tiles, but the graph resizes each image to `short_side`
+    seen: SeenImages = field(default=NOTHING_SEEN, repr=False)
 
     @property
     def shape(self) -> FixedShape | None:
@@ -141,11 +143,13 @@ def read_onnx(path: Path) -> ExportedModel:
         ids_and_names = zip(json.loads(texts["category_ids"]), json.loads(texts["classes"]), strict=True)
         classes = tuple(Category(id, name) for id, name in ids_and_names)
         threshold = float(texts["threshold"])
+        seen = SeenImages(**json.loads(texts.get("seen", "{}")))
     except (ValueError, KeyError, TypeError) as error:
         raise WeightsError(f"the file's metadata is damaged: {error!r}", path, "export it again") from None
 
     _make_threshold_an_input(graph.graph, path)
-    return ExportedModel(graph, config.model, classes, threshold, config.data, config.augment if has_augment else None)
+    augment = config.augment if has_augment else None
+    return ExportedModel(graph, config.model, classes, threshold, config.data, augment, seen=seen)
 
 
 def _metadata(model: ExportedModel) -> dict[str, Any]:
@@ -167,6 +171,7 @@ def _metadata(model: ExportedModel) -> dict[str, Any]:
         "threshold": model.threshold,
         "input": model.config.input.model_dump(mode="json"),
         "config": config,
+        "seen": model.seen._asdict(),
     }
 
 
