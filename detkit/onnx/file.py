@@ -28,6 +28,7 @@ from detkit.data.loading.collate import PAD_TO
 from detkit.data.seen import NOTHING_SEEN, SeenImages
 from detkit.errors import ConfigError, WeightsError, abridge, encodable, require_known_format
 from detkit.onnx.shape import FixedShape
+from detkit.sharing import shareable
 from detkit.structures.category import Category
 from detkit.weights.build import settings_over
 from detkit.weights.sources import locate
@@ -170,7 +171,7 @@ def _metadata(model: ExportedModel) -> dict[str, Any]:
         "keypoints": model.config.keypoint_names,
         "threshold": model.threshold,
         "input": model.config.input.model_dump(mode="json"),
-        "config": config,
+        "config": shareable(config),
         "seen": model.seen._asdict(),
     }
 
@@ -242,7 +243,8 @@ def _refuse_changes_to_the_graph(model: ExportedModel, settings: Config, path: s
         free += ("model.input.resize", "model.input.tiles")
     elif not model.config.input.tiles:
         free += ("model.input.tiles",)
-    changed = _changed_keys(model.config.model_dump(), settings.model.model_dump(), "model")
+    stored, stated = (shareable({"model": one.model_dump(mode="json")}) for one in (model.config, settings.model))
+    changed = _changed_keys(stored["model"], stated["model"], "model")
     if built_in := [key for key in changed if not key.startswith(free)]:
         what = f"{abridge(built_in)} cannot be changed in an ONNX file"
         raise ConfigError(what, path, "give the setting to `detkit export`, or use the .safetensors file")
