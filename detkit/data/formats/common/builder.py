@@ -75,6 +75,7 @@ class Builder:
         self.in_fractions = False  # a reader sets it if coordinates run from 0 to 1
 
         self.class_keys: set[str] = set()  # the names and ids that the config's rules may refer to
+        self._states_image_ids = self._states_category_ids = True  # until one is made up
         self._listed_names: dict[Id, str] = {}  # as in the file
         self._ids_by_name: dict[str, Id] = {}
         self._categories: dict[Id, str] = {}  # after the rules
@@ -128,6 +129,7 @@ class Builder:
             self._listed_names[id] = name
             self._ids_by_name[name] = id
             self._apply_rules(id, name, by_id=False)
+            self._states_category_ids = False
         return self._ids_by_name[name]
 
     def add_image(self, image: ImageEntry) -> None:
@@ -150,6 +152,7 @@ class Builder:
         """
         image = ImageEntry(len(self.images) + 1, names[0], size, source, names[1:])
         self.add_image(image)
+        self._states_image_ids = False
         return image
 
     def add_object(self, entry: Entry, angle: float = 0) -> None:
@@ -200,6 +203,7 @@ class Builder:
         mask_rows = np.arange(len(objects), dtype=np.int32)
         objects = replace(objects, mask=mask_rows, keypoints=keypoints)
         whole = Annotations(self.path, self._categories, self.images, objects, masks, skeleton)
+        whole = replace(whole, states_image_ids=self._states_image_ids, states_category_ids=self._states_category_ids)
         self._note_coverages(whole)
 
         is_shapeless = np.isnan(objects.boxes[:, 0])
