@@ -1,6 +1,6 @@
 """Collects what the readers and checks find in a dataset, so that all of it is reported at once."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -69,10 +69,12 @@ class Findings:
     """Everything that was found in a dataset, as one Finding for each code.
 
     `drops` is `data.drop_bad_records`. With it, a bad record is a repair instead of an error.
+    `accepted` is `data.accept`: the errors that are only warnings.
     """
 
-    def __init__(self, drops: bool = False) -> None:
+    def __init__(self, drops: bool = False, accepted: Collection[str] = ()) -> None:
         self.drops = drops
+        self._accepted = accepted
         self.dropped: list[str] = []  # every bad record that was left out
         self._by_code: dict[str, Finding] = {}
 
@@ -164,7 +166,7 @@ class Findings:
             fix += "; or leave such records out with data.drop_bad_records=true"
             return Finding(code, "error", what, fix)
         if code in ERRORS:
-            return Finding(code, "error", *ERRORS[code])
+            return Finding(code, "warning" if code in self._accepted else "error", *ERRORS[code])
         if code in REPAIRS:
             return Finding(code, "repaired", *REPAIRS[code])
         return Finding(code, "warning", *WARNINGS[code])

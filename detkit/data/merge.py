@@ -1,11 +1,17 @@
 """Merges several datasets into one, and a dataset's classes with a trained model's. Both match by name."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
+import numpy as np
+
+from detkit.config.schema import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry, Objects
+from detkit.data.findings import Findings
 from detkit.data.mask_table import MaskTable
-from detkit.structures.category import Category, Id, match_names
+from detkit.structures.category import Category, Id, first_spellings, match_names
 from detkit.structures.keypoints import Skeleton
 
 
@@ -35,6 +41,53 @@ def merge(sources: Sequence[Annotations]) -> Annotations:
         masks=MaskTable.join([source.masks for source in sources]),
         skeleton=skeleton,
     )
+
+
+def with_spellings_merged(sources: Sequence[Annotations], config: DataConfig, findings: Findings) -> list[Annotations]:
+    """Make `Circle` and `circle` one class in all the sources. It is spelt as the first source mostly spells it.
+
+    A name that `data.rename_classes` gives stays as it is. One that it maps to itself also stays apart.
+    """
+    stated = config.rename_classes
+    counts = [Counter(source.class_counts()) for source in sources]
+    # Roboflow lists the project's name as a category without objects, often the class's own name in capitals.
+    used = [name for count in counts for name, objects in count.most_common() if objects]
+    spellings = first_spellings(name for name in [*stated.values(), *used] if name not in stated)
+    renames = {name: first for name, first in spellings.items() if name != first and name not in stated.values()}
+
+    for source, count in zip(sources, counts, strict=True):
+        for name in filter(count.get, renames):
+            findings.add("similar_class_names", f"{source.path}: {name!r} becomes {renames[name]!r}")
+    return [respelt(source, renames, {*renames.values(), *stated.values()}) for source in sources]
+
+
+def respelt(source: Annotations, renames: Mapping[str, str], merged: Collection[str] = ()) -> Annotations:
+    """A copy with these new class names. The categories of each name in `merged` become the first of them."""
+    if not renames and not merged:
+        return source
+
+    @cache  # so that images go on sharing their sets
+    def renamed(labelled: frozenset[str] | None) -> frozenset[str] | None:
+        return labelled and frozenset(renames.get(name, name) for name in labelled)
+
+    images = [replace(image, labelled=renamed(image.labelled)) for image in source.images]
+    source = replace(source, categories={id: renames.get(name, name) for id, name in source.categories.items()})
+
+    first_ids = source.first_ids()
+    new_ids = {id: first_ids[name] if name in merged else id for id, name in source.categories.items()}
+    categories = {id: source.categories[id] for id in new_ids.values()}
+    positions = {id: position for position, id in enumerate(categories)}
+    by_category = np.array([positions[id] for id in new_ids.values()], np.int32)
+    objects = replace(source.objects, category=by_category[source.objects.category])
+    merged_ids = source.merged_ids | {id: new_id for id, new_id in new_ids.items() if id != new_id}
+    return replace(source, categories=categories, images=images, objects=objects, merged_ids=merged_ids)
+
+
+def spelt_as(truth: Annotations, classes: Sequence[Category]) -> Annotations:
+    """The labels with a model's spelling of the `classes` that both have."""
+    names = [category.name for category in classes]
+    others = [name for name in truth.first_ids() if name not in names]
+    return respelt(truth, {others[index]: names[label] for index, label in match_names(names, others).items()})
 
 
 def shared_ids(sources: Iterable[Annotations]) -> dict[str, Id]:
