@@ -11,6 +11,7 @@ from detkit.api.load import torch_detector
 from detkit.config.resolver import DataPaths
 from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
+from detkit.data.merge import spelt_as
 from detkit.data.preparation import read_truth
 from detkit.errors import abridge
 from detkit.evaluation.evaluator import require_a_shared_class
@@ -58,7 +59,7 @@ def audit(
     model, config, weights = restore(checkpoint, overrides, data=data)
     if data is None:
         require_dataset(config.data, split, checkpoint)
-    truth = read_truth(config, split=split)
+    truth = spelt_as(read_truth(config, split=split), model.classes)
     require_a_shared_class(model, truth)
     class_names = [category.name for category in model.classes]
     if unknown := [category.name for category in truth.classes() if category.name not in class_names]:
