@@ -70,10 +70,10 @@ def dataset_labels(config: Config, findings: Findings, needs_train: bool = False
 
 
 def training_labels(config: Config, findings: Findings) -> DatasetLabels:
-    """Find the splits that a run uses: "train", which each dataset must have, and any "val"."""
+    """Find a run's splits: "train", which each dataset must have, and any "val" and "test"."""
     if not config.data.train:
         raise DataError("there is no dataset to train on", "data.train", "give --data FOLDER")
-    return dataset_labels(config, findings, needs_train=True).only(["train", "val"])
+    return dataset_labels(config, findings, needs_train=True)
 
 
 def validation_labels(sources: Sequence[str], config: Config, findings: Findings) -> list[LabelFiles]:
