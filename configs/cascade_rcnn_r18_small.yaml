@@ -11,9 +11,6 @@ model:
   box_head: {type: standard, fcs: 2, fc_channels: 512, samples: 128, cascade_ious: [0.6, 0.7], agnostic_boxes: true}
   mask_head: null
 
-augment:
-  flip: 0.5
-
 train:
   epochs: 10
   batch_size: 2

@@ -12,9 +12,6 @@ model:
   box_head: {type: standard, fc_channels: 1024, samples: 512}
   mask_head: null
 
-augment:
-  flip: 0.5
-
 train:
   epochs: 12
   batch_size: 16

@@ -5,7 +5,6 @@ model:
   mask_head: {type: standard}
 
 augment:
-  flip: 0.5
   scale_jitter: [0.8, 1.0]
 
 train:

@@ -11,9 +11,6 @@ model:
   box_head: {type: standard, fcs: 2, fc_channels: 512, samples: 128}
   keypoint_head: {type: standard, convs: 4, channels: 128, norm: gn}
 
-augment:
-  flip: 0.5
-
 train:
   epochs: 10
   batch_size: 2

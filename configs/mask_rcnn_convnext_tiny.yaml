@@ -8,7 +8,6 @@ model:
   mask_head: {type: standard, convs: 4, channels: 256}
 
 augment:
-  flip: 0.5
   scale_jitter: [0.6, 1.0]
 
 train:

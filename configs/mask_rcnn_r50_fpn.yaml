@@ -12,9 +12,6 @@ model:
   box_head: {type: standard, fc_channels: 1024, samples: 512}
   mask_head: {type: standard, convs: 4, channels: 256}
 
-augment:
-  flip: 0.5
-
 train:
   epochs: 12
   batch_size: 16

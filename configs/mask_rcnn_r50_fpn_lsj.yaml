@@ -9,7 +9,6 @@ model:
   mask_head: {type: standard, convs: 4, channels: 256, norm: bn}
 
 augment:
-  flip: 0.5
   scale_jitter: [0.1, 2.0]
   crop: [1024, 1024]
 

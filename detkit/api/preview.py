@@ -6,17 +6,18 @@ from pathlib import Path
 
 from detkit.config.resolver import ConfigResolver, DataPaths
 from detkit.data.loading.batches import TrainingBatches
-from detkit.data.preparation import TrainingData, check_training_data
+from detkit.data.preparation import TrainingData, accept_training_data
 from detkit.data.transforms.mixing import NAME_SEPARATOR
+from detkit.distributed.world import World
 from detkit.drawing.picture import as_jpeg
+from detkit.engine.setup import settle_new_run
 from detkit.outputs import Output
 from detkit.report.pictures import draw_sample
 from detkit.structures.instances import Sample
-from detkit.weights.build import resolve_with_weights
 
 
 def preview(
-    config: str | Path, data: DataPaths, out: str | Path, count: int, overrides: Sequence[str] = ()
+    config: str | Path | None, data: DataPaths, out: str | Path, count: int, overrides: Sequence[str] = ()
 ) -> list[Path]:
     """Draw the first `count` augmented samples of a run with these settings, and return the files."""
     out = Path(out).expanduser()
@@ -25,8 +26,8 @@ def preview(
     output.require_own(earlier, "overwrite or mix with")
     output.claim(earlier)
 
-    settings, _ = resolve_with_weights(ConfigResolver.of(config, overrides, data))
-    splits = check_training_data(settings)
+    settings, weights, inspection = settle_new_run(ConfigResolver.of(config, overrides, data), None, World())
+    splits = accept_training_data(inspection, settings, weights.classes if weights else ())
     settings = splits.completed(settings)
     names = [category.name for category in splits.classes]
     dataset = TrainingData.of(splits, settings).train

@@ -46,8 +46,8 @@ def train(
 ) -> Run:
     """Train a model into the folder `out`, as `detkit train` does. Under torchrun, call it on every rank.
 
-    `config` is a file or a shipped name, and `overrides` are KEY=VALUE texts. Without a config, the
-    settings are chosen from the data and the device.
+    `config` is a file or a shipped name, and `overrides` are KEY=VALUE texts. With a size such as
+    "small", or a config that names no model, the other settings are chosen from the data and the device.
 
     `data` is a path, a list of them, or a Dataset of torchvision's (image, target) pairs. With a
     Dataset, `val` is another to score, and `classes` names the labels from 1 on.
@@ -64,7 +64,7 @@ def train(
             resolver = ConfigResolver.of(config, overrides, paths)
             run_name = Path(config).stem if config else None
             folder = stack.enter_context(claim_folder(out, run_name, resume, launches))
-            return set_up(resolver, bool(config), folder, own_datasets, world)
+            return set_up(resolver, folder, own_datasets, world)
 
         start = world.from_main(set_up_on_main)
         training_data = TrainingData.of(start.splits, start.config, own_datasets)

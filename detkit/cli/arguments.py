@@ -10,11 +10,25 @@ from detkit.structures.threshold import checked_threshold
 
 def add_dataset(parser: argparse.ArgumentParser) -> None:
     """The arguments that `check` and `convert` share."""
-    parser.add_argument("path", metavar="PATH", help="a dataset folder or an annotation file")
+    parser.add_argument("path", metavar="PATH", nargs="?", help="a dataset folder or an annotation file")
+    parser.add_argument("--data", metavar="PATH", action="append", help="the same as PATH; repeat it to merge")
     parser.add_argument("--images", metavar="DIR", help="the images' folder, if it is not found")
     parser.add_argument("--labels-only", action="store_true", help="do not ask that the images exist")
-    parser.add_argument("--config", metavar="NAME|FILE", help="for its class rules, input size and anchors")
+    parser.add_argument("--config", metavar="NAME|FILE", help="a YAML file or a shipped name, as in `train`")
     add_overrides(parser, "data.box_format=xyxy")
+
+
+def dataset_and_overrides(
+    options: argparse.Namespace, parser: argparse.ArgumentParser
+) -> tuple[list[str] | None, list[str]]:
+    """The paths and the KEY=VALUE texts of `add_dataset`. Without paths, the settings name the dataset."""
+    # argparse takes the first word for PATH, even if it is a setting.
+    paths, overrides = split_overrides([options.path] if options.path else [])
+    paths += options.data or []
+    overrides += options.overrides
+    if not paths and not overrides and not options.config:
+        parser.error("give a dataset's PATH, or a --config that names one")
+    return paths or None, overrides
 
 
 def add_overrides(parser: argparse.ArgumentParser, example: str) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from detkit.cli.arguments import add_dataset, add_json, add_overrides, add_report
+from detkit.cli.arguments import add_dataset, add_json, add_overrides, add_report, dataset_and_overrides
 from detkit.evaluation.metrics import align
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ def run_check(options: Namespace, parser: ArgumentParser) -> int:
 
         check_destination(page)  # before the dataset is read, which can take minutes
 
-    inspection = inspect(options.path, options.images, options.labels_only, options.config, options.overrides)
+    paths, overrides = dataset_and_overrides(options, parser)
+    inspection = inspect(paths, options.images, options.labels_only, options.config, overrides)
     if page:
         write_data_page(page, inspection)
     if options.json:
@@ -88,16 +89,15 @@ def run_convert(options: Namespace, parser: ArgumentParser) -> int:
     """Write a dataset of any known format as clean COCO, or as YOLO."""
     from detkit.api.convert import convert
 
-    files = convert(
-        options.path, options.out, options.images, options.labels_only, options.config, options.overrides, to=options.to
-    )
+    paths, overrides = dataset_and_overrides(options, parser)
+    files = convert(paths, options.out, options.images, options.labels_only, options.config, overrides, to=options.to)
     for file in files:
         print(f"wrote {file}")
     return 0
 
 
 def preview_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="NAME|FILE", required=True, help="a YAML file or a shipped name")
+    parser.add_argument("--config", metavar="NAME|FILE", help="a YAML file or a shipped name, as in `train`")
     parser.add_argument("--data", metavar="PATH", action="append", help="a dataset folder or annotation file")
     parser.add_argument("--out", metavar="DIR", required=True, help="a new folder, or an earlier preview's")
     parser.add_argument("--count", metavar="N", type=int, default=16, help="how many (default: 16)")

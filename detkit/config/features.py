@@ -134,6 +134,12 @@ def backbone_type(section: object) -> str:
     return "resnet"
 
 
+def resnet_depth(weights: object) -> int | None:
+    """The depth that the name of a ResNet's weights shows, as in `timm/resnet50.a1_in1k`."""
+    found = re.search(r"resnet(\d+)[^/]*(/(pytorch_)?model\.\w+)?$", str(weights))
+    return int(found[1]) if found else None
+
+
 def keys_of_other_backbones(kind: str) -> dict[str, FieldInfo]:
     """The keys that some backbone has, but not one whose `type` is `kind`."""
     used = BUILT_IN_BACKBONES.get(kind, CustomBackboneConfig).model_fields

@@ -1,15 +1,12 @@
-"""The `model` section of the config: the detector, how images become its input, and the sizes."""
+"""The `model` section of the config: the detector, and how images become its input."""
 
-from functools import cache
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from detkit.config.features import AnyBackboneConfig, NeckConfig, ResNetConfig
 from detkit.config.heads import BoxHeadConfig, HeadConfig, KeypointHeadConfig, MaskHeadConfig, RoiAlignConfig, RpnConfig
 from detkit.config.section import Contradiction, PathText, Section, Text
-from detkit.config.shipped import shipped_folder
-from detkit.config.source import read_file
 from detkit.structures.keypoints import Skeleton
 
 ModelSize = Literal["nano", "small", "medium", "large"]
@@ -110,8 +107,8 @@ class ModelConfig(Section):
     """All that is needed to rebuild a detector and to prepare its images."""
 
     size: ModelSize | None = None
-    """A [model size](training.md#sizes), which trades speed for AP. It sets the backbone, and detkit
-    chooses the keys that you do not set to suit the size and the data."""
+    """A [size](training.md#sizes), which trades speed for AP; the same as naming it as `base`. detkit
+    chooses the keys that neither you nor the size set from the data and the device."""
     weights: PathText | None = None
     """A [trained detector](weights.md) to start from."""
     weights_classes: tuple[Text, ...] | PathText | None = None
@@ -171,43 +168,3 @@ class ModelConfig(Section):
         """The keypoints' names, and the pairs that are joined in pictures."""
         pairs = self.keypoint_head.skeleton if self.keypoint_head else ()
         return Skeleton(self.keypoint_names, pairs)
-
-    @model_validator(mode="after")
-    def _backbone_suits_the_size(self) -> Self:
-        if self.size is None:
-            return self
-        for key, value in size_preset(self.size).backbone_keys().items():
-            found = getattr(self.backbone, key)  # `type` is the first, so the others exist
-            if key != "weights" and found != value:
-                raise Contradiction(
-                    f"the size {self.size} has a backbone whose {key} is {value}, not {found}",
-                    ("size", f"backbone.{key}"),
-                    "set model.size=null to keep that backbone; or leave out the config or the weights that name it",
-                )
-        return self
-
-
-class SizeBudget(Section):
-    """The limits within which the recipe chooses the resolution and the length of a run. Sides are in pixels."""
-
-    short_sides: tuple[int, int]  # the least and the most
-    small_object_side: int  # the side to which the small objects are scaled
-    cpu_crop: int
-    cpu_minutes: int
-
-
-class SizePreset(Section):
-    """What a `model.size` stands for: a file in configs/sizes/."""
-
-    model: ModelConfig
-    budget: SizeBudget
-
-    def backbone_keys(self) -> dict[str, Any]:
-        """The backbone's keys that the file sets."""
-        return self.model.backbone.model_dump(exclude_unset=True)
-
-
-@cache
-def size_preset(size: str) -> SizePreset:
-    """Read the file of one of the SIZES."""
-    return SizePreset.model_validate(read_file(shipped_folder() / "sizes" / f"{size}.yaml").tree)

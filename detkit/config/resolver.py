@@ -2,9 +2,10 @@
 
 KEY=VALUE, --data, the config file, its base    what the user states now
 the run's config.yaml, its resume state         when a run is resumed
-the recipe                                      chosen from the data, in a run without a config
+the chosen settings                             the recipe, and what keeps the labels true; both from the data
+the presets                                     DATA_KEYS in a config that was not written for this dataset
 the weights                                     the settings that they were trained with
-model.size                                      the backbone that it stands for
+model.size                                      the shipped config of that name
 the schema's defaults
 """
 
@@ -19,16 +20,16 @@ import yaml
 
 from detkit.config.features import BUILT_IN_BACKBONES, backbone_type, keys_of_other_backbones
 from detkit.config.migration import migrate, migrate_stored
-from detkit.config.model import SIZES, size_preset
+from detkit.config.model import SIZES
 from detkit.config.schema import Config
 from detkit.config.section import is_import_path
-from detkit.config.shipped import shipped_configs
+from detkit.config.shipped import shipped_configs, shipped_folder
+from detkit.config.sizes import BACKBONE, DEFAULT_SIZE, SIZE, names_a_model, require_trained_size, size_settings, under
 from detkit.config.source import ConfigSource, Tree, merge, read_file, read_overrides
 from detkit.config.validation import validate
 from detkit.errors import ConfigError, suggest
 from detkit.structures.keypoints import Skeleton
 
-BACKBONE = "model.backbone"
 DataPaths = str | Path | Sequence[str | Path] | None
 # If a source sets the key on the left, the values that it would inherit for the keys on the right are dropped.
 REPLACES = {
@@ -37,6 +38,16 @@ REPLACES = {
     "train.max_minutes": ["train.epochs", "train.max_steps"],
     "train.optimizer.lr": ["train.optimizer.lr_batch_size"],
 }
+# What keeps the labels true and the pixels visible. The data decides these, unless the user states them.
+DATA_KEYS = (
+    "augment.flip",
+    "augment.swap_classes",
+    "augment.swap_keypoints",
+    "augment.crop",
+    "model.input.white_level",
+    "model.rpn.test_proposals",
+    "model.box_head.max_detections",
+)
 
 
 @dataclass(frozen=True)
@@ -45,21 +56,39 @@ class ConfigResolver:
 
     user: ConfigSource = field(default_factory=ConfigSource)
     saved_run: ConfigSource = field(default_factory=ConfigSource)
-    recipe: ConfigSource = field(default_factory=ConfigSource)
+    chosen: ConfigSource = field(default_factory=ConfigSource)
+    presets: ConfigSource = field(default_factory=ConfigSource)
     weights: ConfigSource = field(default_factory=ConfigSource)
+    file_names_a_model: bool = False
 
     @classmethod
     def of(cls, config: str | Path | None, overrides: Sequence[str] = (), data: DataPaths = None) -> ConfigResolver:
         """What the user states. `config` is a file or a shipped name, and `data` replaces its whole dataset."""
-        user = ConfigSource()
-        if config:
-            file, base = _read_with_base(config)
-            user = _overlay(_with_implied_keys(file), _with_implied_keys(base))
+        user, presets = ConfigSource(), ConfigSource()
+        for path, file in _read_with_base(config) if config else ():
+            if path.parent == shipped_folder() or _is_for_other_data(file, data):
+                user.remove(*filter(file.has, DATA_KEYS))
+                presets = file.only(*DATA_KEYS).over(presets)
+                file.remove(*DATA_KEYS)
+            user = _stated_over(file, user)
+        file_names_a_model = names_a_model(user)
+
         if data is not None:
             user = _dataset(data).over(user)
-        user = _overlay(_with_implied_keys(migrate(read_overrides(overrides))), user)
+        user = _stated_over(migrate(read_overrides(overrides)), user)
         _allow_named_classes(user)
-        return cls(user)
+        return cls(user, presets=presets, file_names_a_model=file_names_a_model)
+
+    @property
+    def stated(self) -> ConfigSource:
+        """The settings that no rule may change."""
+        return _overlay(self.user, self.saved_run)
+
+    @property
+    def leaves_the_recipe_open(self) -> bool:
+        """Whether the keys that no source sets are chosen from the data. A classic config has its own recipe."""
+        is_classic = self.file_names_a_model or names_a_model(self.saved_run)
+        return not is_classic or bool(self.stated.get(SIZE) or self.stated.get("budget"))
 
     def with_saved_run(
         self, state_config: Config | None, config_file: Path | None = None, edits: ConfigSource | None = None
@@ -77,23 +106,30 @@ class ConfigResolver:
             saved.set("train.max_steps", None, "the default")  # or it would cut a new length short
         return replace(self, saved_run=saved)
 
-    def with_recipe(self, recipe: ConfigSource) -> ConfigResolver:
-        return replace(self, recipe=recipe)
+    def with_chosen(self, chosen: ConfigSource) -> ConfigResolver:
+        return replace(self, chosen=chosen.over(self.chosen))
 
     def with_weights(self, weights: ConfigSource) -> ConfigResolver:
         return replace(self, weights=weights)
 
     def merged(self) -> ConfigSource:
         """The winning value of every key that a source sets, and where it came from. It is a copy."""
-        settings = _overlay(self.user, _overlay(self.saved_run, _overlay(self.recipe, self.weights)))
-        return deepcopy(settings.over(_backbone_of_size(settings)))
+        settings = self.weights
+        for source in (self.presets, self.chosen, self.saved_run, self.user):
+            settings = _overlay(source, settings)
+        return deepcopy(settings.over(size_settings(settings.get(SIZE), settings)))
 
     def resolve(self) -> Config:
         """The validated Config, with the schema's defaults for the keys that no source sets."""
-        return validate(self.merged())
+        for trained in (self.saved_run, self.weights):
+            require_trained_size(self.user, trained)
+        settings = self.merged()
+        if not names_a_model(settings):  # outside training, no recipe has chosen one
+            settings = settings.over(size_settings(DEFAULT_SIZE, settings))
+        return validate(settings)
 
 
-def load_config(config: str | Path, overrides: Sequence[str] = (), data: DataPaths = None) -> Config:
+def load_config(config: str | Path | None, overrides: Sequence[str] = (), data: DataPaths = None) -> Config:
     """A file or a shipped config, with KEY=VALUE `overrides` and, if given, another dataset."""
     return ConfigResolver.of(config, overrides, data).resolve()
 
@@ -124,33 +160,59 @@ def with_skeleton(config: Config, skeleton: Skeleton) -> Config:
     return validate(ConfigSource(merge(config.model_dump(), changes)))
 
 
-def _read_with_base(config: str | Path) -> tuple[ConfigSource, ConfigSource]:
-    """The settings of a file or a shipped config, and those of its `base`, which are empty without one."""
+def _read_with_base(config: str | Path) -> list[tuple[Path, ConfigSource]]:
+    """The path and the settings of a config's `base`, if it has one, and then its own."""
     path = _find(str(config), Path())
-    settings = read_config_file(path)
+    settings = _read_config(path, "--config")
     if "base" not in settings.tree:
-        return settings, ConfigSource()
+        return [(path, settings)]
 
     base_name = settings.tree.pop("base")
     where = settings.origins["base"]
     if not isinstance(base_name, str):
         raise ConfigError("`base` is not one name or file", where, "write it like base: mask_rcnn_r18_small")
     base_path = _find(base_name, path.parent, where, other_than=path)
-    base = read_config_file(base_path)
+    base = _read_config(base_path, where)
     if "base" in base.tree:
         raise ConfigError(
             f"the base {base_path} has a base of its own, and a config has at most one",
             where,
             f"use base: {base.tree['base']}, and copy the settings of {base_path.name} into {path.name}",
         )
-    return settings, base
+    return [(base_path, base), (path, settings)]
+
+
+def _read_config(path: Path, named_at: str) -> ConfigSource:
+    """To name a size's file, as a config or as a base, is to set `model.size`."""
+    sizes = [size for size in SIZES if path == shipped_configs()[size]]
+    if sizes:
+        return ConfigSource.of({"model": {"size": sizes[0]}}, named_at)
+
+    settings = read_config_file(path)
+    base = settings.get("base")
+    if base in SIZES and not (path.parent / base).is_file():
+        size = ConfigSource.of({"model": {"size": settings.tree.pop("base")}}, settings.origins["base"])
+        return _stated_over(settings, size)
+    return settings
+
+
+def _is_for_other_data(file: ConfigSource, data: DataPaths) -> bool:
+    """Whether the file is the config.yaml of a run on another dataset, which decided its DATA_KEYS."""
+    trained_on = file.get("data.train")
+    if data is None or not file.has("version") or not isinstance(trained_on, list):
+        return False
+    old, new = (
+        {Path(str(path)).expanduser().resolve() for path in paths}
+        for paths in (trained_on, _dataset(data).get("data.train"))
+    )
+    return old != new
 
 
 def _find(name: str, folder: Path, where: str = "--config", other_than: Path | None = None) -> Path:
     """A file in `folder`, or else a shipped config. A file may be called as the shipped config that is its base."""
     path = folder / Path(name).expanduser()
     if path.is_file() and not (other_than and path.samefile(other_than)):
-        return path
+        return path.resolve() if path.resolve().parent == shipped_folder() else path
     shipped = shipped_configs()
     shipped_name = name.removesuffix(".yaml")
     if shipped_name in shipped:
@@ -178,6 +240,11 @@ def _with_implied_keys(source: ConfigSource) -> ConfigSource:
     return source
 
 
+def _stated_over(above: ConfigSource, below: ConfigSource) -> ConfigSource:
+    """Two of the user's sources as one."""
+    return _overlay(_with_implied_keys(above), under(above, below))
+
+
 def _overlay(above: ConfigSource, below: ConfigSource) -> ConfigSource:
     """Both sources as one. If `above` chooses another backbone, it inherits only the keys that suit that one."""
     new_type, new_name = above.get(f"{BACKBONE}.type"), above.get(f"{BACKBONE}.name")
@@ -198,19 +265,6 @@ def _overlay(above: ConfigSource, below: ConfigSource) -> ConfigSource:
     below = deepcopy(below)
     below.remove(*(f"{BACKBONE}.{key}" for key in dropped))
     return above.over(below)
-
-
-def _backbone_of_size(settings: ConfigSource) -> ConfigSource:
-    """The backbone's settings for the `model.size` of settings that are not yet validated, if they have one."""
-    size = settings.get("model.size")
-    if size not in SIZES:
-        return ConfigSource()
-
-    backbone = size_preset(size).backbone_keys()
-    names_a_backbone = settings.get(f"{BACKBONE}.type") or settings.get(f"{BACKBONE}.name")
-    if names_a_backbone and backbone_type(settings.get(BACKBONE)) != backbone["type"]:
-        return ConfigSource()  # the schema refuses the two together
-    return ConfigSource.of({"model": {"backbone": backbone}}, f"model.size={size}")
 
 
 def _allow_named_classes(user: ConfigSource) -> None:

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from detkit.config.augment import AugmentConfig
+from detkit.config.augment import AugmentConfig, Side
 from detkit.config.migration import CONFIG_VERSION
 from detkit.config.model import ModelConfig
 from detkit.config.section import Contradiction, Fraction, PathText, Section, Text
@@ -116,6 +116,19 @@ class DataConfig(Section):
                 "use only one of them",
             )
         return self
+
+
+class BudgetConfig(Section):
+    """`budget`: the limits within which settings are chosen from the data."""
+
+    short_sides: tuple[Side, Side] | None = None
+    """The least and the most for `model.input.short_side`."""
+    small_object_side: PositiveInt | None = None
+    """The side, in pixels, that 95% of the objects should reach after resizing."""
+    cpu_crop: Side | None = None
+    """On a CPU, the largest side of a training crop, unless the objects need more."""
+    cpu_minutes: PositiveInt | None = None
+    """On a CPU, the time after which a run ends, even if it has not had all of its epochs."""
 
 
 class OptimizerConfig(Section):
@@ -305,6 +318,9 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     """The detector's architecture and its input. The number of classes is not a setting: it comes
     from the data."""
+    budget: BudgetConfig = Field(BudgetConfig(), exclude=True)
+    """The limits within which detkit chooses the image size and the length of a run. Each
+    [size](training.md#sizes) sets them. A run stores the choices, and not these limits."""
     train: TrainConfig = TrainConfig()
     """The optimiser and the length of the run. See [training.md](training.md)."""
     inference: InferenceConfig = InferenceConfig()
@@ -350,8 +366,8 @@ class Config(Section):
             raise Contradiction(
                 "the backbone has no pretrained weights, so its frozen layers would stay random",
                 ("model.backbone.weights", "model.backbone.norm", "model.backbone.frozen_stages"),
-                "begin the config with a `base:`, such as finetune_mask_rcnn, or give model.weights or "
-                "model.backbone.weights; or, to train from scratch, "
+                "give model.backbone.weights or model.weights; or begin the config with `base: small`, "
+                "which finds a ResNet's weights; or, to train from scratch, "
                 f"set {norm_fix}model.backbone.frozen_stages=0",
             )
         return self

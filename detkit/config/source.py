@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,15 @@ class ConfigSource:
         for key in filter(self.has, keys):
             section, _, name = key.rpartition(".")
             del (self.get(section) if section else self.tree)[name]
-            self.origins.pop(key, None)
+            self.origins = {name: origin for name, origin in self.origins.items() if not _is_within(name, key)}
+
+    def only(self, *keys: str) -> ConfigSource:
+        """A copy with just those of the keys, or sections, that are set."""
+        part = ConfigSource()
+        for key in filter(self.has, keys):
+            part.set(key, deepcopy(self.get(key)), self.origin(key) or "")
+            part.origins |= {name: origin for name, origin in self.origins.items() if _is_within(name, key)}
+        return part
 
     def set(self, key: str, value: object, origin: str) -> None:
         """Set a key, and make the sections above it if they are missing."""
@@ -86,6 +95,10 @@ def merge(below: Tree, above: Tree) -> Tree:
         both_sections = isinstance(value, dict) and isinstance(below.get(key), dict)
         merged[key] = merge(below[key], value) if both_sections else value
     return merged
+
+
+def _is_within(name: str, section: str) -> bool:
+    return f"{name}.".startswith(f"{section}.")
 
 
 def _dotted_keys(tree: Tree, prefix: str = "") -> Iterator[str]:

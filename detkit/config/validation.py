@@ -20,12 +20,21 @@ def validate(source: ConfigSource) -> Config:
     try:
         return Config.model_validate(source.tree)
     except ValidationError as failure:
-        raise _explain(failure, source) from None
+        raise _explain(failure.errors()[0], source) from None
 
 
-def _explain(failure: ValidationError, source: ConfigSource) -> ConfigError:
-    """The first fault that validating `source` found, as an error for the user."""
-    error = failure.errors()[0]
+def validate_each_key(source: ConfigSource) -> None:
+    """Refuse unknown keys and bad values. Keys may still contradict the defaults that a recipe will replace."""
+    try:
+        Config.model_validate(source.tree)
+    except ValidationError as failure:
+        for error in failure.errors():
+            if not isinstance(error.get("ctx", {}).get("error"), Contradiction):
+                raise _explain(error, source) from None
+
+
+def _explain(error: Mapping[str, Any], source: ConfigSource) -> ConfigError:
+    """One of pydantic's errors for `source`, as an error for the user."""
     key = ".".join(str(part) for part in error["loc"])
 
     cause = error.get("ctx", {}).get("error")

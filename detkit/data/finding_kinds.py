@@ -144,6 +144,26 @@ BAD_RECORDS = {
 
 # What was meant is clear, so detkit corrects its copy in memory.
 REPAIRS = {
+    "left_right_classes": Kind(
+        "classes have a left and a right, so a flipped image would have the wrong label",
+        "a flip swaps them, or if that is not enough, images are not flipped; augment.swap_classes chooses the pairs",
+    ),
+    "character_classes": Kind(
+        "classes are letters, digits or symbols, which a flip turns into others",
+        "images are not flipped; if the names are only codes, set augment.flip=0.5",
+    ),
+    "unpaired_keypoints": Kind(
+        "detkit cannot pair these keypoints, so a left one would still be labelled left in a flipped image",
+        "images are not flipped; to flip them, list the pairs in augment.swap_keypoints, or [] if there are none",
+    ),
+    "crowded_image": Kind(
+        "an image has more objects than the caps on proposals or detections leave room for",
+        "the caps are raised",
+    ),
+    "objects_exceed_crop": Kind(
+        "many objects are larger than the training crop, so the model would never see them whole",
+        "the crop is enlarged",
+    ),
     "duplicate_annotation_id": Kind(
         "several annotations have the same id",
         "all of them are kept",
@@ -248,21 +268,18 @@ WARNINGS = {
         "an object's keypoints and box are in different places",
         "check which of them is right",
     ),
-    "unpaired_keypoints": Kind(
-        "detkit cannot pair these keypoints, so a left one would still be labelled left in a flipped image",
-        "if they have a left and a right, pair them in augment.swap_keypoints, or set augment.flip=0",
-    ),
     "many_crowds": Kind(
         "most objects are marked as crowd regions, and those are ignored",
         "if they are ordinary objects, set data.crowds=learn",
     ),
-    "crowded_image": Kind(
-        "an image has more objects than the model may detect in one image, so AP cannot reach 100",
-        "raise model.box_head.max_detections, or cut such images into tiles",
+    "low_detection_cap": Kind(
+        "an image has more objects than the config lets the model detect in one image, so AP cannot reach 100",
+        "raise model.box_head.max_detections, or leave it out",
     ),
-    "left_right_classes": Kind(
-        "two classes differ only by left and right, so a flipped image would have the wrong label",
-        "pair them in augment.swap_classes, or set augment.flip=0",
+    "unsafe_flip": Kind(
+        "the config asks for flips that may make labels wrong",
+        "unless they keep the labels true, leave out augment.flip and augment.vertical_flip, or list the mirror "
+        "images in augment.swap_classes and augment.swap_keypoints",
     ),
     "class_not_in_val": Kind(
         "a class has no validation objects, so AP does not show how well it is learnt",

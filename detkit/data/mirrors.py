@@ -1,14 +1,25 @@
-"""Pairs up the classes and keypoints that a flip swaps, such as `left_eye` and `right_eye`."""
+"""What a flip does to labels: it swaps `left_eye` and `right_eye`, and makes a letter or a digit wrong."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 
 from detkit.errors import ConfigError, suggest
 
-LEFT_TO_RIGHT = {"left": "right", "l": "r"}
-SIDE_WORDS = {*LEFT_TO_RIGHT, *LEFT_TO_RIGHT.values()}
+SIDE_WORDS = {"left", "right", "l", "r"}
+# A name with one of these words pairs up with a name that has the other word in its place.
+LEFT_TO_RIGHT = {
+    **{"left": "right", "l": "r", "west": "east", "northwest": "northeast", "southwest": "southeast"},
+    **{"counterclockwise": "clockwise", "anticlockwise": "clockwise", "ccw": "cw", "backslash": "slash"},
+    **{"links": "rechts", "gauche": "droite", "izquierda": "derecha", "sinistra": "destra", "左": "右"},
+}
+DIGIT_NAMES = "zero|one|two|three|four|five|six|seven|eight|nine|ten"
+# Words that say that the letter or the number beside them is written in the image, or counts from one side.
+CHARACTER_WORDS = "digit|number|num|letter|char|character|symbol|upper|lower|uppercase|lowercase|capital|small|speed|limit|km/?h|mph|tooth"
+CHARACTER = re.compile(rf"\S|\d+|{DIGIT_NAMES}|(10|[2-9ajqk])[cdhs]")  # the last is a playing card
+MANY_IDEOGRAPHS = 30  # in a smaller dataset, a name of one Chinese character is a word, such as 猫 for a cat
 WORD = re.compile(r"left|right|[A-Z]+(?![a-z])|[^\W_][a-z]*|\d+")
 
 
@@ -36,6 +47,17 @@ def unpaired_classes(names: Sequence[str]) -> list[str]:
     if any("l" in _words(left) for left, _ in pairs):
         sides = SIDE_WORDS
     return [name for name in names if paired.count(name) != 1 and not sides.isdisjoint(_words(name))]
+
+
+def character_classes(names: Sequence[str]) -> list[str]:
+    """The classes that are letters, digits or symbols, if there are several. A flip turns `b` into `d`."""
+    characters = []
+    for name in names:
+        bare = re.sub(rf"(?<![a-z])({CHARACTER_WORDS})(?![a-z])|[ _-]", "", name.lower()) or name
+        is_a_word = unicodedata.name(bare[0], "").startswith(("CJK", "HANGUL")) and len(names) < MANY_IDEOGRAPHS
+        if CHARACTER.fullmatch(bare) and not is_a_word:
+            characters.append(name)
+    return characters if len(characters) > 1 else []
 
 
 def stated_pairs(given: Sequence[tuple[str, str]], in_labels: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:

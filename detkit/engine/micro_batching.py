@@ -3,11 +3,13 @@
 import copy
 import logging
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from detkit.config.model import SIZES
 from detkit.config.schema import Config
 from detkit.data.images.scaling import resized_size
 from detkit.data.loading.collate import padded, training_sizes
@@ -24,7 +26,7 @@ from detkit.structures.masks import Size
 
 log = logging.getLogger(__name__)
 SMALLER_SCALES = (0.75, 0.5, 0.25)  # of the input size, to find one that can be advised
-NEXT_SMALLER_SIZE = {"large": "medium", "medium": "small", "small": "nano"}
+NEXT_SMALLER_SIZE = {larger: smaller for smaller, larger in pairwise(SIZES)}
 
 
 class MicroBatching(NamedTuple):

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from detkit.config.importing import require_allowed
-from detkit.config.model import ModelConfig
 from detkit.config.resolver import ConfigResolver
 from detkit.config.schema import Config
 from detkit.config.source import ConfigSource
-from detkit.data.checks.inspection import CHECK_CONFIG, Inspection
+from detkit.data.checks.inspection import Inspection
 from detkit.data.interop.own_dataset import OwnDatasets
 from detkit.data.preparation import Splits, accept_training_data, read_training_data
 from detkit.data.shapes import SHAPES
@@ -27,18 +26,17 @@ from detkit.engine.schedule import Progress, Schedule
 from detkit.errors import ConfigError
 from detkit.models.detector import Detector
 from detkit.recipe.choices import Machine
-from detkit.recipe.rules import choose_recipe
-from detkit.recipe.survey import Survey
-from detkit.weights.build import initial_model, named_weights, resolve_with_weights, restore_model
+from detkit.recipe.fitting import fit_to_data, reading_config
+from detkit.weights.build import (
+    initial_model,
+    named_weights,
+    resolve_with_weights,
+    restore_model,
+    with_trained_settings,
+)
+from detkit.weights.file import Checkpoint
 
 log = logging.getLogger(__name__)
-# What decides how the data is read, beside the `data` section.
-READING_KEYS = (
-    "model.input.exif",
-    "model.input.white_level",
-    "model.input.channels",
-    "model.keypoint_head",
-)
 PATH_KEYS = ("data.train", "data.val", "data.images", "data.names", "model.weights", "model.backbone.weights")
 
 
@@ -59,14 +57,10 @@ class RunSetup:
     config_file: ConfigSource = field(default_factory=ConfigSource)  # the folder's, as it was read
 
 
-def set_up(
-    resolver: ConfigResolver, is_complete: bool, folder: RunFolder, own: OwnDatasets | None, world: World
-) -> RunSetup:
+def set_up(resolver: ConfigResolver, folder: RunFolder, own: OwnDatasets | None, world: World) -> RunSetup:
     """Resolve a run's config, check its data, and build or restore its model. For rank 0.
 
-    `resolver` holds what the user states. `is_complete` says whether that includes a config
-    file. Without one, or with a `model.size`, the other keys are chosen from the data. `own` holds the user's
-    Datasets, if they take the place of files.
+    `resolver` holds what the user states, and `own` the user's Datasets, if they take the place of files.
     """
     state = None
     config_file = read_config(folder)
@@ -76,28 +70,19 @@ def set_up(
     _make_paths_absolute(resolver.user)
     _make_paths_absolute(resolver.saved_run)
 
-    inspection = None
-    weights = None
-    has_saved_config = state is not None or bool(config_file.tree)
-    wants_recipe = not is_complete or resolver.user.get("model.size") is not None
-    if wants_recipe and not has_saved_config:
-        weights = named_weights(resolver.user)
-        trained = weights.config.model if weights else None
-        recipe, inspection = _choose_recipe(resolver.user, trained, own, world)
-        resolver = resolver.with_recipe(recipe)
-
     if state:
         config = resuming.resumed_config(resolver, folder, state)
+        choose_device(config.device, world)
+        weights, inspection = None, read_training_data(config, own)
     else:
-        config, weights = resolve_with_weights(resolver, weights)
-    choose_device(config.device, world)  # a missing GPU shows before the data is checked
+        config, weights, inspection = settle_new_run(resolver, own, world)
     warn_of_unseen_gpu(config.device)
     _check_batch_size(config, world)
     _warn_of_poor_settings(config)
 
     start_weights = state.weights if state else weights
     trained_classes = start_weights.classes if start_weights else ()
-    splits = accept_training_data(inspection or read_training_data(config, own), config, trained_classes)
+    splits = accept_training_data(inspection, config, trained_classes)
     config = splits.completed(config)
     _check_against_data(config, splits, folder)
     claim_data_decisions(folder, splits)
@@ -120,37 +105,26 @@ def _resumed_setup(folder: RunFolder, config: Config, splits: Splits, state: Sta
     return RunSetup(folder, config, splits, model, progress, state.train_step)
 
 
-def _choose_recipe(
-    user: ConfigSource, trained: ModelConfig | None, own: OwnDatasets | None, world: World
-) -> tuple[ConfigSource, Inspection]:
-    """The settings that suit the data, and the data as it was read, to spare a second reading."""
-    config = _reading_config(user, trained)
-    device = choose_device(config.device, world)
-    inspection = read_training_data(config, own)
-    inspection.findings.refuse_errors()
+def settle_new_run(
+    resolver: ConfigResolver, own: OwnDatasets | None, world: World
+) -> tuple[Config, Checkpoint | None, Inspection]:
+    """Read a new run's data, and fit its config to that. Also returns the weights that it starts from, if any."""
+    weights = named_weights(resolver.merged())
+    trained = weights.config.model if weights else None
+    resolver = with_trained_settings(resolver, weights)
 
-    gpu_gib = None
-    if device.type == "cuda":
-        gpu_gib = torch.cuda.get_device_properties(device).total_memory / 2**30
+    reading = reading_config(resolver)
+    device = choose_device(reading.device, world)  # a missing GPU shows before the data is checked
+    inspection = read_training_data(reading, own)
+    if inspection.findings.errors():
+        inspection.compare()  # which may find their cause, such as a misspelt class in the config
+        inspection.findings.refuse_errors()
 
-    survey = Survey.of(*inspection.repaired.values())
-    return choose_recipe(user, survey, Machine(gpu_gib, world.size), trained), inspection
-
-
-def _reading_config(user: ConfigSource, trained: ModelConfig | None) -> Config:
-    """A config to read the data with, before there is a recipe. Images are read as the `trained` model's were."""
-    sections: dict[str, object] = {key: user.tree[key] for key in ("device", "data") if key in user.tree}
-    reading = ConfigSource(sections, dict(user.origins))
-    for key in READING_KEYS:
-        value = user.get(key)
-        if value is not None:
-            reading.set(key, value, user.origin(key) or "")
-
-    stand_in = ConfigResolver.of(CHECK_CONFIG).user
-    if trained:
-        decoding = trained.input.model_dump(mode="json", include={"exif", "white_level", "channels"})
-        stand_in = ConfigSource.of({"model": {"input": decoding}}, "the weights").over(stand_in)
-    return ConfigResolver(reading, recipe=stand_in).resolve()
+    gpu_gib = torch.cuda.get_device_properties(device).total_memory / 2**30 if device.type == "cuda" else None
+    resolver, explanations = fit_to_data(resolver, inspection, Machine(gpu_gib, world.size), trained)
+    for explanation in explanations:
+        log.info("%s", explanation)
+    return *resolve_with_weights(resolver, weights), inspection
 
 
 def _check_batch_size(config: Config, world: World) -> None:

@@ -1,1 +1,1 @@
-"""The settings for a run without a config, chosen from its data and its device."""
+"""The settings that are chosen from the data and the device. `fitting.py` is the way in."""

@@ -1,6 +1,5 @@
 """What the rules of a recipe work with: the machine, its budget, and the settings chosen so far."""
 
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
@@ -8,10 +7,9 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from detkit.config.resolver import ConfigResolver
+from detkit.config.sizes import SIZE, size_settings
 from detkit.config.source import ConfigSource, as_override
 from detkit.config.validation import all_keys
-
-log = logging.getLogger(__name__)
 
 
 class Machine(NamedTuple):
@@ -42,23 +40,25 @@ class Choices:
     def __init__(self, user: ConfigSource) -> None:
         self.user = user
         self.chosen = ConfigSource()
+        self.explanations: list[str] = []
         self._fields = all_keys()
 
     def choose(self, settings: Mapping[str, Any], reason: str) -> None:
-        """Take those settings that the user has not set, and log them with the reason."""
-        taken = {key: value for key, value in settings.items() if not self.set_by_user(key)}
+        """Take those settings that neither the user nor the size has set, and note them with the reason."""
+        size = size_settings(self.merged().get(SIZE), self.user)
+        taken = {key: value for key, value in settings.items() if not self.set_by_user(key) and not size.has(key)}
         for key, value in taken.items():
             self.chosen.set(key, value, "chosen from the data")
         if taken:
             overrides = " ".join(as_override(key, value) for key, value in taken.items())
-            log.info("chose %s\n    because %s", overrides, reason)
+            self.explanations.append(f"chose {overrides}\n    because {reason}")
 
     def set_by_user(self, *keys: str) -> bool:
         """Whether the user has set any of these keys, something under one, or a section above one to null."""
         return any(self.user.origin(key) or self._is_in_a_null_section(key) for key in keys)
 
     def merged(self) -> ConfigSource:
-        return ConfigResolver(self.user, recipe=self.chosen).merged()
+        return ConfigResolver(self.user, chosen=self.chosen).merged()
 
     def has(self, key: str) -> bool:
         """Whether the user or a rule has set a key or a section to anything but null."""

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import numpy as np
 
 from detkit.config.features import PYRAMID_STRIDES
 from detkit.recipe.choices import Budget
@@ -12,28 +13,9 @@ VANISHING_SIDE = 12  # an object that is scaled to fewer pixels is hardly ever f
 WIDE_SPREAD = 2  # between the large and the small objects of a class
 MAX_ELONGATION = 3  # of max_side over short_side
 THIN_SHARE = 0.1  # with more thin objects than this, they get an anchor ratio of their own
+MOST_PROPOSALS = 3800  # TensorRT sorts no more; detection itself goes further when an image needs it
+CROP_ROOM = 1.3  # a crop is this much larger than an object, to hold it in many places and at most scales
 SMALLEST_ANCHOR = 8  # twice the finest level's stride
-
-
-class Flip(NamedTuple):
-    """Whether a horizontal flip keeps the class labels true, and the classes that it must swap for that."""
-
-    is_safe: bool
-    reason: str
-    swaps: tuple[tuple[str, str], ...] = ()
-
-
-def class_flip(data: Survey, flips_vertically: bool) -> Flip:
-    if data.unpaired_classes:
-        return Flip(False, f"{data.unpaired_classes[0]!r} has a side, and no one class is its mirror image")
-    if not data.mirrored:
-        return Flip(True, "no classes differ by left and right")
-
-    one, other = data.mirrored[0]
-    if flips_vertically:
-        # It would swap them too, which is right for a left hand and wrong for a left arrow.
-        return Flip(False, f"a vertical flip may or may not turn {one!r} into {other!r}")
-    return Flip(True, f"a flip turns {one!r} into {other!r}", tuple(data.mirrored))
 
 
 def objects_vanish(data: Survey, short_side: float) -> bool:
@@ -76,6 +58,14 @@ def scale_jitter(data: Survey) -> list[float]:
     return [0.85, 1.15] if data.size_spread() < WIDE_SPREAD else [0.6, 1.3]
 
 
+def crop_that_holds(data: Survey, crop: tuple[int, int], short_side: int, max_side: int) -> tuple[int, int]:
+    """`crop`, as height and width, with each side enlarged that is too short for the large objects."""
+    large = data.large_object_size(short_side, max_side)
+    roomy = 32 * np.ceil(CROP_ROOM * large / 32)
+    height, width = np.where(large > crop, roomy, crop).astype(int).tolist()
+    return height, width
+
+
 def new_anchor_sizes(small_side: float) -> list[list[int]]:
     """One size for each pyramid level, for small objects that measure `small_side` in the network's input."""
     if small_side >= 20:
@@ -108,11 +98,22 @@ def anchor_ratios(data: Survey, ratios: Sequence[float]) -> list[float]:
     return extended
 
 
-def max_detections(data: Survey, least: int) -> int:
+def max_detections(most_objects: int, least: int) -> int:
     """`least` if that covers the fullest image. Else a fifth more than that image has, rounded up to fifties."""
-    if data.most_objects <= least:
+    if most_objects <= least:
         return least
-    return 50 * math.ceil(1.2 * data.most_objects / 50)
+    return 50 * math.ceil(1.2 * most_objects / 50)
+
+
+def proposals(most_objects: int, per_level: int, per_image: int) -> tuple[int, int]:
+    """The caps on proposals, each raised if the fullest image needs more.
+
+    Before NMS an object has 10 to 26 confident anchors, all on one level. So it is mostly the
+    cap on a level that loses objects, and that one costs little to raise.
+    """
+    if 16 * most_objects > per_level * (1 if most_objects > 100 else 2):  # COCO's fullest image keeps the usual 1000
+        per_level = max(per_level, min(16 * most_objects, MOST_PROPOSALS))
+    return per_level, max(per_image, min(8 * most_objects, MOST_PROPOSALS))
 
 
 def roi_samples(data: Survey) -> int:

@@ -3,27 +3,29 @@
 A rule decides which keys to set, and says why. The values that depend on the data come from from_data.py.
 """
 
-import re
-
-from detkit.config.augment import AugmentConfig
-from detkit.config.features import backbone_type
-from detkit.config.heads import AnchorConfig, BoxHeadConfig, ProposalConfig
-from detkit.config.model import InputConfig, ModelConfig, size_preset
+from detkit.config.features import resnet_depth
+from detkit.config.heads import AnchorConfig
+from detkit.config.model import InputConfig, ModelConfig
+from detkit.config.sizes import BACKBONE, DEFAULT_SIZE, SIZE, names_a_model, size_settings
 from detkit.config.source import ConfigSource
 from detkit.recipe import from_data
 from detkit.recipe.choices import Budget, Choices, Machine
 from detkit.recipe.survey import Survey
-from detkit.recipe.training import choose_batch_size, choose_optimiser, choose_schedule, device_budget, object_heads
+from detkit.recipe.training import (
+    backbone_kind,
+    choose_batch_size,
+    choose_optimiser,
+    choose_schedule,
+    device_budget,
+    object_heads,
+)
 
-# Any of these says which backbone the user wants.
-BACKBONE_KEYS = ("type", "name", "depth", "width", "weights", "norm", "norm_eps", "stride_in_1x1")
 SHORT_SIDE, MAX_SIDE, TILES = "model.input.short_side", "model.input.max_side", "model.input.tiles"
+FEWEST_PROPOSALS = 400
 
 
-def choose_recipe(
-    user: ConfigSource, data: Survey, machine: Machine, trained: ModelConfig | None = None
-) -> ConfigSource:
-    """Choose settings for the keys that the `user` has not set, and log the reason for each.
+def choose_recipe(user: ConfigSource, data: Survey, machine: Machine, trained: ModelConfig | None = None) -> Choices:
+    """Choose settings for the keys that the `user` has not set, each with its reason.
 
     A rule looks at the data, the machine and the choices before it, so their order matters.
     `trained` is the model in the user's `model.weights`; the rules keep what it has learnt.
@@ -31,8 +33,8 @@ def choose_recipe(
     choices = Choices(user)
 
     _choose_task(choices, data, trained)
-    _choose_starting_model(choices, machine)
-    budget = device_budget(machine, choices.get("model.size"))
+    _choose_starting_model(choices, machine, trained)
+    budget = device_budget(choices, machine)
     is_fine_tuning = choices.has("model.weights")  # a whole detector's, not only a backbone's
     if not is_fine_tuning:
         _choose_new_heads(choices, machine)
@@ -45,16 +47,15 @@ def choose_recipe(
     if is_fine_tuning:
         trained = trained or ModelConfig()  # the COCO detectors have the default anchors and counts
     _choose_anchors(choices, data, trained.rpn.anchors if trained else None)
-    _choose_box_counts(choices, data, trained)
-    _choose_flip(choices, data)
     _choose_jitter_and_crop(choices, data, budget)
     if not is_fine_tuning:
+        _choose_box_counts(choices, data)
         _choose_mixing(choices, data, budget)
 
     choose_batch_size(choices, data, machine)
     choose_optimiser(choices, machine, trained)
     choose_schedule(choices, data, budget)
-    return choices.chosen
+    return choices
 
 
 def _choose_task(choices: Choices, data: Survey, trained: ModelConfig | None) -> None:
@@ -83,17 +84,16 @@ def _choose_task(choices: Choices, data: Survey, trained: ModelConfig | None) ->
         choices.choose({"model.mask_head.type": head_type}, f"{reason}: a Mask R-CNN")
 
 
-def _choose_starting_model(choices: Choices, machine: Machine) -> None:
+def _choose_starting_model(choices: Choices, machine: Machine, trained: ModelConfig | None) -> None:
     """Unless the user has named a model, a GPU starts from a COCO detector, and a CPU gets a size."""
-    names_a_backbone = choices.set_by_user(*(f"model.backbone.{key}" for key in BACKBONE_KEYS))
-    if machine.gpu_memory and not choices.has("model.size") and not choices.set_by_user("model.backbone"):
+    if machine.gpu_memory and not choices.has(SIZE) and not choices.set_by_user(BACKBONE):
         choices.choose({"model.weights": _coco_detector(choices)}, "a GPU can afford a COCO-trained ResNet-50 detector")
-    elif not machine.gpu_memory and not names_a_backbone and not choices.has("model.weights"):
+    elif not machine.gpu_memory and not names_a_model(choices.user):
         reason = "DINOv2 learns most from few labels; model.size=nano is faster, and medium is a larger model"
-        choices.choose({"model.size": "small"}, reason)
+        choices.choose({SIZE: DEFAULT_SIZE}, reason)
 
-    kind = backbone_type(choices.merged().get("model.backbone"))
-    if kind == "resnet" and not choices.has("model.size") and not choices.has("model.weights"):
+    kind = backbone_kind(choices, trained)
+    if kind == "resnet" and not choices.has("model.weights"):
         _choose_imagenet_resnet(choices, machine)
 
     channels = choices.get("model.input.channels")
@@ -114,8 +114,7 @@ def _coco_detector(choices: Choices) -> str:
 def _choose_imagenet_resnet(choices: Choices, machine: Machine) -> None:
     """Choose a depth and weights that match. The user may have set either of the two."""
     depth = 50 if machine.gpu_memory else 18
-    depth_in_name = re.search(r"resnet(\d+)", str(choices.get("model.backbone.weights")))
-    depth = choices.get("model.backbone.depth", int(depth_in_name[1]) if depth_in_name else depth)
+    depth = choices.get("model.backbone.depth", resnet_depth(choices.get("model.backbone.weights")) or depth)
 
     reason = "a small ImageNet network suits a CPU" if depth == 18 else "the depth and the weights must match"
     choices.choose({"model.backbone.depth": depth, "model.backbone.weights": f"timm/resnet{depth}.a1_in1k"}, reason)
@@ -123,26 +122,18 @@ def _choose_imagenet_resnet(choices: Choices, machine: Machine) -> None:
 
 def _choose_new_heads(choices: Choices, machine: Machine) -> None:
     """Shape the neck and the heads of a model in which they are trained from scratch."""
-    heads = object_heads(choices)
-    norms = {f"{part}.norm": "gn" for part in ("model.neck", "model.box_head", *heads)}
-    choices.choose(norms, "the heads are trained from scratch, and GroupNorm makes them learn sooner")
+    if not choices.has(SIZE):
+        size = size_settings("large" if machine.gpu_memory else DEFAULT_SIZE, choices.user)
+        parts = ("model.neck", "model.box_head")
+        borrowed = {f"{part}.{key}": value for part in parts for key, value in size.get(part).items()}
+        choices.choose(borrowed, f"the neck and the box head of the size {size.get(SIZE)} suit the device")
 
-    # A model without a size borrows the widths of one that the device can afford.
-    sized = size_preset(choices.get("model.size", "large" if machine.gpu_memory else "small")).model
-    widths = {"model.neck.channels": sized.neck.channels, "model.box_head.fc_channels": sized.box_head.fc_channels}
-    for head in heads:
-        widths |= {f"{head}.channels": sized.neck.channels, f"{head}.convs": 4}
-    choices.choose(widths, "heads of this width suit the backbone and the device")
-
-    convs = {"model.box_head.convs": 2, "model.box_head.conv_channels": sized.box_head.conv_channels}
-    choices.choose(convs, "convolutions learn tight boxes from fewer objects than fully connected layers do")
+    for head in object_heads(choices):
+        layers = {"channels": choices.get("model.neck.channels"), "norm": "gn", "convs": 4}
+        choices.choose({f"{head}.{key}": value for key, value in layers.items()}, "this head should match the neck")
     if choices.has("model.mask_head"):
         choices.choose({"model.mask_head.predictor_init": "shared"}, "masks are then learnt much sooner")
         choices.choose({"model.mask_head.rescore": True}, "an object with an unsure mask should rank lower")
-
-    if not choices.set_by_user("model.box_head.positive_iou"):
-        cascade = {"model.box_head.cascade_ious": [0.6, 0.7], "model.box_head.agnostic_boxes": True}
-        choices.choose(cascade, "a cascade gives tighter boxes, for little more work")
 
 
 def _keep_resolution(choices: Choices, data: Survey, budget: Budget, trained: InputConfig) -> None:
@@ -208,35 +199,14 @@ def _choose_anchors(choices: Choices, data: Survey, trained: AnchorConfig | None
         choices.choose({"model.rpn.anchors.ratios": ratios}, reason)
 
 
-def _choose_box_counts(choices: Choices, data: Survey, trained: ModelConfig | None) -> None:
-    """Fit the numbers of detections, proposals and sampled RoIs to how full the images are."""
-    usual = max(BoxHeadConfig().max_detections, trained.box_head.max_detections if trained else 0)
-    max_detections = from_data.max_detections(data, usual)
-    counts = {"model.box_head.max_detections": max_detections}
-
-    # A trained model keeps its proposals unless the images are crowded, and never gets fewer than usual.
-    if trained is None or max_detections > usual:
-        proposals = max(4 * max_detections, ProposalConfig().per_image if trained else 0)
-        counts |= {"model.rpn.test_proposals.per_level": proposals, "model.rpn.test_proposals.per_image": proposals}
+def _choose_box_counts(choices: Choices, data: Survey) -> None:
+    """Give new heads as few proposals and sampled RoIs as the images need, which makes them faster."""
+    per_level, per_image = from_data.proposals(data.most_objects, FEWEST_PROPOSALS, FEWEST_PROPOSALS)
+    counts = {"model.rpn.test_proposals.per_level": per_level, "model.rpn.test_proposals.per_image": per_image}
     choices.choose(counts, f"the fullest image has {data.most_objects} objects")
 
-    if trained is None:
-        sampling = {"model.box_head.samples": from_data.roi_samples(data), "model.box_head.positive_fraction": 0.5}
-        choices.choose(sampling, f"an image has about {data.objects_per_image:.0f} objects")
-
-
-def _choose_flip(choices: Choices, data: Survey) -> None:
-    """Flip horizontally unless that would make labels wrong. Swaps that the user lists are trusted."""
-    has_unpaired_keypoints = choices.has("model.keypoint_head") and data.has_unpaired_keypoints
-    if has_unpaired_keypoints and not choices.set_by_user("augment.swap_keypoints"):
-        choices.choose({"augment.flip": 0}, "the keypoints' names do not show which are left and right")
-        return
-
-    has_sided_classes = data.mirrored or data.unpaired_classes
-    if not has_sided_classes or not choices.set_by_user("augment.swap_classes"):
-        flip = from_data.class_flip(data, flips_vertically=choices.get("augment.vertical_flip") > 0)
-        swaps = {"augment.swap_classes": flip.swaps} if flip.swaps else {}
-        choices.choose({"augment.flip": AugmentConfig().flip if flip.is_safe else 0, **swaps}, flip.reason)
+    sampling = {"model.box_head.samples": from_data.roi_samples(data), "model.box_head.positive_fraction": 0.5}
+    choices.choose(sampling, f"an image has about {data.objects_per_image:.0f} objects")
 
 
 def _choose_jitter_and_crop(choices: Choices, data: Survey, budget: Budget) -> None:
@@ -244,8 +214,10 @@ def _choose_jitter_and_crop(choices: Choices, data: Survey, budget: Budget) -> N
     choices.choose({"augment.scale_jitter": from_data.scale_jitter(data)}, reason)
 
     if not choices.has(TILES):
-        crop = min(budget.crop, from_data.round_to_stride(choices.get(SHORT_SIDE)))
-        choices.choose({"augment.crop": [crop, crop]}, "crops of one size are varied, quick and need no padding")
+        side = min(budget.crop, from_data.round_to_stride(choices.get(SHORT_SIDE)))
+        crop = from_data.crop_that_holds(data, (side, side), choices.get(SHORT_SIDE), choices.get(MAX_SIDE))
+        reason = "crops of one size are varied, quick and need no padding, and this size holds the objects"
+        choices.choose({"augment.crop": crop}, reason)
 
     colour = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.03}
     reason = "lighting varies; the hue changes little, in case colour tells the classes apart"

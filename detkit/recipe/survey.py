@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from detkit.data.annotations import Annotations
-from detkit.data.mirrors import mirrored_names, unpaired_classes, unpaired_keypoints
+from detkit.data.grouping import rows_by_value
 
 # The 10th and the 90th percentile of a normal distribution are this many standard deviations apart.
 DECILE_RANGE = 2.56
+FEWEST_OF_A_CLASS = 3  # fewer objects do not show how large their class is
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,17 @@ class Survey:
     labels: np.ndarray  # [objects]
     masked_share: float  # the fraction of the objects that have a mask
     most_objects: int  # in one image of any split
-    mirrored: list[tuple[str, str]]  # the pairs of classes that differ by left and right
     keypoint_share: float = 0.0  # the fraction of the objects that have a labelled keypoint
-    has_unpaired_keypoints: bool = False  # whether it is unknown which keypoints a flip should swap
-    unpaired_classes: tuple[str, ...] = ()  # left or right classes that have no class for the other side
 
     @classmethod
-    def of(cls, train: Annotations, *others: Annotations) -> Survey:
-        """Survey the training split. The other splits count only towards `most_objects`."""
+    def of(cls, train: Annotations, *others: Annotations) -> Survey | None:
+        """Survey the training split. The other splits count only towards `most_objects`.
+
+        It is None if the images' sizes are not all known, as when only the labels are checked.
+        """
+        if any(image.size is None for image in train.images):
+            return None
+
         class_names = [category.name for category in train.classes()]
         not_crowd = ~train.objects.crowd
         objects = train.objects[not_crowd]
@@ -44,11 +48,8 @@ class Survey:
             object_images=objects.image,
             labels=train.labels(class_names)[not_crowd],
             masked_share=float(objects.has_mask.mean()),
-            most_objects=max(_most_objects(split) for split in (train, *others)),
-            mirrored=mirrored_names(class_names),
+            most_objects=max(int(object_counts(split).max(initial=0)) for split in (train, *others)),
             keypoint_share=float(has_keypoints.mean()),
-            has_unpaired_keypoints=bool(unpaired_keypoints(train.skeleton.names, train.skeleton.mirrors)),
-            unpaired_classes=tuple(unpaired_classes(class_names)),
         )
 
     @property
@@ -80,6 +81,14 @@ class Survey:
         """The median of the objects' sides, with images scaled to `short_side` if given."""
         return float(np.median(self._object_sides(short_side)))
 
+    def large_object_size(self, short_side: int, max_side: int) -> np.ndarray:
+        """The height and width [2] after resizing that nine in ten objects, and half of each class, stay within."""
+        scales = ((short_side, max_side) / self.image_sizes).min(1)
+        sizes = self.object_sizes[:, ::-1] * scales[self.object_images, None]
+        classes = rows_by_value(self.labels, self.labels.max() + 1)
+        medians = [np.median(sizes[rows], axis=0) for rows in classes if len(rows) >= FEWEST_OF_A_CLASS]
+        return np.max([np.percentile(sizes, 90, axis=0), *medians], axis=0)
+
     def size_spread(self) -> float:
         """How many times larger a class's large objects are than its small ones.
 
@@ -106,7 +115,6 @@ class Survey:
         return sides * short_side / original_short_sides
 
 
-def _most_objects(split: Annotations) -> int:
-    """Count the objects in a split's fullest image."""
-    image_indices = split.objects.image[~split.objects.crowd]
-    return int(np.bincount(image_indices, minlength=1).max())
+def object_counts(split: Annotations) -> np.ndarray:
+    """The number of objects in each image, int64 [images], without crowd regions."""
+    return np.bincount(split.objects.image[~split.objects.crowd], minlength=len(split.images))

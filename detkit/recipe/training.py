@@ -3,7 +3,7 @@
 import math
 
 from detkit.config.features import backbone_type
-from detkit.config.model import ModelConfig, size_preset
+from detkit.config.model import ModelConfig
 from detkit.recipe import from_data
 from detkit.recipe.choices import Budget, Choices, Machine
 from detkit.recipe.survey import Survey
@@ -25,17 +25,24 @@ VIT_LR = 1e-4  # for the last block
 CNN_LR = 3e-4
 
 
-def device_budget(machine: Machine, size: str | None) -> Budget:
-    """What the device can afford, at the resolution of the run's `size` if it has one."""
+def device_budget(choices: Choices, machine: Machine) -> Budget:
+    """What the device can afford, within the config's `budget`, which a size sets."""
     budget = GPU_BUDGET if machine.gpu_memory else CPU_BUDGET
-    if size is None:
-        return budget
-
-    sized = size_preset(size).budget
-    budget = budget._replace(short_sides=sized.short_sides, small_object_side=sized.small_object_side)
+    budget = budget._replace(
+        short_sides=choices.get("budget.short_sides", budget.short_sides),
+        small_object_side=choices.get("budget.small_object_side", budget.small_object_side),
+    )
     if machine.gpu_memory:
-        return budget._replace(crop=max(sized.short_sides), tile=max(sized.short_sides))
-    return budget._replace(crop=sized.cpu_crop, images_seen=CPU_IMAGES_SEEN, epochs=(1, 100), minutes=sized.cpu_minutes)
+        return budget._replace(crop=max(budget.short_sides), tile=max(budget.short_sides))
+
+    if minutes := choices.get("budget.cpu_minutes"):
+        budget = budget._replace(images_seen=CPU_IMAGES_SEEN, epochs=(1, 100), minutes=minutes)
+    return budget._replace(crop=choices.get("budget.cpu_crop", budget.crop))
+
+
+def backbone_kind(choices: Choices, trained: ModelConfig | None) -> str:
+    """The backbone's `type`, which is that of the `trained` detector if the run starts from one."""
+    return trained.backbone.type if trained else backbone_type(choices.merged().get("model.backbone"))
 
 
 def object_heads(choices: Choices) -> list[str]:
@@ -61,7 +68,7 @@ def choose_optimiser(choices: Choices, machine: Machine, trained: ModelConfig | 
 
     `trained` is the detector that the run starts from, if any.
     """
-    is_vit = (trained.backbone.type if trained else backbone_type(choices.merged().get("model.backbone"))) == "vit"
+    is_vit = backbone_kind(choices, trained) == "vit"
     # Muon leaves large weights, which the usual rate for fine-tuning would hardly move.
     suits_muon = trained is None or trained.size is not None
     if suits_muon:
@@ -121,8 +128,8 @@ def _sample_cost(choices: Choices, budget: Budget) -> float:
         side = choices.get("model.input.tiles.size", budget.tile)
     else:
         side = choices.get("model.input.short_side")
-        if choices.has("augment.crop"):
-            side = min(side, budget.crop)
+        if crop := choices.get("augment.crop"):
+            side = math.sqrt(min(min(crop), side) * min(max(crop), choices.get("model.input.max_side")))
 
     # The heads cost as much on a small crop as on a large one, so cost falls less than area.
     relative_side = side / budget.crop

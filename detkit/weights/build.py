@@ -78,14 +78,11 @@ def resolve_with_weights(
     The weights fill in the model settings that the other sources leave open. Without them, a timm
     backbone fills in its preprocessing.
     """
-    settings = resolver.merged()
-    weights = weights or named_weights(settings)
+    weights = weights or named_weights(resolver.merged())
     if weights is None:
         backbone = resolver.resolve().model.backbone
         return resolver.with_weights(timm_preprocessing(backbone)).resolve(), None
-
-    trained = _model_settings(weights, settings.get("model.weights"))
-    return resolver.with_weights(trained).resolve(), weights
+    return with_trained_settings(resolver, weights).resolve(), weights
 
 
 def initial_model(config: Config, classes: Sequence[Category], weights: Checkpoint | None) -> Detector:
@@ -139,8 +136,10 @@ class SkipRandomInit(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _model_settings(weights: Checkpoint, source: str) -> ConfigSource:
-    """Take the weights' `model` section, without what belongs to their run and its dataset."""
+def with_trained_settings(resolver: ConfigResolver, weights: Checkpoint | None) -> ConfigResolver:
+    """Add the `model` section of the weights to start from, without what belongs to their run and its dataset."""
+    if weights is None:
+        return resolver
     settings = weights.config.model.model_dump(
         mode="json",
         exclude={
@@ -150,7 +149,8 @@ def _model_settings(weights: Checkpoint, source: str) -> ConfigSource:
             "keypoint_head": {"names", "skeleton", "sigmas"},
         },
     )
-    return ConfigSource.of({"model": settings}, f"the weights {source}")
+    origin = f"the weights {resolver.merged().get('model.weights')}"
+    return resolver.with_weights(ConfigSource.of({"model": settings}, origin))
 
 
 def _misfit_error(faults: dict[str, str], source: str) -> WeightsError:

@@ -18,8 +18,7 @@ from detkit.data.formats.readers import read_labels
 from detkit.data.merge import merge
 
 log = logging.getLogger(__name__)
-# The config whose input size and anchors the objects are compared with, unless the user gives one.
-CHECK_CONFIG = "finetune_mask_rcnn"
+CHECK_CONFIG = None
 
 
 class Inspection:
@@ -91,7 +90,6 @@ class Inspection:
         classes.check_class_rules(self.class_keys, self.config.data, self.findings)
         if train := self.repaired.get("train"):
             classes.check_split_classes(train, self.repaired.get("val"), kept_classes, self.findings)
-            classes.check_flips(train, self.config, self.findings)
             for split, held_out in self.repaired.items():
                 if split != "train":
                     splits.check_leakage(train, held_out, self.findings)

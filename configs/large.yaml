@@ -1,0 +1,24 @@
+# The largest size, on DINOv2-B.
+# Begin your own config with `base: large`, and change any key. detkit chooses the keys that neither
+# file sets from your data and your device, and prints each choice with its reason.
+model:
+  size: large
+  backbone: {name: vit_base_patch14_dinov2, weights: facebook/dinov2-base}
+  # GroupNorm lets new layers learn sooner. A mask or keypoint head gets the neck's width and norm.
+  neck: {channels: 256, norm: gn}
+  box_head:
+    # Convolutions learn tight boxes from fewer objects than fully connected layers do.
+    convs: 2
+    conv_channels: 256
+    norm: gn
+    fc_channels: 1024
+    # A cascade gives tighter boxes, for little more work.
+    cascade_ious: [0.6, 0.7]
+    agnostic_boxes: true
+
+# The image size and the length of the run are chosen within these limits.
+budget:
+  short_sides: [640, 1024]
+  small_object_side: 32
+  cpu_crop: 512
+  cpu_minutes: 240
