@@ -7,6 +7,7 @@ from typing import Any
 from detkit.config.resolver import ConfigResolver, DataPaths
 from detkit.data.checks.inspection import Inspection
 from detkit.data.discovery.sources import dataset_labels
+from detkit.data.leaks import leave_out_leaks
 from detkit.errors import ConfigError, DataError
 from detkit.public import DatasetLike, is_dataset, public
 from detkit.recipe.choices import Machine
@@ -70,5 +71,6 @@ def _compared(inspection: Inspection, resolver: ConfigResolver) -> Inspection:
     if "train" in inspection.repaired and not inspection.findings.errors():
         fitted, _ = fit_to_data(resolver, inspection, Machine(gpu_memory=None))
         inspection.config = fitted.resolve()
+    leave_out_leaks(inspection)
     inspection.compare()
     return inspection

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from detkit.config.resolver import ConfigResolver, DataPaths
 from detkit.data.loading.batches import TrainingBatches
-from detkit.data.preparation import TrainingData, accept_training_data
+from detkit.data.preparation import TrainingData
 from detkit.data.transforms.mixing import NAME_SEPARATOR
 from detkit.distributed.world import World
 from detkit.drawing.picture import as_jpeg
-from detkit.engine.setup import settle_new_run
+from detkit.engine.setup import accept_splits, settle_new_run
 from detkit.outputs import Output
 from detkit.report.pictures import draw_sample
 from detkit.structures.instances import Sample
@@ -27,7 +27,7 @@ def preview(
     output.claim(earlier)
 
     settings, weights, inspection = settle_new_run(ConfigResolver.of(config, overrides, data), None, World())
-    splits = accept_training_data(inspection, settings, weights.classes if weights else ())
+    splits = accept_splits(inspection, settings, weights)
     settings = splits.completed(settings)
     names = [category.name for category in splits.classes]
     dataset = TrainingData.of(splits, settings).train

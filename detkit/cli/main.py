@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from detkit.cli import datasets, deployment, training
 from detkit.cli.process import tune_process
-from detkit.errors import DetkitError
+from detkit.errors import DetkitError, without_secrets
 from detkit.system_errors import explained_system_errors
 
 # For each verb, the function that adds its arguments, and the one that runs it, whose docstring is its help.
@@ -71,7 +71,7 @@ def main(arguments: Sequence[str], owns_process: bool = False) -> int:
             _, run = VERBS[name]
             return run(options, parser)
     except (DetkitError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(without_secrets(f"error: {error}"), file=sys.stderr)
         return 1
     except ImportError as error:
         explanation = DetkitError("a package does not import", error, "run detkit doctor")
@@ -81,9 +81,14 @@ def main(arguments: Sequence[str], owns_process: bool = False) -> int:
         return 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_secrets(message))  # it quotes the arguments
+
+
 def _verb_parser(arguments: Sequence[str]) -> tuple[str, argparse.ArgumentParser]:
     """The name of the verb in `arguments`, and its parser."""
-    top = argparse.ArgumentParser("detkit", description="Train Faster and Mask R-CNN on your own COCO dataset.")
+    top = _Parser("detkit", description="Train Faster and Mask R-CNN on your own COCO dataset.")
     verbs = top.add_subparsers(dest="verb", required=True)
     for name, (add_arguments, run) in VERBS.items():
         parser = verbs.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +16,9 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from detkit.config.augment import AugmentConfig
 from detkit.config.section import PartConfig
 from detkit.errors import ConfigError, suggest
+from detkit.sharing import is_hidden
+
+log = logging.getLogger(__name__)
 
 
 def build_part(config: PartConfig, key: str, base: type, *arguments: object) -> Any:
@@ -167,6 +171,8 @@ def _signature(custom_class: type) -> inspect.Signature:
 
 def _read_option(name: str, value: object, annotation: Any, key: str) -> object:
     """A config's values are text. Read one as its `annotation` says, or else as YAML would."""
+    if is_hidden(value):
+        log.warning("%s.options.%s was stored without its private parts; if it needs them, give it again", key, name)
     if annotation is None:
         return _read_as_yaml(value)
     try:

@@ -94,4 +94,13 @@ MIGRATIONS: dict[int, list[Step]] = {
     1: [_keep_the_split_and_the_labels, _name_the_box_loss, _split_the_backbone_keys],
 }
 # A run of format 1 is resumed and scored on its data as it read it. A new run from its YAML file gets the defaults.
-KEPT_BY_FORMAT_1_RUNS: dict[str, str] = {}
+KEPT_BY_FORMAT_1_RUNS: dict[str, str | list[str]] = {
+    "data.merge_similar_classes": "false",
+    "data.merge_repeated_images": "false",
+    "data.images_without_labels": "background",
+    "data.accept": ["many_crowds", "mostly_mismatched", "class_order_differs"],
+    "data.mask_values": "plain",
+    "data.grouped_points": "ignore",
+    "data.split_version": "1",
+    "data.allow_leaks": "true",
+}

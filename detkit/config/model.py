@@ -50,6 +50,12 @@ class InputConfig(Section):
     channels: Channels = "rgb"
     """The channels that the network takes. For `rgb`, `bgr` and `gray` you always give RGB images;
     a number means that many [bands](models.md#channels), as they are stored."""
+    use_bands: Annotated[tuple[BandCount, ...], Field(min_length=1)] | None = None
+    """Which of an image's [bands](models.md#channels) the model gets, counted from 1: `[3,2,1]` reads blue, green,
+    red and near-infrared as RGB. A single band is read as gray."""
+    extra_bands: Literal["auto", "transparency", "ignore"] = "auto"
+    """What becomes of the bands after an image's colours. `auto` reads alpha as transparency unless it looks like
+    data, and `transparency` always does. `ignore` reads only the colours of the first page."""
     mean: tuple[float, ...] = (123.675, 116.28, 103.53)
     """The mean that is subtracted from each channel, for pixels from 0 to 255. The default is
     ImageNet's. Three values are accepted for any number of channels."""
@@ -57,9 +63,11 @@ class InputConfig(Section):
     """The standard deviation that each channel is divided by, in the same form as `mean`."""
     exif: Literal["apply", "ignore"] = "apply"
     """Whether images are rotated as their EXIF orientation tag says."""
-    white_level: PositiveFloat | None = None
-    """The pixel value of a 16-bit or float image that becomes 255. Unset: 65535 for 16 bits, and
-    1.0 for floats."""
+    white_level: float | Literal["per_image"] | None = None
+    """The pixel value of a 16-bit or float image that becomes 255. Training takes it from the data. `per_image`
+    measures both levels in each image. In weights without one, it is 65535 for integers, and 1.0 for floats."""
+    black_level: float = 0
+    """The pixel value of a 16-bit or float image that becomes 0. It goes with a number as `white_level`."""
 
     @property
     def bands(self) -> int:
@@ -87,6 +95,18 @@ class InputConfig(Section):
                 f"there are {len(self.mean)} means and {len(self.std)} stds for {self.network_channels} channels",
                 ("channels", "mean", "std"),
                 "give one of each for every channel",
+            )
+        if self.use_bands and len(self.use_bands) not in (self.bands, 1 if self.bands == 3 else None):
+            raise Contradiction(
+                f"use_bands names {len(self.use_bands)} bands, and the model takes {self.bands}",
+                ("use_bands", "channels"),
+                f"name {self.bands}, or train a model with model.input.channels={len(self.use_bands)}",
+            )
+        if isinstance(self.white_level, float) and self.white_level <= self.black_level:
+            raise Contradiction(
+                f"white_level ({self.white_level:g}) is not above black_level ({self.black_level:g})",
+                ("white_level", "black_level"),
+                "set both",
             )
         if self.short_side > self.max_side:
             raise Contradiction(

@@ -28,6 +28,7 @@ from detkit.config.sizes import BACKBONE, DEFAULT_SIZE, SIZE, names_a_model, req
 from detkit.config.source import ConfigSource, Tree, merge, read_file, read_overrides
 from detkit.config.validation import validate
 from detkit.errors import ConfigError, suggest
+from detkit.sharing import expanded, portable
 from detkit.structures.keypoints import Skeleton
 
 DataPaths = str | Path | Sequence[str | Path] | None
@@ -45,6 +46,7 @@ DATA_KEYS = (
     "augment.swap_keypoints",
     "augment.crop",
     "model.input.white_level",
+    "model.input.black_level",
     "model.rpn.test_proposals",
     "model.box_head.max_detections",
 )
@@ -136,17 +138,18 @@ def load_config(config: str | Path | None, overrides: Sequence[str] = (), data: 
 
 def read_config_file(path: Path) -> ConfigSource:
     """The settings in one YAML file, in the current format. They are not yet validated."""
-    return migrate(read_file(path))
+    source = migrate(read_file(path))
+    return replace(source, tree=expanded(source.tree))
 
 
 def validate_stored(tree: Tree) -> Config:
     """The Config in a weight file, a resume state or an ONNX file."""
-    return validate(migrate_stored(tree))
+    return validate(migrate_stored(expanded(tree)))
 
 
 def dump_config(config: Config) -> str:
-    """Every setting as YAML, which `load_config` reads back unchanged."""
-    return dump_tree(config.model_dump(mode="json"))
+    """Every setting as YAML, which `load_config` reads back unchanged, but for the secrets of URLs."""
+    return dump_tree(portable(config.model_dump(mode="json")))
 
 
 def dump_tree(tree: Tree) -> str:

@@ -68,6 +68,42 @@ ERRORS = {
         "more records are bad than good, so something is wrong with the whole dataset",
         "see the other findings for the cause, and correct it",
     ),
+    "many_crowds": Kind(
+        "most objects are marked as crowd regions, and those are ignored",
+        "set data.crowds=learn if they are ordinary objects, or data.accept=[many_crowds] if they are crowds",
+    ),
+    "mostly_unlabelled": Kind(
+        "most of a file's images have no objects, so the labelling may not be finished",
+        "leave them out with data.images_without_labels=skip, or set it to background if they show no objects",
+    ),
+    "mostly_mismatched": Kind(
+        "most masks or keypoints are not where their boxes are, so the two seem to be in different coordinates",
+        "export the labels again, or set data.accept=[mostly_mismatched] if they are right",
+    ),
+    "class_order_differs": Kind(
+        "two files give the same class different numbers, and the labels may follow either",
+        "choose the other with data.names=FILE, or keep this one with data.accept=[class_order_differs]",
+    ),
+    "unknown_bands": Kind(
+        "an image has other bands than gray or RGB, and nothing says which of them the model gets",
+        "choose three or one, as in model.input.use_bands=[3,2,1]",
+    ),
+    "unknown_white_level": Kind(
+        "the model has no white level for 16-bit or float images, and these would be blank or clipped",
+        "set the levels that the example names, or model.input.white_level=per_image",
+    ),
+    "only_points": Kind(
+        "a split has only points, lines or other marks, and detkit needs a box or a mask for each object",
+        "draw a box around each object; in CVAT and LabelMe, the points in its group become its keypoints",
+    ),
+    "ambiguous_background": Kind(
+        "it is not clear which value is the background of the masks",
+        "choose it with data.mask_background, and invert any mask that has another background",
+    ),
+    "nothing_apart": Kind(
+        "images are both learnt from and scored, and without them a split would be empty or a class untrained",
+        "give other images as data.val, or set data.allow_leaks=true and accept an AP that is too high",
+    ),
 }
 
 # Errors in single images or objects. `data.drop_bad_records` leaves these records out.
@@ -225,21 +261,45 @@ REPAIRS = {
         "the value along their borders is read as background; to choose another, set data.mask_background",
     ),
     "not_an_object": Kind(
-        "a shape is a point or a line, or is marked as not being an object",
+        "a shape is a point, a line or a speck, or is marked as not being an object",
         "it is left out",
+    ),
+    "image_listed_twice": Kind(
+        "an image is listed under two ids, or is there under two names",
+        "it becomes one image with the objects of both; to keep both, set data.merge_repeated_images=false",
+    ),
+    "unlabelled_image": Kind(
+        "many images have no labels, so they are probably not labelled yet",
+        "they are left out; if they show no objects, set data.images_without_labels=background",
+    ),
+    "shared_class_name": Kind(
+        "several categories have the same name",
+        "they are trained as one class; to keep them apart, set data.rename_classes.ID=NAME",
+    ),
+    "similar_class_names": Kind(
+        "class names differ only in letter case, spacing or punctuation",
+        "they are merged; to keep them apart, set data.merge_similar_classes=false",
+    ),
+    "class_valued_masks": Kind(
+        "the masks have a value for each class, not for each object",
+        "separate blobs are separate objects; if each value is one object, set data.mask_values=ids",
+    ),
+    "image_in_two_splits": Kind(
+        "a training image, or a copy of it, is also in the validation or test split",
+        "it is left out of training; to keep it, set data.allow_leaks=true",
+    ),
+    "related_images_in_two_splits": Kind(
+        "by its name, a training image is from the same photo or video as a validation or test image",
+        "it is left out of training; if they are unrelated, set data.group_related=false",
+    ),
+    "image_already_learnt": Kind(
+        "the weights have learnt from an image that was to be scored",
+        "it is not scored; to score it, set data.allow_leaks=true",
     ),
 }
 
 # The data can be used and may be right, but it often gives a worse model or a misleading score.
 WARNINGS = {
-    "shared_class_name": Kind(
-        "several categories have the same name, so they are trained as one class",
-        "if they are different classes, rename them",
-    ),
-    "similar_class_names": Kind(
-        "class names differ only in letter case, spacing or punctuation, and are trained as separate classes",
-        "if they are the same class, merge them with data.rename_classes",
-    ),
     "unused_class": Kind(
         "a category has no training objects, so the model will never predict it",
         "if you need it, label some examples",
@@ -268,10 +328,6 @@ WARNINGS = {
         "an object's keypoints and box are in different places",
         "check which of them is right",
     ),
-    "many_crowds": Kind(
-        "most objects are marked as crowd regions, and those are ignored",
-        "if they are ordinary objects, set data.crowds=learn",
-    ),
     "low_detection_cap": Kind(
         "an image has more objects than the config lets the model detect in one image, so AP cannot reach 100",
         "raise model.box_head.max_detections, or leave it out",
@@ -283,27 +339,15 @@ WARNINGS = {
     ),
     "class_not_in_val": Kind(
         "a class has no validation objects, so AP does not show how well it is learnt",
-        "move some of its images to the validation split",
+        "label more images of it, so that both splits can have some",
     ),
     "class_not_in_train": Kind(
         "a class has validation objects but no training objects, so it will score 0",
         "add training images of it, or set data.drop_classes or data.rename_classes",
     ),
-    "image_listed_twice": Kind(
-        "an image is listed under two ids, so each copy teaches that the other's objects are background",
-        "list it once, with all its objects",
-    ),
-    "image_in_two_splits": Kind(
-        "a training image is also in the validation or test split, which makes AP too high",
-        "remove it from one split",
-    ),
-    "related_images_in_two_splits": Kind(
-        "a validation or test image seems to be from the same photo or video as a training image, so AP is too high",
-        "keep all copies of a photo, and all frames of a video, in one split",
-    ),
     "related_images_parted": Kind(
-        "there are too few videos or photos to hold out whole ones for validation, so AP will be too high",
-        "add more, or give separate ones as data.val; if the images are unrelated, set data.group_related=false",
+        "there are too few videos to hold out whole ones, so AP holds only for more footage of the same scenes",
+        "for new scenes, add videos or give data.val; if the images are unrelated, set data.group_related=false",
     ),
     "names_not_utf8": Kind(
         "a file is not UTF-8, so detkit had to guess the encoding of its class names",
@@ -314,12 +358,12 @@ WARNINGS = {
         "if it was labelled without that rotation, set model.input.exif=ignore",
     ),
     "deep_pixels": Kind(
-        "a 16-bit or float image would be nearly black, or clipped to white, once it is scaled to 0..255",
-        "set model.input.white_level to the pixel value that means white",
+        "a 16-bit or float image is nearly blank, or mostly clipped, between the black level and the white level",
+        "if it is not meant to be, set model.input.white_level=per_image",
     ),
     "unread_bands": Kind(
-        "a TIFF has more bands than the model reads",
-        "to use them all, set model.input.channels to the number of bands",
+        "an image has more bands than the colours that the model reads",
+        "choose them, as in model.input.use_bands=[1,2,3], or train with model.input.channels set to their number",
     ),
     "no_anchor_fits": Kind(
         "many objects of a class are too small, too large or too thin for every anchor",
@@ -327,10 +371,10 @@ WARNINGS = {
     ),
     "class_not_in_source": Kind(
         "one of the merged datasets lacks a class, so training and scoring ignore that class in its images",
-        "if every object in every dataset has a label, set data.labelled_classes=all",
+        "if its images show no such objects, set data.labelled_classes=all",
     ),
     "class_unused_in_source": Kind(
-        "one of the merged datasets lists a class but never uses it, so any such objects in it count as background",
+        "one of the merged datasets never uses a class that it lists, perhaps by chance, so it is background there",
         "if its images do show such objects, set data.labelled_classes=used",
     ),
     "federated_labels": Kind(
@@ -339,11 +383,11 @@ WARNINGS = {
     ),
     "unnamed_classes": Kind(
         "the classes have no names, so they are called by their number, or `object`",
-        "name them with data.names=FILE (for YOLO), data.rename_classes or data.default_class",
+        "name them with data.names=FILE (for YOLO and masks), data.rename_classes or data.default_class",
     ),
     "image_without_labels": Kind(
-        "an image has no label file, so all of it is trained as background",
-        "if it shows any objects, label them",
+        "a few images have no label file, which in YOLO's format means that they are background",
+        "if they show objects, label them, or set data.images_without_labels=skip",
     ),
     "unused_labels": Kind(
         "some files look like labels, but are not used",
@@ -378,11 +422,11 @@ WARNINGS = {
         "add it to a split's list or folder",
     ),
     "background_as_object": Kind(
-        "a value in a mask is read as an object, but looks like the background",
-        "set data.mask_background, and use the same background value in every mask",
+        "a mask has no background at all, so objects fill its whole image",
+        "if the image shows no object, fill its mask with the background's value",
     ),
     "one_id_many_blobs": Kind(
-        "separate blobs in a mask have the same value, so they become one object",
-        "give each object its own value",
+        "the masks have a value for each object, but one value's blobs lie far apart, and become one object",
+        "give each object its own value; if the values are classes, set data.mask_values=classes",
     ),
 }

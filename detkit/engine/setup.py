@@ -23,7 +23,7 @@ from detkit.engine.checkpoint.run_folder import RunFolder, claim_data_decisions
 from detkit.engine.checkpoint.state_file import State
 from detkit.engine.device import choose_device, warn_of_unseen_gpu
 from detkit.engine.schedule import Progress, Schedule
-from detkit.errors import ConfigError
+from detkit.errors import ConfigError, without_secrets
 from detkit.models.detector import Detector
 from detkit.recipe.choices import Machine
 from detkit.recipe.fitting import fit_to_data, reading_config
@@ -80,9 +80,7 @@ def set_up(resolver: ConfigResolver, folder: RunFolder, own: OwnDatasets | None,
     _check_batch_size(config, world)
     _warn_of_poor_settings(config)
 
-    start_weights = state.weights if state else weights
-    trained_classes = start_weights.classes if start_weights else ()
-    splits = accept_training_data(inspection, config, trained_classes)
+    splits = accept_splits(inspection, config, state.weights if state else weights)
     config = splits.completed(config)
     _check_against_data(config, splits, folder)
     claim_data_decisions(folder, splits)
@@ -127,6 +125,13 @@ def settle_new_run(
     return *resolve_with_weights(resolver, weights), inspection
 
 
+def accept_splits(inspection: Inspection, config: Config, start: Checkpoint | None) -> Splits:
+    """The splits of a run that starts from these weights, which bring classes and images that they have learnt."""
+    if start is None:
+        return accept_training_data(inspection, config)
+    return accept_training_data(inspection, config, start.classes, start.seen)
+
+
 def _check_batch_size(config: Config, world: World) -> None:
     train = config.train
     micro_batches = world.size * train.accumulate
@@ -157,7 +162,8 @@ def _warn_of_poor_settings(config: Config) -> None:
     # model.weights take the place of the backbone's own.
     starts_from_a1 = not model.weights and ".a1" in (backbone.weights or "")
     if starts_from_a1 and config.train.optimizer.type == "sgd":
-        log.warning("%s is known not to train with SGD: use adamw, or the tv_in1k weights", backbone.weights)
+        source = without_secrets(str(backbone.weights))
+        log.warning("%s is known not to train with SGD: use adamw, or the tv_in1k weights", source)
 
 
 def _check_against_data(config: Config, splits: Splits, folder: RunFolder) -> None:

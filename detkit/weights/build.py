@@ -14,7 +14,7 @@ from detkit.config.importing import require_allowed
 from detkit.config.resolver import ConfigResolver, DataPaths
 from detkit.config.schema import Config, DataConfig
 from detkit.config.source import ConfigSource, read_overrides
-from detkit.errors import WeightsError, abridge
+from detkit.errors import WeightsError, abridge, without_secrets
 from detkit.models.detector import Detector
 from detkit.ops.dispatch import Ops
 from detkit.structures.category import Category
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 # The settings that belong to the machine that trained the model, which need not be the one that uses it.
 MACHINE_KEYS: dict[str, Any] = {"device": True, "ops": True, "fast_paths": True, "inference": {"precision", "runtime"}}
 # The data settings that belong to the model. The others were for its own files, such as their box format.
-CLASS_RULES = ("keep_classes", "drop_classes", "rename_classes", "default_class")
+CLASS_RULES = ("keep_classes", "drop_classes", "rename_classes", "merge_similar_classes", "default_class")
 
 
 class Restored(NamedTuple):
@@ -58,7 +58,8 @@ def open_weights(source: str, class_names: object = None) -> Checkpoint:
         return replace(checkpoint, classes=rename_classes(checkpoint.classes, class_names))
     if are_unnamed(checkpoint.classes):
         names = abridge((category.name for category in checkpoint.classes), 3)
-        log.warning("%s has no class names, so they are %s; give them with model.weights_classes", source, names)
+        file = without_secrets(source)
+        log.warning("%s has no class names, so they are %s; give them with model.weights_classes", file, names)
     return checkpoint
 
 

@@ -2,12 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from detkit.config.schema import Config
-from detkit.data.annotations import Annotations, to_pixels
+from detkit.data.annotations import Annotations, ImageEntry, to_pixels
 from detkit.data.checks import classes, images, objects, splits
 from detkit.data.checks.box_convention import check_box_convention
 from detkit.data.checks.sources_table import SourceRow, format_sources, source_row
@@ -15,6 +17,7 @@ from detkit.data.discovery.sources import DatasetLabels
 from detkit.data.findings import Findings
 from detkit.data.formats.label_files import BARE_BOXES, LabelFiles
 from detkit.data.formats.readers import read_labels
+from detkit.data.images.decoding import read_stored_pixels
 from detkit.data.merge import merge
 
 log = logging.getLogger(__name__)
@@ -41,6 +44,8 @@ class Inspection:
         self.repaired: dict[str, Annotations] = {}
         self.class_keys: set[str] = set()  # the names and ids that the config's rules may refer to
         self.sources: list[SourceRow] = []
+        self.unread_test: list[LabelFiles] = []  # a run only keeps that split's images out of training
+        self.fetchers: dict[Path, Callable[[Any], np.ndarray]] = {}  # for each Dataset: an item's pixels
         self._located_images: list[Path] = []
         self._object_sizes: dict[str, dict[str, Any]] = {}
         self._image_modes: Counter[str] = Counter()
@@ -90,9 +95,6 @@ class Inspection:
         classes.check_class_rules(self.class_keys, self.config.data, self.findings)
         if train := self.repaired.get("train"):
             classes.check_split_classes(train, self.repaired.get("val"), kept_classes, self.findings)
-            for split, held_out in self.repaired.items():
-                if split != "train":
-                    splits.check_leakage(train, held_out, self.findings)
 
         measured = train or next(iter(self.repaired.values()), None)
         if measured is not None:
@@ -103,6 +105,12 @@ class Inspection:
         max_detections = self.config.model.box_head.max_detections
         for annotations in self.repaired.values():
             splits.check_crowded_images(annotations, max_detections, self.findings)
+
+    def pixels(self, image: ImageEntry) -> np.ndarray:
+        """Read a checked image again, [H, W, bands]."""
+        if image.path:
+            return read_stored_pixels(image.path, self.config.model.input)
+        return self.fetchers[image.source](image.id)
 
     def log_sources(self) -> None:
         """Log what was read from where, if it was read from files."""
