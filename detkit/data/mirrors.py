@@ -17,7 +17,10 @@ LEFT_TO_RIGHT = {
 }
 DIGIT_NAMES = "zero|one|two|three|four|five|six|seven|eight|nine|ten"
 # Words that say that the letter or the number beside them is written in the image, or counts from one side.
-CHARACTER_WORDS = "digit|number|num|letter|char|character|symbol|upper|lower|uppercase|lowercase|capital|small|speed|limit|km/?h|mph|tooth"
+CHARACTER_WORDS = (
+    "digit|number|num|letter|char|character|symbol|upper|lower|uppercase|lowercase|capital|small"
+    "|speed|limit|km/?h|mph|tooth"
+)
 CHARACTER = re.compile(rf"\S|\d+|{DIGIT_NAMES}|(10|[2-9ajqk])[cdhs]")  # the last is a playing card
 MANY_IDEOGRAPHS = 30  # in a smaller dataset, a name of one Chinese character is a word, such as 猫 for a cat
 WORD = re.compile(r"left|right|[A-Z]+(?![a-z])|[^\W_][a-z]*|\d+")

@@ -59,10 +59,10 @@ def scale_jitter(data: Survey) -> list[float]:
 
 
 def crop_that_holds(data: Survey, crop: tuple[int, int], short_side: int, max_side: int) -> tuple[int, int]:
-    """`crop`, as height and width, with each side enlarged that is too short for the large objects."""
+    """`crop`, as height and width, with each side enlarged that the large objects nearly fill."""
     large = data.large_object_size(short_side, max_side)
     roomy = 32 * np.ceil(CROP_ROOM * large / 32)
-    height, width = np.where(large > crop, roomy, crop).astype(int).tolist()
+    height, width = np.where(large > 0.9 * np.array(crop), roomy, crop).astype(int).tolist()
     return height, width
 
 
