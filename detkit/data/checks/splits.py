@@ -28,8 +28,10 @@ def check_has_objects(annotations: Annotations, findings: Findings) -> None:
     crowds = int(annotations.objects.crowd.sum())
 
     if total == 0:
+        marks = [example for found in findings if found.code == "not_an_object" for example in found.examples]
+        mark = next((example for example in marks if str(path) in example), None)
         if not findings.has_error_in(path):  # or it only follows from that error
-            findings.add("no_objects", f"{path}: {len(annotations.images)} images")
+            findings.add("only_points" if mark else "no_objects", mark or f"{path}: {len(annotations.images)} images")
     elif 2 * crowds > total:
         code = "all_crowd" if crowds == total else "many_crowds"
         findings.add(code, f"{path}: {crowds} of {total} objects")
@@ -48,7 +50,9 @@ def check_crowded_images(annotations: Annotations, max_detections: int, findings
     images = annotations.images
     counts = np.bincount(objects.image[~objects.crowd], minlength=len(images))
     is_crowded = counts > max(COCO_MAX_DETECTIONS, max_detections)
-    findings.add_each("crowded_image", is_crowded, lambda index: f"{images[index].place()} has {counts[index]} objects")
+    findings.add_each(
+        "low_detection_cap", is_crowded, lambda index: f"{images[index].place()} has {counts[index]} objects"
+    )
 
 
 def check_leakage(train: Annotations, held_out: Annotations, findings: Findings) -> None:
