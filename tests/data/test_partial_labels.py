@@ -102,7 +102,8 @@ def test_merged_datasets_are_labelled_for_their_own_classes(two):
 
 
 def test_a_listed_class_without_objects_is_labelled_unless_the_user_says_otherwise(tmp_path):
-    folders = [write_dataset(tmp_path / name, only(name, lists_all=True)) for name in ("cat", "dog")]
+    seeds = {"cat": 0, "dog": 10}
+    folders = [write_dataset(tmp_path / name, only(name, lists_all=True), seed=seeds[name]) for name in seeds]
     assert unlabelled_names(prepare(config_for(folders))) == [None] * 4
     assert findings(folders)["class_unused_in_source"]["count"] == 2
     assert unlabelled_names(prepare(config_for(folders, "data.labelled_classes=used")))[1:3] == [["dog"], ["cat"]]
@@ -183,7 +184,7 @@ def test_a_users_targets_name_their_unlabelled_classes():
 
 def test_a_run_that_was_stored_without_the_key_stays_fully_labelled():
     stored = load_config("quickstart").model_dump(mode="json")
-    assert validate_stored(stored).data.labelled_classes == "listed"
+    assert validate_stored(stored).data.labelled_classes == "auto"
     stored["version"] = 1
     del stored["data"]["labelled_classes"]
     assert validate_stored(stored).data.labelled_classes == "all"

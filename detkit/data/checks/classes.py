@@ -1,6 +1,6 @@
 """Checks the classes: that the config, the datasets and the splits agree on them, and that the model suits them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,12 +14,14 @@ from detkit.config.schema import Config, DataConfig
 from detkit.data.annotations import Annotations, is_partial, labelled_only_for
 from detkit.data.findings import Findings
 from detkit.data.formats.common import values
+from detkit.data.formats.common.builder import categories_by_image
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.grouping import rows_by_value
 from detkit.data.mirrors import mirrored_names, stated_pairs, unpaired_keypoints
 from detkit.errors import abridge, suggest
 from detkit.files import encoding_of
 
+MANY_EXPECTED = 5  # images of a class; where so many are expected, chance gives none less than once in a hundred
 MAX_UNFIT_SHARE = 0.25  # of a class's objects that may fit no anchor, without a warning
 
 
@@ -95,14 +97,27 @@ def limit_to_own_classes(
         if not own and not has_class_rules:  # it names no class, as a folder of background images does
             continue
 
+        unused = (used_anywhere & own) - used[dataset] if used[dataset] and dataset not in federated else set()
+        if unused and config.labelled_classes == "auto":
+            own = own - _too_common_to_lack(unused, dataset, pairs)
         if lacking := used_anywhere - own:
             limits[dataset] = own
             findings.add("class_not_in_source", f"{dataset} is not labelled for {_quoted(lacking)}")
-        unused = (used_anywhere & own) - used[dataset]
-        if unused and used[dataset] and dataset not in federated:
+        if unused := unused & own:
             findings.add("class_unused_in_source", f"{dataset} has no {_quoted(unused)}")
 
     return [labelled_only_for(source, limits[dataset]) if dataset in limits else source for dataset, source in pairs]
+
+
+def _too_common_to_lack(names: set[str], dataset: str, pairs: Sequence[tuple[str, Annotations]]) -> set[str]:
+    """Those of `names` that many images of `dataset` would show, if it were like the other datasets."""
+    own_images = sum(len(source.images) for name, source in pairs if name == dataset)
+    other_images = sum(len(source.images) for _, source in pairs) - own_images
+    showing: Counter[str] = Counter()
+    for _, source in pairs:
+        for ids in categories_by_image(source).values():
+            showing.update({source.categories[id] for id in ids})
+    return {name for name in names if own_images * showing[name] >= MANY_EXPECTED * other_images}
 
 
 def check_split_classes(train: Annotations, val: Annotations | None, kept: Collection[str], findings: Findings) -> None:

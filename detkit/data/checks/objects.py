@@ -12,6 +12,7 @@ from detkit.structures.masks import Polygons, Rle
 
 MIN_SIDE = 0.1  # a box must keep an area in float32 after it is scaled down and flipped
 ROUNDING = 0.02  # files round x and width separately, so a box can overhang by this much by accident
+FEW_MISMATCHES = 3
 
 
 def check_ids(annotations: Annotations, findings: Findings) -> None:
@@ -88,8 +89,15 @@ def repair_objects(annotations: Annotations, findings: Findings) -> Annotations:
     findings.add_objects("empty_box", annotations, is_empty, describe)
     findings.add_objects("duplicate_object", annotations, is_duplicate, describe)
     findings.add_objects("box_overhang", annotations, kept & (overhang > ROUNDING), describe)
-    findings.add_objects("mask_box_mismatch", annotations, kept & _mask_misses_box(objects))
-    findings.add_objects("keypoints_box_mismatch", annotations, kept & _keypoints_miss_box(objects))
+    for code, misses_box, is_measured in [
+        ("mask_box_mismatch", _mask_misses_box(objects), objects.has_mask),
+        ("keypoints_box_mismatch", _keypoints_miss_box(objects), objects.keypoints[..., 2].any(1)),
+    ]:
+        findings.add_objects(code, annotations, kept & misses_box)
+        # A few are slips of the hand, or boxes around the visible part. So many are a faulty export.
+        count, total = (kept & misses_box).sum(), (kept & is_measured).sum()
+        if count > max(FEW_MISMATCHES, total / 2):
+            findings.add("mostly_mismatched", f"{annotations.path}: {count} of {total} objects; see {code}")
 
     # A box inside its image keeps its exact numbers, which converting to corners and back could round.
     clipped_boxes = np.hstack([clipped[:, :2], clipped_sides])

@@ -47,7 +47,8 @@ def with_repeats_merged(split: Annotations, findings: Findings) -> Annotations:
 def _contents(images: Sequence[ImageEntry]) -> list[Hashable]:
     """A key for each entry, which is the same for those of one image."""
     # If only the labels are checked, no file has a digest. Few have the length of another, so few are read.
-    lengths = {image.path: image.path.stat().st_size for image in images if image.path and not image.digest}
+    unread = [image.path for image in images if image.path and not image.digest]
+    lengths = {path: path.stat().st_size for path in unread if path.is_file()}
     suspects = [path for paths in group_by(lengths, lengths.get).values() if len(paths) > 1 for path in paths]
     hashes = {path: _hash_of(path) for path in suspects}
     # Without the files their names must do, unless those are mere placeholders.

@@ -1,7 +1,6 @@
 """Collects the categories, images and objects that a reader finds, and packs them into `Annotations`."""
 
 import math
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -22,7 +21,7 @@ from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.keypoint_table import KeypointTable
 from detkit.data.limits import is_too_large
 from detkit.data.mask_table import GrowingTable, WrittenMask, pack_masks
-from detkit.structures.category import Id
+from detkit.structures.category import Id, match_names
 from detkit.structures.masks import Size
 
 NO_BOX = (np.nan,) * 4  # the mask's extent is used instead
@@ -84,6 +83,7 @@ class Builder:
         self.images: list[ImageEntry] = []
         self._image_positions: dict[Id, int | None] = {}  # None: listed, but unusable
         self.coverages: dict[Id, Coverage] = {}  # by image id, where the file limits an image's labels
+        self._annotated: set[Id] = set()  # the images that have objects, also of classes that a rule drops
 
         self._pending: list[tuple[Entry, int, int]] = []  # with the image's and category's position
         self._pending_angles: dict[int, float] = {}  # of the rotated boxes, by position in `_pending`
@@ -160,6 +160,7 @@ class Builder:
 
         If its box is rotated about its centre, by `angle` radians, the box that encloses it is used.
         """
+        self._annotated.add(entry.image_id)
         image = self._image_positions.get(entry.image_id, UNLISTED)
         if image is None:
             return
@@ -184,6 +185,10 @@ class Builder:
         if len(self._pending) == CHUNK_SIZE:
             self._pack_pending()
 
+    def examined(self) -> set[Id]:
+        """The images that somebody has evidently looked at: they have objects, or say which classes they lack."""
+        return self._annotated | self.coverages.keys()
+
     def place(self, id: Id, image_id: Id) -> str:
         """Describe where the annotation `id` is, for a message."""
         image = self._image_positions.get(image_id)
@@ -197,7 +202,6 @@ class Builder:
         objects = Objects.join(self._chunks)
         masks = self._masks.finish()
         self._chunks.clear()
-        self._note_similar_names()
 
         skeleton, keypoints = self.keypoints.finish(len(objects))
         mask_rows = np.arange(len(objects), dtype=np.int32)
@@ -221,15 +225,6 @@ class Builder:
         partial_count = sum(len(labelled) < class_count for labelled in sets)
         if partial_count:
             self.findings.add("federated_labels", f"{self.path}: {partial_count} of {len(self.images)} images")
-
-    def _note_similar_names(self) -> None:
-        """Where people type each object's class, `Cat` or `cat.` beside `cat` is usually a typo."""
-        first_spellings: dict[str, str] = {}
-        for name in dict.fromkeys(self._categories.values()):
-            plain = unicodedata.normalize("NFKC", name).casefold().strip(" .,;")
-            first = first_spellings.setdefault(re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", plain), name)
-            if first != name and len(plain) > 1:  # letters and chess pieces do differ by case
-                self.findings.add("similar_class_names", f"{self.path}: {first!r} and {name!r}")
 
     def _note_repeated_id(self, image: ImageEntry) -> None:
         position = self._image_positions[image.id]
@@ -267,6 +262,8 @@ class Builder:
         self.class_keys.update(keys)
 
         is_kept = not config.keep_classes or any(key in config.keep_classes for key in keys)
+        if not is_kept and new_name and config.merge_similar_classes:  # or its objects would become background
+            is_kept = bool(match_names(config.keep_classes, [new_name]))
         is_dropped = any(key in config.drop_classes for key in keys)
         if is_dropped or not is_kept:
             self._category_positions[id] = None
