@@ -85,9 +85,11 @@ def respelt(source: Annotations, renames: Mapping[str, str], merged: Collection[
 
 def spelt_as(truth: Annotations, classes: Sequence[Category]) -> Annotations:
     """The labels with a model's spelling of the `classes` that both have."""
-    names = [category.name for category in classes]
-    others = [name for name in truth.first_ids() if name not in names]
-    return respelt(truth, {others[index]: names[label] for index, label in match_names(names, others).items()})
+    in_model = [category.name for category in classes]
+    in_truth = [category.name for category in truth.classes()]
+    matches = {in_truth[index]: in_model[label] for index, label in match_names(in_model, in_truth).items()}
+    # If the labels have both spellings, the user has kept them apart.
+    return respelt(truth, {name: spelling for name, spelling in matches.items() if spelling not in in_truth})
 
 
 def shared_ids(sources: Iterable[Annotations]) -> dict[str, Id]:

@@ -10,14 +10,13 @@ import numpy as np
 
 from detkit.config.heads import AnchorConfig
 from detkit.config.model import ModelConfig
-from detkit.config.schema import Config, DataConfig
+from detkit.config.schema import DataConfig
 from detkit.data.annotations import Annotations, is_partial, labelled_only_for
 from detkit.data.findings import Findings
 from detkit.data.formats.common import values
 from detkit.data.formats.common.builder import categories_by_image
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.grouping import rows_by_value
-from detkit.data.mirrors import mirrored_names, stated_pairs, unpaired_keypoints
 from detkit.errors import abridge, suggest
 from detkit.files import encoding_of
 
@@ -136,26 +135,6 @@ def check_split_classes(train: Annotations, val: Annotations | None, kept: Colle
             findings.add("class_not_in_val", f"{val.path}: {name!r}")
         for name in sorted(scored - trained - set(kept)):
             findings.add("class_not_in_train", f"{val.path}: {name!r}")
-
-
-def check_flips(train: Annotations, config: Config, findings: Findings) -> None:
-    """Look for classes and keypoints that have a side, and that a flip does not swap.
-
-    A flipped left glove would still be labelled left, so the model could not learn the difference.
-    """
-    augment = config.augment
-    if not augment.mirrors:
-        return
-
-    swapped = {name for pair in augment.swap_classes for name in pair}
-    for left, right in mirrored_names([category.name for category in train.classes()]):
-        if left not in swapped:
-            findings.add("left_right_classes", f"{train.path}: {left!r} and {right!r}")
-
-    if config.model.keypoint_head:
-        pairs = stated_pairs(augment.swap_keypoints, train.skeleton.mirrors)
-        if unpaired := unpaired_keypoints(train.skeleton.names, pairs):
-            findings.add("unpaired_keypoints", f"{train.path}: {abridge(unpaired)}")
 
 
 def measure_sizes(annotations: Annotations, model: ModelConfig, findings: Findings) -> dict[str, dict[str, Any]]:
