@@ -85,12 +85,14 @@ class ClassNames:
         named = self.of_folder(folder)
         return replace(settings, names=named.names, file=named.file)
 
-    def conflict_with(self, used: YoloSettings, folder: Path) -> Path | None:
+    def conflict_with(self, used: YoloSettings, folder: Path) -> YoloSettings | None:
         """A list in `folder` that numbers the classes differently from `used`. The labels may follow it."""
+        if self._chosen:
+            return None
         for file in self._files_by_folder.get(folder, []):
             other = self._read(file) if is_name_list(file, NAME_LISTS) else None
             if other and any(used.names.get(number) != name for number, name in other.names.items()):
-                return file
+                return other
         return None
 
     def _best_of(self, files: Iterable[Path]) -> YoloSettings | None:

@@ -119,7 +119,10 @@ def follow_settings(
 
         named = names.complete(settings, labels[0].parent)
         if conflict := names.conflict_with(named, labels[0].parent):
-            layout.notes.append(("class_names_differ", f"{named.file} is used, and not {conflict}"))
+            numbers = {name: number for number, name in named.names.items()}
+            is_reordered = any(numbers.get(name, own) != own for own, name in conflict.names.items())
+            code = "class_order_differs" if is_reordered else "class_names_differ"
+            layout.notes.append((code, f"{named.file} is used, and not {conflict.file}"))
 
         files = (*labels, *dict.fromkeys(members.backgrounds))
         images = {} if has_image_folder else members.images
