@@ -138,6 +138,10 @@ _ROWS = {
         "rows of a class name and four numbers, as the OIDv4 toolkit writes them",
         f"{AS_TABLE}; YOLO's rows begin with the class's number instead",
     ),
+    rf"(?:{_NUMBER}(?:, ?| )){{4}}[^\W\d]\D*|0\.\d*[1-9]\d*(?:(?:, ?| ){_NUMBER}){{3}}(?:, ?| )\d+": UnsupportedFormat(
+        "rows of four numbers, with the class last",
+        f"{AS_TABLE}; YOLO's rows begin with the class's number instead",
+    ),
 }
 BY_ROWS = {re.compile(pattern): format for pattern, format in _ROWS.items()}
 
@@ -150,7 +154,7 @@ LABEL_SUFFIXES = frozenset({*HEAD_BYTES, *BY_SUFFIX})  # in lower case
 
 JSON_MARK = re.compile(r'"(\w+)"\s*:\s*([\[{]|"\w{1,20}")?')
 XML_ROOT = re.compile(r"(?s)<!--.*?(?:-->|$)|<(?:\w+:)?(\w+)")
-YOLO_ROW = re.compile(r"\W*\d+(\.0*)?([ \t,]+[-+\d.,eE]+){4}")
+YOLO_ROW = re.compile(r"\W*\d+(\.0*|(\.\d*)?[eE]\+?\d+)?([ \t,]+[-+\d.,eE]+){4}")  # NumPy writes the class as 1.0e+00
 USUAL_YOLO_START = re.compile(rb"\d+( [01]\.\d+){4,}\r?(\n|$)")
 USUAL_VOC_START = re.compile(rb"(<\?xml[^>]*>)?\s*<annotation[\s>]")
 # Darknet's anchors, or a list of ids: unlike a YOLO row, it has no class 0 and few fractions.
