@@ -1,7 +1,7 @@
 """Finds the label files of each split under a path that the user gave.
 
-`inventory.py` gives every file a role, and `search.py` then chooses a `Layout`. Where they disagree,
-the earlier of these wins:
+`inventory.py` and `masks.py` give every file a role, and `search.py` then chooses a `Layout`. Where they
+disagree, the earlier of these wins:
 
 1. The config: `data.format`, `data.names`, `data.images` and `data.val`.
 2. The file that the user named.

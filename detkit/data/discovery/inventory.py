@@ -8,23 +8,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from detkit.config.schema import Format
+from detkit.data.discovery.masks import find_masks, photo_stems, stated_masks
 from detkit.data.discovery.walk import walk
 from detkit.data.formats.label_files import ALWAYS_PER_IMAGE
 from detkit.data.formats.recognise import LABEL_SUFFIXES, Recognised, UnsupportedFormat, format_of
 from detkit.data.grouping import group_by
-from detkit.data.images.naming import (
-    IMAGE_WORDS,
-    LABEL_WORDS,
-    MASK_WORDS,
-    SEMANTIC_WORDS,
-    fold,
-    is_image,
-    is_mask_folder,
-    says_masks,
-    split_of,
-    stem_of_mask,
-    words_of,
-)
+from detkit.data.images.naming import LABEL_WORDS, fold, is_image, says_classes, split_of, words_of
 
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".data")
 LIST_SUFFIXES = (".txt", ".lst", ".list")
@@ -41,6 +30,15 @@ OTHER_NAME_LISTS = (
     "label?list.txt",
     "label?map.txt",
 )
+MASK_NAME_LISTS = ("labelmap.txt", "_classes.csv")  # CVAT's and Roboflow's
+# The other formats are JSON.
+SUFFIXES: dict[Format, tuple[str, ...]] = {
+    "voc": (".xml",),
+    "cvat": (".xml",),
+    "yolo": (".txt",),
+    "table": (".csv", ".tsv", ".txt"),
+    "masks": (),
+}
 NOTE_WORDS = {"readme", "license", "licence", "notes", "requirements"}
 # These mean the validation split only if there is a training split and no other validation split.
 SECOND_NAMES_OF_VAL = ("eval", "evaluate", "evaluation", "dev", "vali", "vals")
@@ -61,6 +59,7 @@ class Inventory:
     archives: list[Path] = field(default_factory=list)
     unread: dict[Path, str] = field(default_factory=dict)  # folders and links, with the reason
     image_stems: set[str] = field(default_factory=set)
+    photo_stems: dict[Path, str] = field(default_factory=dict)  # for each mask
 
     def parts(self, path: Path) -> tuple[str, ...]:
         """The names between `root` and `path`. Only these may decide anything: `root` may lie in any `test/`."""
@@ -70,7 +69,7 @@ class Inventory:
         """Whether an image has the same name as `file`, as a.jpg does for a.txt and a.jpg.txt."""
         inner_name = Path(file.stem)
         stem = inner_name.stem if is_image(inner_name) else file.stem
-        return fold(stem) in self.image_stems
+        return fold(self.photo_stems.get(file, stem)) in self.image_stems
 
     def unsupported_by_format(self) -> dict[UnsupportedFormat, list[Path]]:
         """The files in each format that detkit recognises but does not read."""
@@ -89,8 +88,13 @@ class Inventory:
         return bool(split_of(file.name)) or any(words_of(Path(name).stem) & LABEL_WORDS for name in names)
 
 
-def take_inventory(root: Path, skipped: Collection[Path] = ()) -> Inventory:
-    """Walk `root` once, without the resolved paths in `skipped`, and sort its files by role."""
+def take_inventory(
+    root: Path, skipped: Collection[Path] = (), stated: Format | None = None, photos: Collection[Path] = ()
+) -> Inventory:
+    """Walk `root` once, without the resolved paths in `skipped`, and sort its files by role.
+
+    `stated` is `data.format`, and `photos` are the images in `data.images`.
+    """
     tree = walk(root, skipped)
     inventory = Inventory(root, unread=tree.unread)
 
@@ -108,12 +112,25 @@ def take_inventory(root: Path, skipped: Collection[Path] = ()) -> Inventory:
             formats[file] = format_of(file)
 
     # Masks are set apart first, because a text file's role depends on whether a photo has its name.
-    masks = _find_masks(pictures, root, [file for file, format in formats.items() if format])
+    label_files = [file for file, format in formats.items() if format]
+    masks = find_masks(pictures, root, label_files)
+    if stated == "masks" and not masks:
+        masks = stated_masks(pictures, root, photos, has_other_labels=bool(label_files))
     inventory.images = [picture for picture in pictures if picture not in masks]
+    if masks:  # their reader looks for the class masks
+        photos_only = [image for image in inventory.images if not any(map(says_classes, inventory.parts(image)[:-1]))]
+        inventory.images = photos_only or inventory.images
     inventory.image_stems = {fold(image.stem) for image in inventory.images}
 
     _sort_text_files(formats, inventory)
-    inventory.labels |= {picture: "masks" for picture in pictures if picture in masks}
+    if masks:
+        known_photos = [photo for photo in photos if photo not in masks] or inventory.images
+        inventory.photo_stems = photo_stems([picture for picture in pictures if picture in masks], known_photos, root)
+        inventory.image_stems |= {fold(photo.stem) for photo in known_photos}
+        inventory.labels |= dict.fromkeys(inventory.photo_stems, "masks")
+    if stated and not inventory.labels:  # their reader then reads them, or says what is wrong
+        files = [*inventory.unsupported, *inventory.possible_labels()]
+        inventory.labels = {file: stated for file in files if file.suffix.lower() in SUFFIXES.get(stated, (".json",))}
     return inventory
 
 
@@ -178,67 +195,3 @@ def _is_empty(file: Path) -> bool:
             return not re.search(rb"[!-~]", stream.read(64))
     except OSError:
         return False
-
-
-def _find_masks(pictures: list[Path], root: Path, label_files: list[Path]) -> set[Path]:
-    """The `pictures` under `root` that are instance masks, not photos.
-
-    A folder's name is not enough: `with_mask/` and `instance-seg/images/` hold photos. So masks
-    must also be named after other pictures, unless they are the only labels that there could be.
-    """
-    by_folder = group_by(pictures, lambda picture: picture.parent)
-    homes = {folder: None if _has_pairs(group) else _mask_home(folder, root) for folder, group in by_folder.items()}
-
-    # In `mask_data/masks`, the outer folder is named after the whole dataset, and may hold the photos.
-    plain_homes = {home for home in homes.values() if home and words_of(home.name) <= MASK_WORDS}
-    outer_folders = {folder for home in plain_homes for folder in home.parents} - plain_homes
-    mask_folders = {folder for folder, home in homes.items() if home and home not in outer_folders}
-
-    photo_stems = {fold(picture.stem) for picture in pictures if picture.parent not in mask_folders}
-    labelled = {(file.parent, file.stem) for file in label_files}
-    masks: set[Path] = set()
-    for folder in mask_folders:
-        group = by_folder[folder]
-        if any((folder, picture.stem) in labelled for picture in group):  # only a photo has a label file
-            continue
-
-        names = {fold(name) for picture in group for name in (picture.stem, stem_of_mask(picture))}
-        has_photos = not names.isdisjoint(photo_stems)
-        has_png = any(picture.suffix.lower() == ".png" for picture in group)
-        # Beside other labels, these may well be the photos, so it takes both signs.
-        if (has_photos and has_png) if label_files else (has_photos or has_png):
-            masks.update(group)
-    return masks if masks or label_files else _masks_by_other_names(pictures, root)
-
-
-def _masks_by_other_names(pictures: list[Path], root: Path) -> set[Path]:
-    """The pictures that are named after a photo, like `a_mask.png` or `gt/a.png` for `a.jpg`."""
-    candidates = set()
-    for picture in pictures:
-        folders = picture.parts[len(root.parts) : -1][-2:]
-        is_in_truth = any(map(is_mask_folder, folders)) and not words_of(picture.parent.name) & IMAGE_WORDS
-        is_semantic = bool(words_of(" ".join(folders)) & SEMANTIC_WORDS)  # its values are classes, not objects
-        if (is_in_truth or stem_of_mask(picture) != picture.stem) and not is_semantic:
-            candidates.add(picture)
-
-    photo_stems = {fold(picture.stem) for picture in pictures if picture not in candidates}
-    have_photos = any(fold(stem_of_mask(picture)) in photo_stems for picture in candidates)
-    return candidates if have_photos else set()
-
-
-def _has_pairs(pictures: list[Path]) -> bool:
-    """Whether a folder holds photos too, each beside its mask."""
-    stems = {picture.stem for picture in pictures}
-    return any(stem_of_mask(picture) in stems for picture in pictures if stem_of_mask(picture) != picture.stem)
-
-
-def _mask_home(folder: Path, root: Path) -> Path | None:
-    """The nearest folder with a name like `masks` at or above `folder`, unless an `images` comes first."""
-    names = (root.resolve().name, *folder.parts[len(root.parts) :])
-    for name, home in zip(reversed(names), (folder, *folder.parents), strict=False):
-        if says_masks(name):
-            is_datasets_name = home == root and folder != root and len(words_of(name)) > 1  # like `face_mask`
-            return None if is_datasets_name else home
-        if words_of(name) & IMAGE_WORDS:
-            return None
-    return None

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from detkit.config.schema import Format
@@ -17,6 +18,7 @@ from detkit.data.discovery.splits import Notes, assign_splits, splits_by_name
 from detkit.data.discovery.walk import real_paths
 from detkit.data.formats.label_files import ALWAYS_PER_IMAGE, LabelFiles
 from detkit.data.formats.readers import subsets_of
+from detkit.data.formats.yolo_settings import YoloSettings
 from detkit.data.grouping import group_by
 from detkit.data.images.naming import SPLIT_WORDS, fold, is_image, split_of, words_of
 from detkit.data.images.paths import roots_beside
@@ -202,6 +204,24 @@ def find_per_image_files(
                     layout.add(split, labels)
             elif files:
                 layout.add(split, LabelFiles(format, common_folder(files), tuple(files)))
+    return layout
+
+
+def find_mask_files(inventory: Inventory, names: ClassNames) -> Layout:
+    """Look for masks. Raises a DataError if there are photos too, and nothing in their names pairs the two."""
+    masks = list(inventory.photo_stems)
+    if masks and inventory.image_stems and not any(map(inventory.has_image, masks)):
+        examples = f"one mask is {masks[0]}, and one photo is called {min(inventory.image_stems)}"
+        what = f"no mask is named after a photo: {examples}"
+        fix = "for a.jpg, call the mask masks/a.png or masks/CLASS/a.png, or put one for each object into masks/a/"
+        raise DataError(what, inventory.root, fix)
+
+    layout = find_per_image_files(inventory, ["masks"], names)
+    settings = YoloSettings()
+    with suppress(DataError):  # masks can do without names, and their reader says that they have none
+        settings = names.of_folder(masks[0].parent) if masks else settings
+    for sources in layout.splits.values():
+        sources[:] = [replace(labels, settings=settings, photo_stems=inventory.photo_stems) for labels in sources]
     return layout
 
 

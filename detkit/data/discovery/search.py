@@ -8,16 +8,24 @@ from detkit.config.schema import DataConfig, Format
 from detkit.data.discovery import data_yaml
 from detkit.data.discovery.archives import unpack
 from detkit.data.discovery.class_names import ClassNames, read_settings
-from detkit.data.discovery.inventory import ARCHIVE_SUFFIXES, SETTINGS_SUFFIXES, Inventory, is_name_list, take_inventory
+from detkit.data.discovery.inventory import (
+    ARCHIVE_SUFFIXES,
+    MASK_NAME_LISTS,
+    SETTINGS_SUFFIXES,
+    Inventory,
+    is_name_list,
+    take_inventory,
+)
 from detkit.data.discovery.layout import (
     Layout,
     find_damaged_files,
+    find_mask_files,
     find_per_image_files,
     find_whole_files,
     is_near_root,
 )
 from detkit.data.discovery.splits import home_of
-from detkit.data.discovery.walk import HIDDEN
+from detkit.data.discovery.walk import HIDDEN, real_paths
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.formats.recognise import UnsupportedFormat, format_of
 from detkit.data.formats.yolo_settings import YoloSettings
@@ -67,7 +75,9 @@ class Search:
 
         format = format_of(path)
         if isinstance(format, UnsupportedFormat):
-            raise _unsupported_error(format, [path])
+            if not self.config.format:
+                raise _unsupported_error(format, [path])
+            format = self.config.format
         if format is None and (suffix in SETTINGS_SUFFIXES or is_name_list(path)):
             return self._of_settings(path)
         if format is None and suffix == ".txt":
@@ -76,7 +86,8 @@ class Search:
 
     def _of_folder(self, root: Path, named: YoloSettings | None = None) -> Layout:
         """`named` are settings that the user gave. They have class names, but lead to no labels."""
-        inventory = take_inventory(root, self.skipped)
+        given = take_inventory(Path(self.config.images).expanduser()) if self.config.images else None
+        inventory = take_inventory(root, self.skipped, self.config.format, given.images if given else ())
         if named:
             names = ClassNames(inventory, self._chosen_names() or named)
             layout = find_per_image_files(inventory, self._allowed(["yolo"]), names)
@@ -90,7 +101,7 @@ class Search:
             raise _no_labels_error(inventory, self.config.format)
 
         layout.inventories = [inventory]
-        _add_nearby_images(layout, inventory)
+        _add_nearby_images(layout, inventory, given or inventory)
         return layout
 
     def _best_layout(self, inventory: Inventory) -> Layout:
@@ -98,7 +109,7 @@ class Search:
         attempts: list[Callable[[], Layout]] = [
             lambda: find_whole_files(inventory, self._allowed(MAIN_FORMATS), self.for_keypoints, only_near=True),
             lambda: self._per_image_layout(inventory),
-            lambda: find_per_image_files(inventory, self._allowed(["masks"]), ClassNames(inventory)),
+            lambda: self._mask_layout(inventory),
             lambda: find_whole_files(inventory, self._allowed(MAY_HOLD_A_SPLIT), self.for_keypoints),
         ]
         likeliest = Layout()
@@ -113,6 +124,12 @@ class Search:
                 return layout
             likeliest = likeliest or layout
         return likeliest
+
+    def _mask_layout(self, inventory: Inventory) -> Layout:
+        if not self._allowed(["masks"]):
+            return Layout()
+        lists = inventory.name_lists + [file for file in inventory.unknown if is_name_list(file, MASK_NAME_LISTS)]
+        return find_mask_files(inventory, ClassNames(replace(inventory, name_lists=lists), self._chosen_names()))
 
     def _per_image_layout(self, inventory: Inventory, only_list: Path | None = None) -> Layout:
         """Follow a data.yaml in or above the folder, or else go by lists and names."""
@@ -213,14 +230,19 @@ def _is_export_of(layout: Layout, likeliest: Layout, inventory: Inventory) -> bo
     return is_aside and label_files > len(inventory.images) / 2
 
 
-def _add_nearby_images(layout: Layout, inventory: Inventory) -> None:
-    """Give each split the images that may be its own. Another split's folder often has the same file names."""
-    folders = {image.parent for image in inventory.images}
-    named_splits = {folder: set(map(plain_split_of, inventory.parts(folder))) - {None} for folder in folders}
+def _add_nearby_images(layout: Layout, inventory: Inventory, photos: Inventory) -> None:
+    """Give each split the `photos` that may be its own. Another split's folder often has the same file names."""
+    masks = set(real_paths(inventory.photo_stems).values())
+    images = [image for image, real in real_paths(photos.images).items() if real not in masks]
+    folders = {image.parent for image in images}
+    named_splits = {folder: set(map(plain_split_of, photos.parts(folder))) - {None} for folder in folders}
     for split, sources in layout.splits.items():
-        allowed = {folder for folder, named in named_splits.items() if not named or split in named}
-        images = [image for image in inventory.images if image.parent in allowed]
-        sources[:] = [replace(labels, nearby_images=images) for labels in sources]
+        # Labels that are given apart from their images, such as `labels/val`, may be any split's.
+        is_part = photos is not inventory and list(layout.splits) == ["train"]
+        own = plain_split_of(inventory.root.name) if is_part else split
+        allowed = {folder for folder, named in named_splits.items() if not named or own in named}
+        nearby = [image for image in images if image.parent in allowed]
+        sources[:] = [replace(labels, nearby_images=nearby) for labels in sources]
 
 
 def _dataset_roots(layout: Layout, settings_folder: Path) -> list[Path]:

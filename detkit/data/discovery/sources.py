@@ -15,7 +15,7 @@ from detkit.data.discovery.walk import real_paths
 from detkit.data.findings import Findings
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.grouping import group_by
-from detkit.data.images.naming import fold, plain_split_of, stem_of_mask
+from detkit.data.images.naming import fold, plain_split_of
 from detkit.data.shapes import SHAPES, shapes_dataset
 from detkit.errors import DataError, abridge
 
@@ -36,8 +36,7 @@ class DatasetLabels:
         if not all(labels.is_per_image for labels in others):  # any image may be listed inside such a file
             return DatasetLabels(splits)
 
-        files = [file for labels in others for file in labels.files]
-        stems = {fold(stem) for file in files for stem in (file.stem, stem_of_mask(file))}
+        stems = {fold(labels.photo_stems.get(file, file.stem)) for labels in others for file in labels.files}
         return DatasetLabels(splits, [image for image in self.images if fold(image.stem) not in stems])
 
 
@@ -60,7 +59,7 @@ def dataset_labels(config: Config, findings: Findings, needs_train: bool = False
         # An image whose label file is left over has been reported with that file.
         used = layout.real_files()
         for inventory in layout.inventories:
-            stems = {fold(file.stem) for file in _unused(inventory.labels, used)}
+            stems = {fold(inventory.photo_stems.get(file, file.stem)) for file in _unused(inventory.labels, used)}
             labels.images.extend(image for image in inventory.images if fold(image.stem) not in stems)
 
     if data.val:

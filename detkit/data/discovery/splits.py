@@ -18,7 +18,6 @@ from detkit.data.images.naming import (
     plain_split_of,
     shared_start,
     split_of,
-    stem_of_mask,
     telling_words,
 )
 from detkit.errors import DataError
@@ -277,7 +276,7 @@ class _LabelIndex:
 def _key_of_label(label: Path, inventory: Inventory) -> Names:
     folders = inventory.parts(label)[:-1]
     if inventory.labels.get(label) == "masks":  # its other folders name a class
-        return _key([name for name in folders if split_of(name)], stem_of_mask(label))
+        return _key([name for name in folders if split_of(name)], inventory.photo_stems[label])
     return _key(folders, label.stem)
 
 

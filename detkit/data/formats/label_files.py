@@ -20,10 +20,12 @@ class LabelFiles:
     format: Format
     path: Path  # the file, or the folder of the files
     files: tuple[Path, ...]
-    # YOLO's rows have only numbers, so its class names and keypoints come from another file.
+    # YOLO's rows have only numbers, and masks only values, so another file names their classes.
     settings: YoloSettings = field(default_factory=YoloSettings)
     # Each label file's image, where the dataset itself states it. The others are looked for.
     images: Mapping[Path, Path] = field(default_factory=dict)
+    # For the masks of all the dataset's splits, the stem of each one's photo.
+    photo_stems: Mapping[Path, str] = field(default_factory=dict, repr=False)
     # The dataset's images that may be this split's: the last resort, if none is in a usual place.
     nearby_images: Sequence[Path] = field(default=(), repr=False)
     # If a file assigns its records to splits, only those of this split are read. None reads all.

@@ -1,97 +1,254 @@
-"""Instance masks: an image for each photo, in which each object has its own value or colour.
+"""Masks: images in which each object, or each class, has its own value or colour.
 
-In `masks/CLASS/image.png`, the folder names the class.
+A photo may have several: one for each class, as in `masks/CLASS/image.png`, or one for each object.
+A class mask beside an object mask, as in VOC, gives the objects their classes.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common.builder import Builder, Entry
 from detkit.data.formats.label_files import LabelFiles
-from detkit.data.images.mask_pixels import Colour, MaskPixels, is_same_colour, most_of_border, read_mask
-from detkit.data.images.naming import is_mask_folder, split_of, stem_of_mask
-from detkit.data.limits import MAX_OBJECTS
+from detkit.data.formats.mask_values import BLACK, NEARLY_ALL, Blobs, Survey, find_background, objects_of, survey
+from detkit.data.formats.yolo_settings import YoloSettings
+from detkit.data.images.mask_pixels import Colour, MaskPixels, most_of_border, read_mask
+from detkit.data.images.naming import MASK_WORDS, is_mask_folder, says_classes, split_of, stem_of_mask, words_of
+from detkit.data.images.paths import ImageFinder
 from detkit.structures.masks import Rle
 
-MIN_BLOB_SHARE = 0.05  # of a value's largest blob; smaller ones are specks
-
-BLACK = (0, 0, 0)
-MAX_SAMPLED = 40  # masks, spread evenly over the set
-# Shares of the masks' borders. A road or a sea can take much of them, so it takes more to overrule 0.
-MOST = 0.6
-NEARLY_ALL = 0.9
+BACKGROUND_NAME = re.compile(r"(?i)[\W_]*(background|bg|unlabell?ed|void|none)[\W_]*")
+NAME_AND_NUMBER = re.compile(r"([^\W\d_]{3,}(?:[ _-][^\W\d_]+)*)[ _-]?\d*")  # such as `red_cell_12`
 
 
 def read(labels: LabelFiles, builder: Builder) -> None:
-    """Add the objects of each mask to `builder`. An image may have a mask in each class's folder."""
-    background = _choose_background(labels, builder)
-    class_folders = _class_folders(labels)
-
-    images: dict[tuple[Path, str], ImageEntry] = {}
-    has_unnamed_masks = False
-    for path in labels.files:
+    """Add the objects of each mask to `builder`."""
+    reader = _Reader(labels, builder)
+    paths = [path for path in labels.files if path in reader.stems]
+    for path, (folder, class_name) in _places(paths, reader.stems, labels.path, builder).items():
         with builder.noting("unreadable_label_file", path):
-            mask = read_mask(path)
-            objects = {id: rle for id, rle in _rles(mask.ids) if not mask.shows(id, background)}
-            _note_ambiguities(mask, objects, path, builder)
+            reader.add(path, folder, class_name)
 
-            folder = path.parent
-            class_name = builder.config.default_class
-            if class_folder := class_folders[folder]:
-                class_name = class_folder.name
-                folder = class_folder.parent / folder.relative_to(class_folder)
-            if class_name is None:
-                has_unnamed_masks = True
-
-            stem = stem_of_mask(path)
-            if (folder, stem) not in images:
-                names = (f"{stem}.*", f"{path.stem}.*")
-                images[folder, stem] = builder.new_image(path, *names, size=mask.ids.shape[:2])
-            image_id = images[folder, stem].id
-            for id, rle in objects.items():
-                category_id = builder.category_named(class_name or "object")
-                builder.add_object(Entry(f"of value {id}", image_id, category_id, segmentation=rle))
-
-    if has_unnamed_masks:
-        example = f"{builder.path}: the masks are not in a folder for each class"
-        builder.findings.add("unnamed_classes", example)
+    for code, example in reader.notes.items():
+        builder.findings.add(code, f"{labels.path}: {example}")
 
 
-def _choose_background(labels: LabelFiles, builder: Builder) -> Colour:
+class _Reader:
+    """Reads one split's masks, in the way that suits all the masks of its dataset."""
+
+    def __init__(self, labels: LabelFiles, builder: Builder) -> None:
+        self.builder = builder
+        self.notes: dict[str, str] = {}  # findings that are made once for the split
+        self._images: dict[tuple[Path, str], ImageEntry] = {}
+        self._stated = builder.config.mask_values
+
+        stems = labels.photo_stems or {path: stem_of_mask(path) for path in labels.files}
+        self._class_masks = {} if self._stated == "plain" else _class_masks(list(stems))
+        of_classes = set(self._class_masks.values())
+        self.stems = {path: stem for path, stem in stems.items() if path not in of_classes}
+        self._background = _choose_background([path for path in labels.files if path in self.stems], builder)
+
+        has_several = len({(path.parent, stem) for path, stem in self.stems.items()}) < len(self.stems)
+        sampled = [] if self._stated == "plain" else list(self.stems)
+        self._objects = survey(sampled, self._background, like_ids=has_several or bool(of_classes))
+        self._classes = survey(sorted(of_classes), self._background) if of_classes else self._objects
+        self._names = _names_by_value(labels.settings, self._classes)
+
+        folders = {name for path in self.stems for name in path.parts[-3:-1]}
+        says_objects = any(words_of(name) & {"instance", "instances", "object"} for name in folders)
+        all_named = self._objects.values <= self._names.keys() and not (has_several or of_classes or says_objects)
+        seem_classes = self._objects.are_classes or all_named or any(map(says_classes, folders))
+        self._are_classes = self._stated == "classes" if self._stated else seem_classes
+
+    def add(self, path: Path, folder: Path, class_name: str | None) -> None:
+        """Add one mask's objects. The masks in `folder` that have the same stem are of one photo."""
+        mask = read_mask(path)
+        class_mask = self._class_mask_of(path, mask)
+        objects = objects_of(mask, self._background)
+        self._check_background(path, mask, objects)
+        if mask.is_thresholded:
+            self.builder.findings.add("soft_mask", str(path))
+
+        stem = self.stems[path]
+        if (folder, stem) not in self._images:
+            names = [f"{stem}.*", f"{path.stem}.*"] if stem == stem_of_mask(path) else [f"{stem}.*"]
+            self._images[folder, stem] = self.builder.new_image(path, *names, size=mask.ids.shape[:2])
+        image = self._images[folder, stem]
+
+        for id, rle in self._split(path, mask, self._without_void(mask, objects)):
+            value = mask.colour_of(id) if self._are_classes else None
+            if class_mask:
+                value = self._class_under(rle, class_mask)
+            name = class_name or self._name_of(value, mask.is_thresholded)
+            entry = Entry(f"of value {id}", image.id, self.builder.category_named(name), segmentation=rle)
+            self.builder.add_object(entry)
+
+    def _without_void(self, mask: MaskPixels, objects: dict[int, Rle]) -> dict[int, Rle]:
+        kept = {id: rle for id, rle in objects.items() if mask.colour_of(id) != self._objects.void}
+        # Alone, 255 is a black-and-white mask's object. After 254, it is the next id.
+        is_alone = not kept and (mask.is_thresholded or not self._are_classes)
+        if is_alone or (254, 254, 254) in map(mask.colour_of, kept) or len(kept) == len(objects):
+            return objects
+        self.notes["not_an_object"] = f"{_describe(self._objects.void or BLACK)} marks the pixels to ignore"
+        return kept
+
+    def _split(self, path: Path, mask: MaskPixels, objects: dict[int, Rle]) -> Iterator[tuple[int, Rle]]:
+        """Each object with its value: every blob if the values are classes, and else every value."""
+        findings = self.builder.findings
+        for id, rle in objects.items():
+            blobs = Blobs(mask, id, rle)
+            if not self._are_classes:
+                if not self._stated and blobs.count_scattered(objects):
+                    findings.add("one_id_many_blobs", f"{path} has {len(blobs.areas)} blobs of value {id}")
+                yield id, rle
+                continue
+
+            is_speck = blobs.areas < self._objects.speck_area
+            if is_speck.any():
+                findings.add("not_an_object", f"{path}: {is_speck.sum()} specks of value {id}")
+            if not self._stated and (count := (~is_speck).sum()) > 1:
+                self.notes.setdefault("class_valued_masks", f"{path.name} has {count} blobs of value {id}")
+            yield from ((id, blobs.bitmap(row).to_rle(rle.size)) for row in np.flatnonzero(~is_speck))
+
+    def _class_mask_of(self, path: Path, mask: MaskPixels) -> MaskPixels | None:
+        if not self._class_masks:
+            return None
+        if path not in self._class_masks:
+            raise ValueError("it has no class mask, as the other masks do; data.mask_values=plain reads none")
+        try:
+            class_mask = read_mask(self._class_masks[path])
+        except ValueError as error:
+            raise ValueError(f"its class mask {self._class_masks[path]} cannot be read: {error}") from None
+        if class_mask.ids.shape != mask.ids.shape:
+            raise ValueError(f"its class mask {self._class_masks[path]} has another size")
+        return class_mask
+
+    def _class_under(self, rle: Rle, class_mask: MaskPixels) -> Colour:
+        """The class that most of an object's pixels have."""
+        bitmap = rle.rasterise(rle.size, rle.size)
+        ids, counts = np.unique(bitmap.under(class_mask.ids)[bitmap.pixels], return_counts=True)
+        for id in ids[np.argsort(-counts)].tolist():
+            if class_mask.colour_of(id) not in (self._background, self._classes.void):
+                return class_mask.colour_of(id)
+        raise ValueError("an object has no class in its class mask; data.mask_values=plain reads no class masks")
+
+    def _name_of(self, value: Colour | None, is_thresholded: bool) -> str:
+        """The class of an object whose class has this `value`, if anything gives it one."""
+        name = (value and self._names.get(value)) or self.builder.config.default_class
+        if name:
+            return name
+        self.notes["unnamed_classes"] = "the masks are not in a folder for each class, and no list names their values"
+        is_foreground = is_thresholded or (self._classes.is_binary and value in self._classes.values)
+        return "object" if value is None or is_foreground else _describe(value).strip("[]").replace(",", "_")
+
+    def _check_background(self, path: Path, mask: MaskPixels, objects: dict[int, Rle]) -> None:
+        """An object that lines a mask's whole border may be the background of an inverted mask."""
+        at_border, share = most_of_border(mask.ids)
+        if at_border not in objects or share < NEARLY_ALL or self.builder.config.mask_background is not None:
+            return
+        has_background = sum(rle.area() for rle in objects.values()) < mask.ids.size
+        code = "ambiguous_background" if has_background and self._stated != "plain" else "background_as_object"
+        example = f"{path}: {_describe(mask.colour_of(at_border))} lines its border, not {_describe(self._background)}"
+        self.builder.findings.add(code, example)
+
+
+def _choose_background(paths: Sequence[Path], builder: Builder) -> Colour:
     stated = builder.config.mask_background
     if stated is not None:
         red, green, blue = [stated] * 3 if isinstance(stated, int) else stated
         return red, green, blue
 
-    colour, rival = _find_background(labels.files)
+    colour, rival = find_background(paths)
     if colour != BLACK:
-        builder.findings.add("mask_background", f"{labels.path}: the background is {_describe(colour)}")
+        builder.findings.add("mask_background", f"{builder.path}: the background is {_describe(colour)}")
     if rival:
-        example = f"{labels.path}: {_describe(rival)} lines most of the masks' borders"
-        builder.findings.add("background_as_object", example)
+        example = f"{builder.path}: {_describe(rival)} lines most of the masks' borders, but they have 0 too"
+        is_plain = builder.config.mask_values == "plain"
+        builder.findings.add("background_as_object" if is_plain else "ambiguous_background", example)
     return colour
 
 
-def _class_folders(labels: LabelFiles) -> dict[Path, Path | None]:
+def _class_masks(paths: Sequence[Path]) -> dict[Path, Path]:
+    """For each mask that has one, its namesake in a folder like `SegmentationClass` beside its own."""
+    finder = ImageFinder()
+
+    @cache
+    def folders_for(folder: Path) -> list[Path]:
+        homes = [home for home in (folder, *folder.parents[:2]) if is_mask_folder(home.name)]
+        if any(map(says_classes, folder.parts[-2:])):
+            return []
+        pairs = [(home, other) for home in homes for other in sorted(home.parent.iterdir()) if says_classes(other.name)]
+        return [
+            other / folder.relative_to(home) for home, other in pairs if split_of(other.name) == split_of(home.name)
+        ]
+
+    found = {path: finder.find_in(f"{path.stem}.*", folders_for(path.parent)) for path in paths}
+    return {path: class_mask for path, class_mask in found.items() if class_mask}
+
+
+def _names_by_value(settings: YoloSettings, classes: Survey) -> dict[Colour, str]:
+    """The class names of the masks' values. A list that leaves out the background must fit the values."""
+    names = {number: name for number, name in settings.names.items() if isinstance(number, int)}
+    if BACKGROUND_NAME.fullmatch(names.get(0, "")):
+        del names[0]
+    elif 0 in names and len(names) > 1:
+        fits = max(classes.values, default=BLACK) == (len(names),) * 3
+        names = {number + 1: name for number, name in names.items() if fits}
+
+    if classes.is_binary and len(names) == 1:
+        return dict.fromkeys(classes.values, *names.values())
+    return {(number, number, number): name for number, name in names.items() if number} | settings.colours
+
+
+def _places(
+    paths: Sequence[Path], stems: Mapping[Path, str], top: Path, builder: Builder
+) -> dict[Path, tuple[Path, str | None]]:
+    """For each mask, its folder without that of a class or a photo, and the class that its path names."""
+    by_folder = [path for path, stem in stems.items() if stem != stem_of_mask(path) and stem in path.parts[-4:-1]]
+    in_photos_folder = {path for path in by_folder if path.parent.name == stems[path]}
+    folders = {path: path.parent.parent if path in in_photos_folder else path.parent for path in paths}
+    if top.parent in folders.values():  # the split has one photo
+        top = top.parent
+    # If the user says that these are masks, their folder is one of masks, unless it holds the photos too.
+    finder = ImageFinder()
+    has_photos = any(stems[path] != path.stem and finder.find_in(f"{stems[path]}.*", [path.parent]) for path in paths)
+    is_stated = builder.config.format == "masks" and builder.config.mask_values != "plain" and not has_photos
+    class_folders = _class_folders(set(folders.values()), top, is_stated)
+
+    # In a photo's own folder, `cat_1.png` and `dog.png` name classes, but `mask_1.png` and `3f2a.png` do not.
+    matches = {path: NAME_AND_NUMBER.fullmatch(stem_of_mask(path)) for path in by_folder}
+    words = {path: match[1] for path, match in matches.items() if match and not is_mask_folder(match[1])}
+    if len(words) < len(matches) or len(set(words.values())) < 2:
+        words = {}
+
+    places = {}
+    for path, folder in folders.items():
+        own = class_folders[folder]
+        places[path] = (own.parent / folder.relative_to(own), own.name) if own else (folder, words.get(path))
+    return places
+
+
+def _class_folders(folders: set[Path], top: Path, is_top_masks: bool) -> dict[Path, Path | None]:
     """For each folder with masks, the folder that names their class, if one does.
 
     That is the nearest one that is not a split's, and it must lie below a mask folder.
+    `is_top_masks` says that `top`, which holds them all, is one whatever its name.
     """
-    top = _without_splits(labels.path)
-    nearest = {folder: _without_splits(folder) for folder in {path.parent for path in labels.files}}
+    top = _without_splits(top)
+    nearest = {folder: _without_splits(folder) for folder in folders}
     # With only one class, the files' common folder is that class's own.
-    is_top_in_masks = is_mask_folder(_without_splits(top.absolute().parent).name)
+    outer = _without_splits(top.absolute().parent).name
+    is_top_in_masks = outer.lower() in MASK_WORDS if is_top_masks else is_mask_folder(outer)
 
     def is_below_masks(folder: Path) -> bool:
         if folder == top or not folder.is_relative_to(top):
             return folder == top and is_top_in_masks
         above = [top.absolute().name, *folder.relative_to(top).parts[:-1]]
-        return is_top_in_masks or any(is_mask_folder(name) for name in above)
+        return is_top_masks or is_top_in_masks or any(is_mask_folder(name) for name in above)
 
     classes = {folder for folder in nearest.values() if is_below_masks(folder)}
     # `masks/face_mask` is a class beside `masks/helmet`, but `masks/instances` alone is none.
@@ -104,99 +261,6 @@ def _without_splits(folder: Path) -> Path:
     while split_of(folder.name) and not is_mask_folder(folder.name):
         folder = folder.parent
     return folder
-
-
-def _note_ambiguities(mask: MaskPixels, objects: dict[int, Rle], path: Path, builder: Builder) -> None:
-    """Add a finding for each way in which the objects may not be those that the user meant."""
-    findings = builder.findings
-    if mask.is_thresholded:
-        findings.add("soft_mask", str(path))
-
-    at_border, share = most_of_border(mask.ids)
-    is_stated = builder.config.mask_background is not None
-    if at_border in objects and share >= NEARLY_ALL and not is_stated:
-        colour = _describe(mask.colour_of(at_border))
-        findings.add("background_as_object", f"{path}: {colour} lines its border")
-
-    for id, rle in objects.items():
-        blobs = _blobs(mask.ids, id, rle)
-        # Among several objects, one in pieces is most often just partly hidden.
-        if len(blobs) > 1 and (len(objects) == 1 or _are_far_apart(blobs)):
-            findings.add("one_id_many_blobs", f"{path} has {len(blobs)} blobs of value {id}")
-            break
-
-
-def _blobs(ids: np.ndarray, id: int, rle: Rle) -> np.ndarray:
-    """The x, y, width, height and area of each connected piece of one id, [blobs, 5]."""
-    x0, y0, x1, y1 = (int(bound) for bound in rle.extent())
-    is_object = (ids[y0:y1, x0:x1] == id).astype(np.uint8)
-    _, _, stats, _ = cv2.connectedComponentsWithStats(is_object)
-    return stats[1:]  # without the background
-
-
-def _are_far_apart(blobs: np.ndarray) -> bool:
-    """Whether a sizeable blob lies further from the largest than half of that one's size."""
-    starts = blobs[:, :2]
-    ends = starts + blobs[:, 2:4]
-    areas = blobs[:, 4]
-    largest = areas.argmax()
-
-    gaps = np.maximum(starts - ends[largest], starts[largest] - ends).max(1)
-    is_sizeable = areas >= MIN_BLOB_SHARE * areas[largest]
-    return bool((gaps[is_sizeable] > np.sqrt(areas[largest]) / 2).any())
-
-
-def _rles(ids: np.ndarray) -> Iterator[tuple[int, Rle]]:
-    """Each id with its RLE, from one pass over the image."""
-    by_column = ids.T.ravel()
-    changes = np.flatnonzero(by_column[1:] != by_column[:-1]) + 1
-    starts = np.append(0, changes)
-    ends = np.append(changes, ids.size)
-    spans = np.stack([starts, ends], 1)  # [runs, 2]
-    span_values = by_column[starts]
-
-    order = np.argsort(span_values, kind="stable")
-    distinct, first_spans = np.unique(span_values[order], return_index=True)
-    if len(distinct) > MAX_OBJECTS:
-        fault = f"it has {len(distinct)} different values"
-        raise ValueError(f"{fault}, so it is a picture and not a mask")
-
-    spans_by_value = np.split(spans[order], first_spans[1:])
-    for value, value_spans in zip(distinct.tolist(), spans_by_value, strict=True):
-        runs = np.diff(value_spans.ravel(), prepend=0, append=ids.size)
-        if runs[-1] == 0:
-            runs = runs[:-1]
-        yield value, Rle(ids.shape[:2], runs)
-
-
-def _find_background(paths: Sequence[Path]) -> tuple[Colour, Colour | None]:
-    """The background's colour, which is not always 0, and another colour that might be it instead.
-
-    One mask is not enough, since an object may fill it. The background is what lines the borders of
-    most masks in a sample. Unreadable ones are skipped.
-    """
-    borders = []  # each mask's most common colour on its border, its share, and whether it may be a little off
-    has_black = False
-    has_objects = False
-    for path in paths[:: 1 + len(paths) // MAX_SAMPLED]:
-        with suppress(ValueError):
-            mask = read_mask(path)
-            id, share = most_of_border(mask.ids)
-            borders.append((mask.colour_of(id), share, mask.is_thresholded))
-            has_black |= not mask.ids.all()
-            has_objects |= bool(np.any(mask.ids != id))
-    if not has_objects:
-        return BLACK, None
-
-    def share_of(colour: Colour) -> float:
-        return sum(share for other, share, is_off in borders if is_same_colour(other, colour, is_off)) / len(borders)
-
-    colour = max((colour for colour, _, _ in borders), key=share_of)
-    if colour == BLACK or share_of(colour) < MOST:
-        return BLACK, None
-    if share_of(colour) >= NEARLY_ALL or not has_black:
-        return colour, None
-    return BLACK, colour
 
 
 def _describe(colour: Colour) -> str:

@@ -16,6 +16,7 @@ OTHER_FILES_KEYS = {"backbone", "head", "anchors", "epochs", "lr0"}
 CLASSES_KEY = re.compile(r"(?im)^\s*(names|nc)\s*:")
 NOT_A_PATH = re.compile(r"(?i)true|false|yes|no|on|off|\d*\.\d+")  # such as a training's `val: true`
 NUMBERED_NAME = re.compile(r"(?P<number>\d{1,9})(\s*(?P<mark>[:,;=])\s*|\s+)(?P<name>\S.*)")
+COLOURED_NAME = re.compile(r"([^#:][^:]*):(\d+),(\d+),(\d+):")  # a line of CVAT's labelmap.txt
 MAX_KEYPOINTS = 1000
 
 
@@ -32,15 +33,20 @@ class YoloSettings:
     class_count: int | None = None  # `nc`
     flip_order: tuple[int, ...] = ()  # `flip_idx`: for each keypoint, the position of its mirror image
     keypoint_names: dict[Id, tuple[str, ...]] = field(default_factory=dict)  # `kpt_names`, by class number
+    colours: dict[tuple[int, int, int], str] = field(default_factory=dict)  # the class of each colour in masks
 
 
 def read_name_list(path: Path) -> YoloSettings:
-    """The class names in a text file that has one on each line, with or without its number.
+    """The class names in a text file that has one on each line, with or without its number or colour.
 
     Raises ValueError if the file cannot be read.
     """
     lines = [line.strip() for line in values.read_lines(path) if line.strip()]
-    return YoloSettings(path, _numbered_names(lines) or dict(enumerate(lines)))
+    if coloured := [match for line in lines if (match := COLOURED_NAME.match(line))]:
+        colours = {(int(match[2]), int(match[3]), int(match[4])): match[1] for match in coloured}
+        return YoloSettings(path, dict(enumerate(match[1] for match in coloured)), colours=colours)
+    numbered = _numbered_names(lines) or (path.suffix.lower() == ".csv" and _numbered_names(lines[1:]))
+    return YoloSettings(path, numbered or dict(enumerate(lines)))
 
 
 def _numbered_names(lines: list[str]) -> dict[Id, str]:

@@ -116,6 +116,13 @@ def says_masks(name: str) -> bool:
     return bool(words & MASK_WORDS) and not words & SEMANTIC_WORDS
 
 
+def says_classes(name: str) -> bool:
+    """Whether a folder's name says that its masks have a value for each class, as `SegmentationClass` does."""
+    words = {word for word in words_of(name) if not split_of(word)}
+    known = SEMANTIC_WORDS | TRUTH_NAMES | {"masks", "mask", "maps", "png"}
+    return bool(words & SEMANTIC_WORDS) and words <= known and not re.search(r"\d", name)  # `class_1` is a class
+
+
 def fold(name: str) -> str:
     """A key under which the spellings of a file name on different systems are equal.
 

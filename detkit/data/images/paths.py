@@ -12,6 +12,7 @@ from detkit.data.images.naming import (
     fold,
     is_mask_folder,
     plain_split_of,
+    says_classes,
     split_of,
     telling_words,
     words_of,
@@ -140,7 +141,8 @@ def _of_enclosing_split(folders: list[Path], home: Path) -> list[Path]:
 def _label_root(labels: Path, are_masks: bool) -> Path | None:
     """The nearest folder, from `labels` upwards, with a name like `labels` or `masks`."""
     for folder in [labels, *labels.parents[:3]]:
-        if words_of(folder.name) & LABEL_WORDS or (are_masks and is_mask_folder(folder.name)):
+        holds_masks = is_mask_folder(folder.name) or says_classes(folder.name)
+        if words_of(folder.name) & LABEL_WORDS or (are_masks and holds_masks):
             return folder
     return None
 

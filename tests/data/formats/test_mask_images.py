@@ -155,16 +155,18 @@ def test_an_object_that_fills_one_mask_is_no_background(tmp_path):
     assert_read(tmp_path, boxes, mask_background=0)
 
 
-def test_0_stays_the_background_under_a_sea(tmp_path):
+def test_a_sea_might_be_the_background_so_the_user_chooses(tmp_path):
     save(tmp_path / "a.png", paint((255, [0, 10, 128, 86])))
-    assert_read(tmp_path, [[0, 10, 128, 86]], ["background_as_object"])
+    assert_read(tmp_path, [[0, 10, 128, 86]], ["ambiguous_background"])
+    assert_read(tmp_path, [[0, 10, 128, 86]], mask_background=0)
+    assert_read(tmp_path, [[0, 0, 128, 10]], mask_background=255)
 
 
-def test_a_value_for_each_class_is_warned_of_and_a_hidden_middle_is_not(tmp_path):
-    save(tmp_path / "a.png", paint((1, LEFT), (2, [20, 10, 6, 70])))
-    assert_read(tmp_path, [LEFT, [20, 10, 6, 70]])
-    save(tmp_path / "a.png", paint((1, [50, 5, 9, 9]), (2, LEFT), (2, RIGHT)))
-    assert "2 blobs of value 2" in read(tmp_path)[1]["one_id_many_blobs"]
+def test_an_inverted_mask_among_others_is_refused(tmp_path):
+    for name in "abc":
+        save(tmp_path / f"{name}.png", paint((255, LEFT)))
+    save(tmp_path / "d.png", paint((0, LEFT), background=255))
+    assert "d.png" in read(tmp_path)[1]["ambiguous_background"]
 
 
 @pytest.mark.parametrize(

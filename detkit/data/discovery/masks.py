@@ -1,0 +1,151 @@
+"""Decides which of a dataset's pictures are masks, and which photo each mask belongs to."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from detkit.data.discovery.walk import real_paths
+from detkit.data.grouping import group_by
+from detkit.data.images.mask_pixels import read_mask
+from detkit.data.images.naming import (
+    IMAGE_WORDS,
+    MASK_WORDS,
+    fold,
+    is_mask_folder,
+    says_classes,
+    says_masks,
+    stem_of_mask,
+    words_of,
+)
+
+OBJECT_NUMBER = re.compile(r"[ _.-]+\d+$")
+
+
+def find_masks(pictures: list[Path], root: Path, label_files: list[Path]) -> set[Path]:
+    """The `pictures` under `root` that their names show to be masks, not photos.
+
+    A folder's name is not enough: `with_mask/` and `instance-seg/images/` hold photos. So masks
+    must also be named after other pictures, unless they are the only labels that there could be.
+    """
+    by_folder = group_by(pictures, lambda picture: picture.parent)
+    homes = {folder: None if _has_pairs(group) else _mask_home(folder, root) for folder, group in by_folder.items()}
+
+    # In `mask_data/masks`, the outer folder is named after the whole dataset, and may hold the photos.
+    plain_homes = {home for home in homes.values() if home and words_of(home.name) <= MASK_WORDS}
+    outer_folders = {folder for home in plain_homes for folder in home.parents} - plain_homes
+    mask_folders = {folder for folder, home in homes.items() if home and home not in outer_folders}
+
+    photo_stems = {fold(picture.stem) for picture in pictures if picture.parent not in mask_folders}
+    labelled = {(file.parent, file.stem) for file in label_files}
+    masks: set[Path] = set()
+    for folder in mask_folders:
+        group = by_folder[folder]
+        if any((folder, picture.stem) in labelled for picture in group):  # only a photo has a label file
+            continue
+
+        names = [name for picture in group for name in (picture.stem, stem_of_mask(picture))]
+        has_photos = not photo_stems.isdisjoint(map(fold, (*names, *folder.parts[len(root.parts) :][-2:])))
+        has_png = any(picture.suffix.lower() == ".png" for picture in group)
+        # Beside other labels, these may well be the photos, so it takes both signs.
+        if (has_photos and has_png) if label_files else (has_photos or has_png):
+            masks.update(group)
+    return masks if masks or label_files else _masks_by_other_names(pictures, root)
+
+
+def stated_masks(pictures: list[Path], root: Path, photos: Collection[Path], has_other_labels: bool) -> set[Path]:
+    """The masks of a dataset that the user says has some, whatever its folders are called.
+
+    `photos` are those in `data.images`. Each sign narrows the choice, unless it would leave nothing.
+    """
+    real_photos = set(real_paths(photos).values())
+    others = [picture for picture, real in real_paths(pictures).items() if real not in real_photos] or pictures
+    others = [picture for picture in others if stem_of_mask(picture) != picture.stem] if _has_pairs(others) else others
+    groups = list(group_by(others, lambda picture: picture.parent).values())
+
+    def is_in_images(picture: Path) -> bool:
+        return any((words_of(name) - {"data"}) & IMAGE_WORDS for name in picture.parts[len(root.parts) : -1])
+
+    painted = [group for group in groups if any(map(_is_painted, group[:3]))]
+    groups = painted if painted or has_other_labels else groups  # their reader says what is wrong with them
+    groups = [group for group in groups if not is_in_images(group[0])] or ([] if has_other_labels else groups)
+    return {picture for group in groups for picture in group}
+
+
+def photo_stems(masks: Collection[Path], photos: Collection[Path], root: Path) -> dict[Path, str]:
+    """The stem of each mask's photo, by the one way of naming that gives the most photos a mask.
+
+    A mask that it leads to no photo keeps its own name, under which its photo is reported as missing.
+    """
+    stems = {fold(photo.stem): photo.stem for photo in photos}
+    keys = _distinctive_parts(masks) | _distinctive_parts(photos)
+    by_key = group_by(photos, keys.__getitem__)
+    by_home = group_by(photos, lambda photo: photo.parents[photo.parent.name.lower() in IMAGE_WORDS])
+
+    def only_stem(candidates: Collection[Path]) -> list[str]:
+        return list(names) if len(names := {photo.stem for photo in candidates}) == 1 else []
+
+    ways: list[Callable[[Path], Collection[str]]] = [
+        lambda mask: [stem_of_mask(mask), mask.stem],  # a_mask.png
+        lambda mask: only_stem(by_key.get(keys[mask], [])),  # 1_label.png for 1_raw.jpg
+        lambda mask: mask.parts[len(root.parts) : -1][::-1],  # a/masks/x.png or masks/a/x.png
+        lambda mask: [stem_of_mask(mask.with_name(OBJECT_NUMBER.sub("", stem_of_mask(mask)) + ".png"))],  # a_1.png
+        lambda mask: only_stem(by_home.get(mask.parent.parent, [])),  # 1/masks/x.png for 1/images/a.jpg
+    ]
+    pairings = [{mask: name for mask in masks for name in way(mask) if fold(name) in stems} for way in ways]
+    best = max(pairings, key=lambda pairing: len(set(map(fold, pairing.values()))))
+    stems_by_mask = {mask: stem_of_mask(mask) for mask in masks}
+    return stems_by_mask if best is pairings[0] else stems_by_mask | best
+
+
+def _distinctive_parts(pictures: Collection[Path]) -> dict[Path, tuple[str, ...]]:
+    """The words and numbers in each stem, without the words that all pictures in its folder have."""
+    keys = {}
+    for group in group_by(pictures, lambda picture: picture.parent).values():
+        parts = {picture: re.findall(r"[^\W\d_]+|\d+", fold(picture.stem)) for picture in group}
+        shared = set.intersection(*map(set, parts.values()))
+        for picture, own in parts.items():
+            keys[picture] = tuple(part for part in own if part.isdecimal() or part not in shared) or tuple(own)
+    return keys
+
+
+def _is_painted(picture: Path) -> bool:
+    try:
+        read_mask(picture)
+    except ValueError:
+        return False
+    return True
+
+
+def _masks_by_other_names(pictures: list[Path], root: Path) -> set[Path]:
+    """The pictures that are named after a photo, like `a_mask.png` or `gt/a.png` for `a.jpg`."""
+    of_objects, of_classes = set(), set()
+    for picture in pictures:
+        folders = picture.parts[len(root.parts) : -1][-2:]
+        is_in_truth = any(map(is_mask_folder, folders)) and not words_of(picture.parent.name) & IMAGE_WORDS
+        if any(map(says_classes, folders)):
+            of_classes.add(picture)
+        elif is_in_truth or stem_of_mask(picture) != picture.stem:
+            of_objects.add(picture)
+
+    candidates = of_objects or of_classes
+    photo_stems = {fold(picture.stem) for picture in pictures if picture not in candidates}
+    have_photos = any(fold(stem_of_mask(picture)) in photo_stems for picture in candidates)
+    return candidates if have_photos else set()
+
+
+def _has_pairs(pictures: list[Path]) -> bool:
+    """Whether a folder holds photos too, each beside its mask."""
+    stems = {picture.stem for picture in pictures}
+    return any(stem_of_mask(picture) in stems for picture in pictures if stem_of_mask(picture) != picture.stem)
+
+
+def _mask_home(folder: Path, root: Path) -> Path | None:
+    """The nearest folder with a name like `masks` at or above `folder`, unless an `images` comes first."""
+    names = (root.resolve().name, *folder.parts[len(root.parts) :])
+    for name, home in zip(reversed(names), (folder, *folder.parents), strict=False):
+        if says_masks(name):
+            is_datasets_name = home == root and folder != root and len(words_of(name)) > 1  # like `face_mask`
+            return None if is_datasets_name else home
+        if words_of(name) & IMAGE_WORDS:
+            return None
+    return None
