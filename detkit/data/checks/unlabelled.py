@@ -6,6 +6,7 @@ counts its right detections as false.
 
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -40,18 +41,19 @@ def without_unlabelled(
         return source
 
     images = tuple(source.images[position] for position in np.flatnonzero(is_open))
-    example = f"{source.path}: {len(images)} of {len(is_open)} images: {abridge(image.file_name for image in images)}"
+    files = [image.path or Path(image.file_name) for image in images]
+    share = f"{len(images)} of the {len(is_open)} images of {source.path}"
     if choice == "auto" and labels.format != "yolo":
         # Datasets with many true negatives look the same, so only the user can tell.
         is_checked = findings.has_error_in(source.path) or is_written_coco(labels.path)
         if _looks_unfinished(is_open) and not is_checked:
-            findings.add("mostly_unlabelled", example)
+            findings.add("mostly_unlabelled", f"{share}: {abridge(file.name for file in files)}")
         return source
     if choice == "auto" and len(images) <= max(FEW, MAX_WITHOUT_FILE * len(is_open)):
-        findings.add_files("image_without_labels", [image.source for image in images])
+        findings.add_files("image_without_labels", files)
         return source
 
-    findings.add("unlabelled_image", example)
+    findings.add_files("unlabelled_image", files, share)
     return replace(source.with_images(~is_open), left_out=images)
 
 

@@ -234,7 +234,7 @@ def test_mask_images_of_any_mode(mode, tmp_path):
         train
     ) == [50, 32]
     Image.fromarray((ids % 255 > 0) * np.uint8(255)).save(tmp_path / "PedMasks/a_mask.png")
-    assert "2 blobs" in findings(tmp_path)["one_id_many_blobs"]["examples"][0]
+    assert areas(read(tmp_path)) == [50, 32]
 
 
 def test_a_folder_with_two_formats_can_be_told_which(tmp_path):
@@ -243,12 +243,12 @@ def test_a_folder_with_two_formats_can_be_told_which(tmp_path):
 
 
 @pytest.mark.parametrize("slip", ["Big cat", "big cat.", "big_cat", "\uff42ig cat"])
-def test_a_class_that_is_typed_in_two_ways_is_warned_of(slip, tmp_path):
+def test_a_class_that_is_typed_in_two_ways_is_merged(slip, tmp_path):
     write(writers.labelme, tmp_path)
     for stem, name in [("a", "big cat"), ("b.2", slip)]:
         path = tmp_path / f"labels/{stem}.json"
         write_text(path, path.read_text("utf-8").replace('"cat"', f'"{name}"'))
-    assert f"'big cat' and {slip!r}" in findings(tmp_path)["similar_class_names"]["examples"][0]
+    assert f"{slip!r} becomes 'big cat'" in findings(tmp_path)["similar_class_names"]["examples"][0]
     assert findings(tmp_path, overrides=[f"data.rename_classes={{'{slip}': big cat}}"]) == {}
 
 
