@@ -2,28 +2,35 @@
 
 A row names its image and its class by id, by name, or by both. `detkit predict` does not know the
 dataset: it numbers the images itself, and has the training file's category ids. So in its rows,
-which have both `file_name` and `category`, only the names count. In other rows, name and id must agree.
+which have both `file_name` and `category`, only the names count. In other rows, name and id must agree,
+if the labels state ids. conventions.py works out what rows without names mean.
 """
 
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
+from pycocotools import mask as coco_mask
 
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, ImageEntry, Xywh
+from detkit.data.checks.repeats import SAME_OBJECT_IOU
 from detkit.data.formats.common import values
+from detkit.data.grouping import group_by
 from detkit.data.images.naming import fold
 from detkit.data.limits import MAX_OUTLINE
 from detkit.errors import DataError, abridge
+from detkit.evaluation.conventions import Reading, choose_reading, with_dataset_categories
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.metrics import Kind
 from detkit.evaluation.scoring import CocoResult
-from detkit.structures.category import Id
+from detkit.results import Place, copy_name
+from detkit.structures.category import Id, match_names
 from detkit.structures.masks import Mask, Polygons, Rle
 
 log = logging.getLogger(__name__)
@@ -33,6 +40,8 @@ Tail = tuple[str, ...]  # the last parts of a path
 
 FORMAT_FIX = "give a JSON list of {image_id, category_id, score, and bbox or segmentation}"
 HIGH_THRESHOLD_MARGIN = 0.1
+SAMPLED_IMAGES = 100  # that show how the file is to be read
+SAMPLED_BOXES = 10  # in each of them
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,8 @@ class _Subject:
     names: Mapping[Id, str]
     find: Callable[[Iterable[str]], dict[str, list[Id]]]  # for each name, the ids that it may mean
     fix: str  # for a name that the dataset lacks
+    merged: Mapping[Id, Id]  # for each id that was merged into another, that one
+    states_ids: bool  # if not, a row's id says nothing beside its name
 
 
 def is_from_predict(row: Row) -> bool:
@@ -59,32 +70,53 @@ def with_dataset_ids(rows: Sequence[Row], truth: Annotations, renamed: Mapping[s
     that leaves none, or if a name is ambiguous or contradicts its id. `renamed` is the config's
     `data.rename_classes`, which `truth` has been through.
     """
+    listed = _listed_images(truth)
     images = _Subject(
         plural="images",
         name_key="file_name",
         id_key="image_id",
-        names={image.id: image.file_name for image in truth.images},
-        find=lambda names: _find_images(names, truth.images),
+        names={image.id: image.file_name for image in listed},
+        find=lambda names: _find_images(names, listed),
         fix="give the labels of the images that were predicted on",
+        merged={copy.id: image.id for image in truth.images for copy in image.copies},
+        states_ids=truth.states_image_ids,
     )
     classes = _Subject(
         plural="classes",
         name_key="category",
         id_key="category_id",
-        names=truth.categories,
+        names=truth.categories | {id: truth.categories[into] for id, into in truth.merged_ids.items()},
         find=lambda names: _find_classes(names, truth.categories, renamed),
         fix="if the data has another name for a class, set data.rename_classes.DATA_NAME=MODEL_NAME",
+        merged=truth.merged_ids,
+        states_ids=truth.states_category_ids,
     )
 
-    by_position = dict(enumerate(rows))
+    files = {file.stem: file for file in (PureWindowsPath(image.file_name) for image in listed)}
+    by_position = {position: _with_frame_name(row, files) for position, row in enumerate(rows)}
     for subject in (images, classes):
         by_position = _with_ids(by_position, subject, truth, path)
     return by_position
 
 
+def _with_frame_name(row: Row, files: Mapping[str, PureWindowsPath]) -> Row:
+    """A frame or a page goes by the name that `predict --coco` gives it. `files` are the dataset's, by stem."""
+    name, frame = _name(row, "file_name"), row.get("frame")
+    if not is_from_predict(row) or not isinstance(frame, int):
+        return row
+    copy = PurePosixPath(copy_name(Place(0, name, frame)))
+    if copy.stem in files:  # a page need not be saved as a JPEG
+        return row | {"file_name": str(copy.with_suffix(files[copy.stem].suffix))}
+    is_labelled_whole = frame == 0 and PurePosixPath(name).stem in files  # a stack's labels are its first page's
+    return row if is_labelled_whole else row | {"file_name": str(copy)}
+
+
 def _with_ids(rows: dict[int, Row], subject: _Subject, truth: Annotations, path: Path) -> dict[int, Row]:
     names = {position: _name(row, subject.name_key) for position, row in rows.items()}
     names = {position: name for position, name in names.items() if name}
+    if 0 < len(names) < len(rows) and not subject.states_ids:
+        what = f"only some detections have a {subject.name_key}, and {truth.path} has no {subject.id_key} of its own"
+        raise DataError(what, path, f"give every row a {subject.name_key}")
     written_ids = {position: _id(rows[position], subject.id_key) for position in names}
     if all(subject.names.get(written_ids[position]) == name for position, name in names.items()):
         return rows  # also where the dataset has a name twice, which only the ids tell apart
@@ -100,7 +132,7 @@ def _with_ids(rows: dict[int, Row], subject: _Subject, truth: Annotations, path:
                 unknown[name] += 1
                 del kept[position]
                 continue
-        elif written_ids[position] in subject.names:
+        elif subject.states_ids and written_ids[position] in subject.names and not _id_is_stem(rows[position], subject):
             _require_agreement(name, ids, written_ids[position], subject, truth, where)
             continue
         kept[position] = rows[position] | {subject.id_key: _only_meaning(name, ids, subject, truth, where)}
@@ -113,8 +145,14 @@ def _with_ids(rows: dict[int, Row], subject: _Subject, truth: Annotations, path:
     return kept
 
 
+def _id_is_stem(row: Row, subject: _Subject) -> bool:
+    """Ultralytics writes a file's stem as its id, whatever the labels' ids are."""
+    stem = PureWindowsPath(_name(row, subject.name_key)).stem
+    return subject.id_key == "image_id" and stem.lstrip("0") == str(row["image_id"]).lstrip("0")
+
+
 def _require_agreement(name: str, ids: list[Id], id: Any, subject: _Subject, truth: Annotations, where: str) -> None:
-    if id not in ids:
+    if id not in ids and subject.merged.get(id) not in ids:
         what = (
             f"a detection's {subject.name_key} is {name!r}, but in {truth.path} "
             f"its {subject.id_key} {id!r} is {subject.names[id]!r}"
@@ -126,7 +164,7 @@ def _require_agreement(name: str, ids: list[Id], id: Any, subject: _Subject, tru
 def _only_meaning(name: str, ids: list[Id], subject: _Subject, truth: Annotations, where: str) -> Id:
     if not ids:
         raise DataError(f"{name!r} is not among the {subject.plural} of {truth.path}", where, subject.fix)
-    if len(ids) > 1:
+    if len({subject.merged.get(id, id) for id in ids}) > 1:
         namesakes = abridge(f"{subject.names[id]} (id {id})" for id in ids)
         what = f"{name!r} may be any of {len(ids)} {subject.plural} of {truth.path}: {namesakes}"
         fix = f"predict on a folder that holds them all, or write the dataset's {subject.id_key} in place of the name"
@@ -140,7 +178,31 @@ def _find_classes(
     ids_by_name: dict[str, list[Id]] = defaultdict(list)
     for id, name in categories.items():
         ids_by_name[name].append(id)
-    return {name: ids_by_name[name] or ids_by_name[renamed.get(name, name)] for name in names}
+    known = list(ids_by_name)
+    wanted = {name: name if name in ids_by_name else renamed.get(name, name) for name in names}
+    matches = match_names(known, list(wanted.values()))
+    return {name: ids_by_name[known[matches[at]]] if at in matches else [] for at, name in enumerate(wanted)}
+
+
+def _listed_images(truth: Annotations) -> list[ImageEntry]:
+    """Every entry that a row may refer to, also those that were merged into another or left out."""
+    return [*truth.images, *(copy for image in truth.images for copy in image.copies), *truth.left_out]
+
+
+def _merged_as_truth(results: list[CocoResult], truth: Annotations) -> list[CocoResult]:
+    """Follow the labels' merged images. What was detected in two entries of one image counts once."""
+    by_image = group_by(results, lambda result: result.image)
+    kept = []
+    for image in truth.images:
+        found = by_image.get(image.id, [])
+        for copy in image.copies:
+            earlier = group_by(found, lambda result: result.category)
+            for result in by_image.get(copy.id, []):
+                boxes = [other.box for other in earlier.get(result.category, [])]
+                if not boxes or coco_mask.iou(np.array(boxes), np.array([result.box]), [0]).max() < SAME_OBJECT_IOU:
+                    found.append(replace(result, image=image.id))
+        kept += found
+    return kept
 
 
 def _find_images(names: Iterable[str], images: Sequence[ImageEntry]) -> dict[str, list[Id]]:
@@ -215,6 +277,12 @@ def score_results_file(path: Path, truth: Annotations, config: Config) -> Evalua
     results = _parse_rows(rows, truth, path)
     kinds = _kinds_to_score(rows, results, truth, path)
     _warn_of_a_high_threshold(rows, results, config.model.box_head.score_threshold)
+
+    results = _merged_as_truth(results, truth)
+    if not any(_name(row, "category") for row in rows.values()):
+        results = with_dataset_categories(results, truth, path)
+    merged = truth.merged_ids
+    results = [replace(one, category=merged[one.category]) if one.category in merged else one for one in results]
     results = _of_known_categories(results, truth, path)
     return Evaluation.of(truth, results, kinds, config.model)
 
@@ -233,23 +301,53 @@ def _read_rows(path: Path) -> list[Row]:
 
 
 def _parse_rows(rows: dict[int, Row], truth: Annotations, path: Path) -> list[CocoResult]:
-    images = {image.id: image for image in truth.images}
+    images = _listed_images(truth)
+    are_named = any(_name(row, "file_name") for row in rows.values())
+    # `predict` writes COCO's boxes, and a box that comes from a mask is in no other format either.
+    has_boxes = all(row.get("bbox") and not is_from_predict(row) for row in rows.values())
+    ids = {_id(row, "image_id") for row in rows.values()}
+    sample = _surest_boxes(rows.values(), len(truth.objects))
+    reading = choose_reading(ids, sample, replace(truth, images=images), are_named, has_boxes)
+
     results = []
     for position, row in rows.items():
         try:
-            results.append(_parse_row(row, images, len(truth.skeleton.names)))
+            results.append(_parse_row(row, images, reading, len(truth.skeleton.names)))
         except ValueError as error:
             what = f"a detection cannot be scored: {error}"
             fix = f"{FORMAT_FIX}, made for the images of {truth.path}"
+            if not truth.states_image_ids:
+                fix += "; those have no ids, so name each row's image in file_name"
             raise DataError(what, f"{path}, row {position}", fix) from None
     return results
 
 
-def _parse_row(row: Row, images: dict[Id, ImageEntry], keypoint_count: int) -> CocoResult:
+def _surest_boxes(rows: Iterable[Row], count: int) -> dict[Id, np.ndarray]:
+    """A sample of the `count` highest-scoring boxes as they are written, [N, 4] by image id, without faulty rows."""
+    scored = []
+    for row in rows:
+        with suppress(ValueError):
+            scored.append((values.parse_number(row.get("score"), "score"), row))
+    surest = [row for _, row in sorted(scored, key=lambda pair: -pair[0])[:count]]
+    by_image = list(group_by(surest, lambda row: _id(row, "image_id")).items())
+
+    sample = {}
+    for id, own in by_image[:: 1 + len(by_image) // SAMPLED_IMAGES]:
+        with suppress(ValueError):
+            shapes = [
+                (row.get("bbox"), _parse_mask(row.get("segmentation")), _parse_keypoints(row.get("keypoints"), 0))
+                for row in own[:SAMPLED_BOXES]
+            ]
+            sample[id] = np.array([_parse_box(*shape) for shape in shapes], np.float64)
+    return sample
+
+
+def _parse_row(row: Row, images: Sequence[ImageEntry], reading: Reading, keypoint_count: int) -> CocoResult:
     """Raises ValueError with the reason if the row is faulty."""
-    image = images.get(values.parse_id(row.get("image_id"), "image_id"))
-    if image is None:
+    position = reading.images.get(values.parse_id(row.get("image_id"), "image_id"))
+    if position is None:
         raise ValueError(f"image {row['image_id']!r} is not in the dataset")
+    image = images[position]
 
     mask = _parse_mask(row.get("segmentation"))
     if isinstance(mask, Rle):
@@ -259,6 +357,11 @@ def _parse_row(row: Row, images: dict[Id, ImageEntry], keypoint_count: int) -> C
 
     keypoints = _parse_keypoints(row.get("keypoints"), keypoint_count)
     box = _parse_box(row.get("bbox"), mask, keypoints)
+    if reading.in_fractions and (keypoints or isinstance(mask, Polygons)):
+        raise ValueError("its box is in fractions of the image; write it, and its other shapes, in pixels")
+    if not reading.has_coco_boxes:
+        x, y, width, height = reading.boxes(np.array([box]), image)[0].tolist()
+        box = x, y, max(width, 0), max(height, 0)
 
     encoded_mask = None
     if mask:
