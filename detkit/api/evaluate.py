@@ -2,36 +2,44 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from detkit.api.load import onnx_detector, open_onnx
+from detkit.api.load import onnx_backend, open_onnx
+from detkit.api.truth import truth_in_files, without_learnt
 from detkit.config.resolver import DataPaths, load_config
 from detkit.config.schema import Config, DataConfig
+from detkit.config.source import read_overrides
 from detkit.data.annotations import Annotations
-from detkit.data.checks.inspection import CHECK_CONFIG
 from detkit.data.images.decoding import read_image
 from detkit.data.images.naming import SPLIT_WORDS, split_of
 from detkit.data.interop.own_dataset import OwnDatasets, OwnSource
 from detkit.data.loading.dataset import Dataset, Source
+from detkit.data.merge import spelt_as
 from detkit.data.preparation import read_own_truth, read_truth
+from detkit.data.seen import SeenImages
 from detkit.distributed.launch import join_world
 from detkit.distributed.world import World
 from detkit.engine.device import describe_device, move_to_device, warn_of_unseen_gpu
 from detkit.engine.writers import read_rows
-from detkit.errors import DataError, DetkitError, abridge, suggest
+from detkit.errors import DetkitError, abridge, suggest
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator, SplitEvaluator
 from detkit.evaluation.metrics import Metrics
 from detkit.evaluation.results_file import score_results_file
+from detkit.inference.predictor import assemble
+from detkit.inference.tta import TTASettings
 from detkit.models.detector import Detector, DetectorLike
 from detkit.ops.cpu.openmp import sharing_the_cores
+from detkit.outputs import Output, job_name
 from detkit.public import DatasetLike, is_dataset, public
 from detkit.report.model_page import write_model_page
 from detkit.report.page import check_destination
-from detkit.weights.build import restore, same_dataset
+from detkit.weights.build import model_file, open_weights, restore
+from detkit.weights.file import write_checkpoint
 from detkit.weights.sources import is_onnx
 
 log = logging.getLogger(__name__)
@@ -54,18 +62,21 @@ def evaluate(
     detections: str | Path | None = None,
     report: str | Path | None = None,
     split: str | None = None,
+    save: str | Path | None = None,
 ) -> Metrics:
     """Score a weight file, an .onnx file, or a COCO results file of `detections`, as `detkit eval` does.
 
     `data` is an annotation file, a folder for its validation split, or a Dataset as in `train`; by
     default it is the one that the model was trained with. `split` chooses "train" or "test" of a
-    folder instead. `report` is an HTML page to write.
+    folder instead. `report` is an HTML page to write. `save` is a .safetensors file to write: a copy of
+    the weights with the threshold that suits this data, and the model and inference settings of this call.
     Returns COCO's metrics by kind, such as `result["bbox"]["AP50"]`.
     """
     split = split_named(split, data) if split else "val"
     page = Path(report).expanduser() if report else None
     if page:
         check_destination(page)
+    copy = _claim_copy(checkpoint, save) if save else None
 
     with join_world() as world:
         if checkpoint and not detections:
@@ -78,7 +89,42 @@ def evaluate(
             raise DetkitError("it is not clear what to score", fix=fix)
         if page and world.is_main:
             _write_report(page, scored, checkpoint, detections)
+        if checkpoint and world.is_main:
+            scored.evaluation.warn_of_hidden_classes()
+            if copy:
+                _write_copy(checkpoint, overrides, scored, *copy)
     return scored.evaluation.metrics
+
+
+def _claim_copy(checkpoint: str | Path | None, save: str | Path) -> tuple[Path, Output]:
+    """Only an earlier copy of the same weights may be replaced."""
+    if not checkpoint or is_onnx(checkpoint):
+        fix = "give a .safetensors file as --checkpoint, or leave it out"
+        raise DetkitError("only a weight file can be saved with another threshold", "--save", fix)
+    path = model_file(save, ".safetensors", flag="--save")
+    output = Output(path.parent, job_name("eval", checkpoint), flag="--save")
+    output.claim([path])
+    return path, output
+
+
+def _write_copy(checkpoint: str | Path, overrides: Sequence[str], scored: _Scored, path: Path, output: Output) -> None:
+    """It keeps the `data` of its training, by which its held-out images are found."""
+    evaluation = scored.evaluation
+    if evaluation.threshold is None:
+        what = "no detection is right, so there is no threshold to save"
+        raise DetkitError(what, scored.truth.path, "score data that the model was trained for")
+
+    weights = open_weights(str(checkpoint), read_overrides(overrides).get("model.weights_classes"))
+    sections = {name: getattr(scored.config, name) for name in ("model", "augment", "inference")}
+    copy = replace(
+        weights,
+        config=weights.config.model_copy(update=sections),
+        metrics=evaluation.metrics,
+        threshold=evaluation.threshold,
+        mask_quality=evaluation.mask_quality,
+    )
+    write_checkpoint(copy, path, output.atomic_write)
+    log.info("saved the weights with the threshold %.3g as %s", evaluation.threshold, path)
 
 
 def split_named(name: str, data: DataPaths | DatasetLike) -> str:
@@ -123,11 +169,12 @@ def _score_onnx(
 ) -> _Scored:
     """Every rank reads the file, and rank 0 the labels."""
     model, settings, trained_on = open_onnx(path, overrides, config, () if is_dataset(data) else data)
-    truth = world.from_main(lambda: _truth_for(model, path, data, settings, trained_on, split))
+    truth = world.from_main(lambda: _truth_for(model, path, data, settings, trained_on, model.seen, split))
     custom_images = _custom_images(data, truth, settings)
     world.begin("the evaluation")
     images = custom_images or Dataset(truth, (), settings.model.input)
-    evaluator = SplitEvaluator(onnx_detector(model, settings, world), truth, images, world)
+    detector = assemble(onnx_backend(model, settings, world), TTASettings.of(settings, model.classes))
+    evaluator = SplitEvaluator(detector, truth, images, world)
     return _Scored(evaluator(), truth, settings, custom_images)
 
 
@@ -139,10 +186,10 @@ def _score_results(
     split: str,
 ) -> _Scored:
     if is_dataset(data):
-        settings = load_config(config or CHECK_CONFIG, overrides, ())
+        settings = load_config(config, overrides, ())
         truth = read_own_truth(settings, OwnDatasets(None, data, None))
     else:
-        settings = load_config(config or CHECK_CONFIG, overrides, data)
+        settings = load_config(config, overrides, data)
         truth = read_truth(settings, labels_only=True, split=split)
     evaluation = score_results_file(Path(detections).expanduser(), truth, settings)
     return _Scored(evaluation, truth, settings, _custom_images(data, truth, settings))
@@ -157,7 +204,7 @@ def model_and_truth(
 ) -> tuple[Detector, Config, Annotations]:
     """Open trained weights, and read the labels to score them on."""
     model, settings, weights = restore(checkpoint, overrides, config, () if is_dataset(data) else data)
-    return model, settings, _truth_for(model, checkpoint, data, settings, weights.config.data, split)
+    return model, settings, _truth_for(model, checkpoint, data, settings, weights.config.data, weights.seen, split)
 
 
 def _truth_for(
@@ -166,14 +213,16 @@ def _truth_for(
     data: DataPaths | DatasetLike,
     settings: Config,
     trained_on: DataConfig,
+    seen: SeenImages,
     split: str,
 ) -> Annotations:
     if is_dataset(data):
         # Without label files, a model's ids are the labels of the Dataset that it learnt from.
         own = OwnDatasets.to_score(data, model.classes, ids_are_labels=not trained_on.train)
-        truth = read_own_truth(settings, own)
+        truth = without_learnt(read_own_truth(settings, own), settings, seen)
     else:
-        truth = truth_in_files(checkpoint, data, settings, trained_on, split)
+        truth = truth_in_files(checkpoint, settings, trained_on, seen, split)
+    truth = spelt_as(truth, model.classes)
     log.info("scoring %d images of %s", len(truth.images), truth.path)
 
     known = {category.name for category in model.classes}
@@ -181,20 +230,6 @@ def _truth_for(
     if unknown:
         log.warning("the model does not know these classes, which score 0: %s", abridge(unknown))
     return truth
-
-
-def truth_in_files(
-    checkpoint: str | Path, data: DataPaths, settings: Config, trained_on: DataConfig, split: str
-) -> Annotations:
-    """Read a `split` of `data`, or of the dataset that the model was `trained_on`."""
-    if not settings.data.val and not settings.data.train:
-        raise DataError("the weights name no dataset to score", checkpoint, "give --data")
-
-    # A file that is named is scored whole. A folder means its validation split, also one that
-    # the run held out.
-    is_a_named_file = isinstance(data, str | Path) and Path(data).is_file()
-    was_split = same_dataset(settings.data, trained_on) and not trained_on.val and not is_a_named_file
-    return read_truth(settings, was_trained_on=was_split, split=split)
 
 
 def _custom_images(data: DataPaths | DatasetLike, truth: Annotations, settings: Config) -> Source | None:
@@ -220,4 +255,4 @@ def _write_report(page: Path, scored: _Scored, checkpoint: str | Path | None, de
         path = scored.truth.images[index].path
         return read_image(path or Path(), scored.config.model.input)
 
-    write_model_page(page, facts, rows, scored.evaluation, pixels)
+    write_model_page(page, facts, rows, scored.evaluation, pixels, scored.config.data.train + scored.config.data.val)

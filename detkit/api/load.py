@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from detkit.api.threshold import Calibrated, stored_threshold
 from detkit.config.resolver import DataPaths
 from detkit.config.schema import Config
 from detkit.config.source import read_overrides
@@ -39,34 +40,65 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, device: str | torch
     """Open a weight file or an exported .onnx file as a function from images to their Predictions.
 
     `overrides` are KEY=VALUE texts. Unless they set `model.box_head.score_threshold`, the score
-    threshold is the one that gave the best F1 in training. `device` is "cpu", "cuda" or "cuda:N";
+    threshold is the one stored with the weights, or else 0.5.
+    `device` is "cpu", "cuda" or "cuda:N";
     by default it is the first GPU, if there is one. An ONNX file runs in `inference.runtime`.
     """
     if device is not None:
         overrides = [*overrides, f"device={json.dumps(str(device))}"]
+    return open_predictor(path, overrides)
+
+
+def open_predictor(path: str | Path, overrides: Sequence[str], filters_later: bool = False) -> Predictor:
+    """As `load`. A caller that `filters_later` asks for lower scores too, and applies the stored threshold itself."""
+    chosen_at: tuple[float, ...] = (1.0,)  # the scales
     if is_onnx(path):
         exported, config, _ = open_onnx(path, overrides)
-        threshold = config.model.box_head.score_threshold if _states_a_threshold(overrides) else exported.threshold
-        return Predictor(onnx_detector(exported, config), threshold)
+        backend = onnx_backend(exported, config)
+        stored = exported.threshold
+    else:
+        model, config, checkpoint = restore(path, overrides)
+        backend = torch_backend(model, config)
+        stored = stored_threshold(checkpoint, config)
+        chosen_at = checkpoint.config.inference.scales
 
-    model, config, checkpoint = restore(path, overrides)
-    threshold = threshold_for(checkpoint, config, overrides)
-    return Predictor(torch_detector(model, config, TTASettings.of(config, model.classes)), threshold)
+    detector = assemble(backend, TTASettings.of(config, backend.model.classes))
+    if _states_a_threshold(overrides):
+        return Predictor(detector, config.model.box_head.score_threshold)
+
+    if set(chosen_at) != set(config.inference.scales):
+        log.info(
+            "the stored threshold is for inference.scales=%s, so with it an extra pass at those scales decides "
+            "how many objects an image has; a threshold from `detkit eval --save` spares that",
+            list(chosen_at),
+        )
+        inference = config.inference.model_copy(update={"scales": chosen_at, "flip": False})
+        views = TTASettings.of(config.model_copy(update={"inference": inference}), backend.model.classes)
+        detector = Calibrated(detector, assemble(backend, views), stored, filters_later)
+    return Predictor(detector, stored)
 
 
 def threshold_for(checkpoint: Checkpoint, config: Config, overrides: Sequence[str]) -> float:
-    """The stored score threshold, unless the user states one or the weights have none."""
-    if checkpoint.threshold is None or _states_a_threshold(overrides):
+    """The threshold for an exported file, which has one view: the stored one, unless the user states one."""
+    if _states_a_threshold(overrides):
         return config.model.box_head.score_threshold
-    _warn_of_other_scores(config, checkpoint.config, checkpoint.threshold)
-    return checkpoint.threshold
+    if checkpoint.threshold is not None and checkpoint.config.inference.scales != (1,):
+        what = "the stored threshold was chosen with inference.scales, which an exported file leaves out"
+        fix = "give --threshold, or export the copy from `detkit eval --save FILE 'inference.scales=[1]'`"
+        raise ConfigError(what, "--threshold", fix)
+    return stored_threshold(checkpoint, config)
 
 
 def torch_detector(model: Detector, config: Config, tta: TTASettings | None) -> ImageDetector:
     """Move a model to the config's device, ready to detect."""
+    return assemble(torch_backend(model, config), tta)
+
+
+def torch_backend(model: Detector, config: Config) -> TorchBackend:
+    """As `torch_detector`, without tiles or other views."""
     warn_of_unseen_gpu(config.device)
     move_to_device(model, config.device)
-    return assemble(TorchBackend(model, RunnerSettings.of(config), inference_batch_size(config, model.device)), tta)
+    return TorchBackend(model, RunnerSettings.of(config), inference_batch_size(config, model.device))
 
 
 def open_onnx(
@@ -79,7 +111,7 @@ def open_onnx(
     return restore_onnx(path, overrides, config, data)
 
 
-def onnx_detector(model: "ExportedModel", config: Config, world: World | None = None) -> ImageDetector:
+def onnx_backend(model: "ExportedModel", config: Config, world: World | None = None) -> ImageDetector:
     """Start the config's runtime for an exported model."""
     from detkit.onnx.backend import CPU, RUNTIMES, OnnxBackend, TensorRt
 
@@ -98,7 +130,7 @@ def onnx_detector(model: "ExportedModel", config: Config, world: World | None = 
     elif config.device not in ("auto", "cpu"):
         fix = "leave it out, or set inference.runtime=tensorrt"
         raise ConfigError(f"detkit runs {runtime.NAME} on the CPU only", "device", fix)
-    return assemble(OnnxBackend(model, runtime(model.graph, device)), TTASettings.of(config, model.classes))
+    return OnnxBackend(model, runtime(model.graph, device))
 
 
 def require_packages(names: Sequence[str], purpose: str) -> None:
@@ -109,19 +141,3 @@ def require_packages(names: Sequence[str], purpose: str) -> None:
 
 def _states_a_threshold(overrides: Sequence[str]) -> bool:
     return read_overrides(overrides).get("model.box_head.score_threshold") is not None
-
-
-def _warn_of_other_scores(config: Config, trained: Config, threshold: float) -> None:
-    """The stored threshold suits the scores as they were in the run's evaluation."""
-    is_changed = {
-        "model.mask_head.rescore": config.model.rescores != trained.model.rescores,
-        "inference.flip": config.inference.flip != trained.inference.flip,
-        "inference.scales": config.inference.scales != trained.inference.scales,
-    }
-    if keys := [key for key, changed in is_changed.items() if changed]:
-        log.warning(
-            "the stored threshold, %.3g, was chosen with another %s; for these scores, "
-            "`detkit eval` with the same settings reports the best one",
-            threshold,
-            " and ".join(keys),
-        )

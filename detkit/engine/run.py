@@ -64,7 +64,6 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
         evaluator = _build_evaluator(start, data, train_step)
         evaluator.rehearse()  # a sanity check on one batch, so that a fault shows before any training
         train_step.model.train()
-        validation = evaluator if splits.has_val else None
         if not progress.is_finished:
             _announce(start, schedule, train_step)
 
@@ -73,18 +72,19 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
         writers: list[Writer] = []
         if world.is_main:
             write_config(folder, config, start.config_file)
-            write_data_decisions(folder, splits)
+            write_data_decisions(folder, splits, config.data.train + config.data.val)
             writers = build_writers(folder.path, progress.logged_step, config)
             stack.callback(_close_writers, writers, progress)
-            checkpointer = Checkpointer(folder, config, splits.fingerprints, train_step, progress)
+            checkpointer = Checkpointer(folder, config, splits, train_step, progress)
             if minutes := config.train.max_minutes:
-                time_limit = TimeLimit(minutes, schedule, stopwatch, validation)
+                time_limit = TimeLimit(minutes, schedule, stopwatch, evaluator)
 
         trainer = Trainer(
             train_step,
             schedule,
             progress,
-            evaluator=validation,
+            evaluator=evaluator,
+            has_val=splits.has_val,
             val_images=data.val,
             checkpointer=checkpointer,
             writers=writers,
@@ -101,6 +101,7 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
 
         evaluation = _best_evaluation(start, evaluator, checkpointer)
         if world.is_main:
+            evaluation.warn_of_hidden_classes()
             _write_report(start, data, evaluation)
         return world.from_main(lambda: checkpointer.best_metrics if checkpointer else {})
 
@@ -198,7 +199,9 @@ def _write_report(start: RunSetup, data: TrainingData, evaluation: Evaluation) -
     if splits.has_val:
         held_out = ", held out" if splits.is_held_out else ""
         facts["Scored on"] = splits.truth.describe() + held_out
+    facts |= splits.leaks
 
     rows = read_rows(start.folder.path / ROWS_FILE)
     page = start.folder.path / REPORT
-    write_model_page(page, facts, rows, evaluation, lambda index: data.val.sample(index).image)
+    datasets = start.config.data.train + start.config.data.val
+    write_model_page(page, facts, rows, evaluation, lambda index: data.val.sample(index).image, datasets)

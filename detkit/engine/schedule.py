@@ -27,7 +27,8 @@ class Progress:
     bad_steps: list[int] = field(default_factory=list)  # the recent ones that were not finite
     best_merit: float | None = None  # the highest sum of the APs so far
     stale_evaluations: int = 0  # since the sum of the APs last rose
-    threshold: float | None = None  # the score threshold with the best F1, at the latest evaluation
+    threshold: float | None = None  # the score threshold that the latest evaluation chose
+    mask_quality: float | None = None  # likewise, as in a Checkpoint
     extended_at: int = 0  # the step at which the run had finished, before it was made longer
     is_finished: bool = False
     precision: str | None = None  # what `train.precision=auto` has meant so far

@@ -34,16 +34,16 @@ class Stopwatch:
 class TimeLimit:
     """Times the steps and evaluations, and decides after each step how the run goes on.
 
-    Only rank 0 has one, so only its clock counts. `evaluator` is None without a validation split.
+    Only rank 0 has one, so only its clock counts.
     """
 
-    def __init__(self, minutes: float, schedule: Schedule, stopwatch: Stopwatch, evaluator: Evaluator | None) -> None:
+    def __init__(self, minutes: float, schedule: Schedule, stopwatch: Stopwatch, evaluator: Evaluator) -> None:
         self._limit = 60 * minutes
         self._setting = f"train.max_minutes={minutes:g}"
         self._schedule = schedule
         self._stopwatch = stopwatch
         self._evaluator = evaluator
-        self._validation_steps = evaluator.inputs / schedule.config.batch_size if evaluator else 0
+        self._validation_steps = evaluator.inputs / schedule.config.batch_size
 
         self._ready_at = stopwatch.read()  # the end of the set-up
         self._now = self._ready_at  # the end of the latest step or evaluation
@@ -155,7 +155,7 @@ class TimeLimit:
 
     def _time_a_sample_once(self) -> None:
         """If no evaluation has been timed by half-time, time a few of its batches: the end depends on it."""
-        if self._evaluator is None or self._measured_evaluation is not None:
+        if self._measured_evaluation is not None:
             return
         batches = self._evaluator.batches_per_rank
         sampled = min(SAMPLED_BATCHES, math.ceil(batches / 6))

@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import FrameType
 from typing import Any, Self
 
@@ -35,8 +36,8 @@ class Trainer:
     """Takes a run from its `progress` to its end.
 
     Every rank runs one. Only rank 0 has a `checkpointer`, `writers`, a `time_limit` if one is set,
-    and the steps' losses in its `progress`. `evaluator` is None without a validation split, whose
-    images are `val_images`.
+    and the steps' losses in its `progress`. The `evaluator` scores the `val_images`. Unless the run
+    `has_val`, those are training images, which serve only to choose the score threshold.
     """
 
     def __init__(
@@ -44,7 +45,8 @@ class Trainer:
         train_step: TrainStep,
         schedule: Schedule,
         progress: Progress,
-        evaluator: Evaluator | None,
+        evaluator: Evaluator,
+        has_val: bool,
         val_images: Source,
         checkpointer: Checkpointer | None,
         writers: Sequence[Writer],
@@ -55,6 +57,7 @@ class Trainer:
         self.schedule = schedule
         self.progress = progress
         self.evaluator = evaluator
+        self.has_val = has_val
         self.val_images = val_images
         self.checkpointer = checkpointer
         self.writers = writers
@@ -258,17 +261,17 @@ class Trainer:
         self.progress.seconds = self.stopwatch.read()
 
     def _score(self) -> Evaluation:
-        if self.evaluator is None:
-            return Evaluation()
-
         # Every rank scores the model that rank 0 saves.
         self.world.broadcast_(bn_running_stats(self.train_step.eval_model))
         with self.signals.interruptible():
             evaluation = self.evaluator()
         self.train_step.model.train()
 
-        self.progress.note_ap_sum(ap_sum(evaluation.metrics))
         self.progress.threshold = evaluation.threshold
+        self.progress.mask_quality = evaluation.mask_quality
+        if not self.has_val:
+            return replace(evaluation, metrics={}, losses={}, outcomes=None)
+        self.progress.note_ap_sum(ap_sum(evaluation.metrics))
         return evaluation
 
     def _write(self, metrics: dict[str, float | None], evaluation: Evaluation, bar: tqdm) -> None:
@@ -323,8 +326,7 @@ class Trainer:
         if self._has_forecast or self.progress.fitted_steps or not images_per_second:
             return
 
-        validation_images = self.evaluator.inputs if self.evaluator else 0
-        seconds = self.schedule.images_left(self.progress.step, validation_images) / images_per_second
+        seconds = self.schedule.images_left(self.progress.step, self.evaluator.inputs) / images_per_second
         if minutes := self.schedule.config.max_minutes:
             seconds = min(seconds, 60 * minutes - self.stopwatch.read())
         log.info("expected time: %s", _describe_duration(seconds))

@@ -1,12 +1,18 @@
 """Error analysis: the best threshold, precision and recall, confusions, and what costs AP."""
 
+import math
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from detkit.evaluation.outcomes import MatchType, Outcomes, rows_by_value
+from detkit.structures.threshold import FALLBACK_THRESHOLD
 
 RECALLS = np.linspace(0, 1, 101)  # at which COCO reads the precision
+FEW_OBJECTS = 100
+FALLBACK_WEIGHT = 2  # FALLBACK_THRESHOLD counts as much as this many objects
+FEWEST_KEPT = 0.85  # detections for each object
+GOOD_AP50 = 0.25
 
 # A detection of these types is on an object, and would be a true positive if it were corrected.
 NEAR_MISSES = (MatchType.WRONG_CLASS, MatchType.LOOSE_BOX)
@@ -80,6 +86,43 @@ def best_threshold(outcomes: Outcomes, floor: float) -> float | None:
     keeps_all = best == len(curve.scores) - 1
     first_dropped = min(floor, last_kept - 1e-6) if keeps_all else curve.scores[best + 1]
     return float(last_kept + first_dropped) / 2
+
+
+def choose_threshold(outcomes: Outcomes, floor: float) -> float | None:
+    """The `best_threshold`, or among few objects one that keeps about as many detections as there are objects.
+
+    There the F1's peak is mostly chance, and the count gives a better F1 on new images. It is drawn
+    towards FALLBACK_THRESHOLD, and taken only if its F1 is within the noise of the best.
+    """
+    best = best_threshold(outcomes, floor)
+    objects = int(outcomes.class_sizes.sum())
+    if best is None or objects >= FEW_OBJECTS:
+        return best
+
+    scores = outcomes.scores[outcomes.match_types != MatchType.IGNORED]
+    padded = np.r_[scores, np.full(objects, min(floor, best))]
+    by_count = padded[objects - 1 : objects + 1].mean()
+    threshold = float(np.average([by_count, FALLBACK_THRESHOLD], weights=[objects, FALLBACK_WEIGHT]))
+    # A model that has had little training has all its scores close together, and far under the fallback.
+    fewest = math.ceil(FEWEST_KEPT * objects)
+    threshold = min(threshold, float(padded[fewest - 1] - 1e-6))
+
+    curve = f1_curve(outcomes)
+    f1 = np.r_[0, curve.f1][(curve.scores > threshold).sum()]
+    return threshold if f1 > curve.f1.max() * (1 - objects**-0.5) else best
+
+
+def hidden_classes(outcomes: Outcomes, threshold: float) -> dict[str, float]:
+    """The classes that the model finds well, but only under `threshold`, each with its best right score."""
+    names = list(outcomes.truth.categories.values())
+    best_scores = np.zeros(len(names))
+    is_true = outcomes.is_true_positive
+    np.maximum.at(best_scores, outcomes.classes[is_true], outcomes.scores[is_true])
+    return {
+        names[label]: float(best_scores[label])
+        for label, curve in precision_curves(outcomes.classes, outcomes.match_types, outcomes.class_sizes).items()
+        if best_scores[label] <= threshold and curve.mean() >= GOOD_AP50
+    }
 
 
 def count_by(outcomes: Outcomes, group: Literal["class", "image"], threshold: float) -> Counts:

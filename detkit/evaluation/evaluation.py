@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from detkit.config.model import ModelConfig
 from detkit.data.annotations import Annotations
-from detkit.evaluation.analysis import best_threshold
+from detkit.errors import abridge
+from detkit.evaluation.analysis import choose_threshold, hidden_classes
 from detkit.evaluation.bootstrap import Resampled
 from detkit.evaluation.metrics import INTERVAL_KEYS, Kind, Metrics, coco_figures
 from detkit.evaluation.outcomes import Outcomes
 from detkit.evaluation.scoring import CocoResult, score
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """A model's COCO metrics on one split, and what else was learned on the way.
 
-    `Evaluation()` stands for a run that has no validation split.
+    A run that has no validation split has no `metrics`, `losses` or `outcomes`.
     """
 
     metrics: Metrics = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)  # validation losses, during training
-    threshold: float | None = None  # the score threshold with the best F1
+    threshold: float | None = None  # the score threshold to predict with
+    hidden: dict[str, float] = field(default_factory=dict)  # the classes under it, with their best right scores
+    mask_quality: float | None = None  # the ratio of the thresholds with and without rescoring
     outcomes: Outcomes | None = None  # only on rank 0
     resampled: dict[str, Resampled] = field(default_factory=dict)  # the bootstrap's APs, by kind
     class_names: tuple[str, ...] = ()  # by the model's label, which decides a class's colour
@@ -43,9 +49,22 @@ class Evaluation:
             summary.update(zip(INTERVAL_KEYS, interval or (None, None), strict=True))
 
         outcomes = Outcomes.of(truth, results)
-        threshold = best_threshold(outcomes, floor=model.box_head.score_threshold)
+        threshold = choose_threshold(outcomes, floor=model.box_head.score_threshold)
+        hidden = hidden_classes(outcomes, threshold or 0)
         names = tuple(category.name for category in truth.classes())  # as a model of this data has them
-        return cls(metrics=metrics, threshold=threshold, outcomes=outcomes, resampled=resampled, class_names=names)
+        return cls(
+            metrics, threshold=threshold, hidden=hidden, outcomes=outcomes, resampled=resampled, class_names=names
+        )
+
+    def warn_of_hidden_classes(self) -> None:
+        """A threshold that found them would add more wrong detections than right ones, so the user chooses."""
+        if self.hidden:
+            log.warning(
+                "at the threshold %.2f, nothing is found of %s; to find them, predict with a lower --threshold, "
+                "or train with more of their objects",
+                self.threshold,
+                abridge(f"{name} (which scores up to {score:.2f})" for name, score in self.hidden.items()),
+            )
 
     def flat(self) -> dict[str, float | None]:
         """The metrics and losses as one row of a log, with keys like `bbox/AP` and `val/loss`."""

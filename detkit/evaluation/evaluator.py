@@ -28,11 +28,14 @@ from detkit.inference.backend import (
     map_ahead,
     mean_losses,
 )
+from detkit.inference.paste import GridMask
+from detkit.inference.predictions import Prediction
 from detkit.inference.predictor import assemble
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.tta import TTASettings
 from detkit.memory import using_device
 from detkit.models.detector import Detector, DetectorLike
+from detkit.models.roi_heads.mask_head import mask_quality
 from detkit.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,7 @@ class ImageResults:
     has_detections: bool  # also if all are of other classes than the ground truth's
     best_score: float
     losses: Losses
+    mask_qualities: list[tuple[float, float]]  # each detection's score, and its mask's quality
 
 
 class SplitEvaluator:
@@ -115,7 +119,8 @@ class SplitEvaluator:
             if name in self._category_ids:
                 shapes = row["bbox"], row.get("segmentation"), row.get("keypoints")
                 results.append(CocoResult(image_id, self._category_ids[name], row["score"], *shapes))
-        return ImageResults(image.index, results, bool(prediction), prediction.best_score, image.losses)
+        qualities = _mask_qualities(prediction)
+        return ImageResults(image.index, results, bool(prediction), prediction.best_score, image.losses, qualities)
 
     def _score(self, images: list[ImageResults]) -> Evaluation:
         images = sorted(images, key=lambda image: image.index)
@@ -129,7 +134,10 @@ class SplitEvaluator:
         model = self._detector.model
         evaluation = Evaluation.of(self._truth, results, self._kinds, model.config)
         class_names = tuple(category.name for category in model.classes)
-        return replace(evaluation, losses=mean_losses([image.losses for image in images]), class_names=class_names)
+        losses = mean_losses([image.losses for image in images])
+        qualities = np.array([pair for image in images for pair in image.mask_qualities]).reshape(-1, 2)
+        quality = _quality_at(evaluation.threshold, qualities[:, 0], qualities[:, 1], model.config.rescores)
+        return replace(evaluation, losses=losses, class_names=class_names, mask_quality=quality)
 
 
 class Evaluator(SplitEvaluator):
@@ -202,6 +210,24 @@ class Evaluator(SplitEvaluator):
         # Validation has too many shapes to compile.
         with super()._detecting(), torch.compiler.set_stance("force_eager") if self._is_compiled else nullcontext():
             yield
+
+
+def _mask_qualities(prediction: Prediction) -> list[tuple[float, float]]:
+    """Empty if the masks were joined from tiles, and so have no grid of probabilities."""
+    grids = [mask.grid for mask in prediction.masks.makers if isinstance(mask, GridMask)] if prediction.masks else []
+    if not grids or len(grids) < len(prediction):
+        return []
+    qualities = mask_quality(torch.from_numpy(np.stack(grids)))
+    return list(zip(prediction.scores.tolist(), qualities.tolist(), strict=True))
+
+
+def _quality_at(threshold: float | None, scores: np.ndarray, qualities: np.ndarray, is_rescored: bool) -> float | None:
+    """The ratio of the thresholds with and without rescoring that keep as many detections as `threshold` does."""
+    if not threshold or not (kept := int((scores > threshold).sum())):
+        return None
+    other_scores = scores / qualities.clip(min=1e-6) if is_rescored else scores * qualities
+    other_threshold = float(np.r_[np.sort(other_scores)[::-1], 0][kept - 1 : kept + 1].mean())
+    return min(threshold / other_threshold if is_rescored else other_threshold / threshold, 1)
 
 
 def _warn_of_no_detections(images: Sequence[ImageResults]) -> None:

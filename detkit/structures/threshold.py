@@ -4,6 +4,8 @@ from numbers import Real
 
 from detkit.errors import DataError
 
+FALLBACK_THRESHOLD = 0.5  # where no evaluation has chosen one: an object is likelier than not
+
 
 def checked_threshold(threshold: object) -> float:
     """`threshold` as a float. Raises a DataError unless it is a number from 0 to 1."""

@@ -24,9 +24,9 @@ SOMETIMES_WRONG = [
     (
         None,
         "started_at config data out images val classes checkpoint detections report threshold "
-        "labels_only resume aligned device split input_size half int8",
+        "labels_only resume aligned device split save input_size half int8",
     ),
-    ("a=1", "config data out path source checkpoint detections report images classes device split to folder"),
+    ("a=1", "config data out path source checkpoint detections report images classes device split save to folder"),
     (
         3,
         "started_at threshold num_classes seed output_size spatial_scale sampling_ratio labels_only resume aligned "

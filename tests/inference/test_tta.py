@@ -171,21 +171,14 @@ def test_a_model_that_learnt_no_flips_is_flipped_only_on_the_users_word(tmp_path
     with pytest.raises(detkit.DetkitError, match="trained without flips"):
         detkit.load(weights, [FLIP])
     assert detkit.load(weights, [FLIP, "augment.flip=0.5"]).detector.settings.views == (View(), View(is_flipped=True))
-    assert detkit.load(weights, ["inference.scales=[2]"]).detector.settings.views == (View(2),)
+    scaled = detkit.load(weights, ["inference.scales=[2]", "model.box_head.score_threshold=0.1"])
+    assert scaled.detector.settings.views == (View(2),)
 
 
 @pytest.mark.parametrize(("scales", "message"), [("[]", "no scale"), ("[1, 1.0]", "twice"), ("[800]", "4")])
 def test_bad_scales_are_refused(scales, message):
     with pytest.raises(detkit.DetkitError, match=message):
         load_config("quickstart", [f"inference.scales={scales}"])
-
-
-def test_other_scores_than_the_stored_thresholds_bring_a_warning(weights, caplog):
-    detkit.load(weights)
-    detkit.load(weights, [FLIP, "model.box_head.score_threshold=0.3"])
-    assert not caplog.text
-    detkit.load(weights, [FLIP, "model.mask_head.rescore=true"])
-    assert "0.1, was chosen with another model.mask_head.rescore and inference.flip" in caplog.text
 
 
 @pytest.mark.slow

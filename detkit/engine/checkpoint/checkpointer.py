@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from detkit.config.schema import Config
-from detkit.data.annotations import Fingerprint
+from detkit.data.preparation import Splits
 from detkit.engine.checkpoint.run_folder import BEST_METRICS, RunFolder, run_output
 from detkit.engine.checkpoint.state_file import State, finished_file, mark_finished, write_state
 from detkit.engine.schedule import Progress
@@ -22,21 +22,22 @@ KEPT_STATES = 2
 class Checkpointer:
     """Writes last.safetensors, best.safetensors with metrics.json, and the states in resume/.
 
-    Only rank 0 has one. Every write is atomic. `fingerprints` identify the data, by split.
+    Only rank 0 has one. Every write is atomic.
     """
 
     def __init__(
         self,
         folder: RunFolder,
         config: Config,
-        fingerprints: dict[str, Fingerprint],
+        splits: Splits,
         train_step: TrainStep,
         progress: Progress,
     ) -> None:
         self._folder = folder
         self._output = run_output(folder.path)
         self._config = config
-        self._fingerprints = fingerprints
+        self._fingerprints = splits.fingerprints
+        self._seen = splits.seen
         self._train_step = train_step
         self._progress = progress
         self._state_checksums: dict[int, str] = {}  # of the states that it has written, by step
@@ -53,7 +54,7 @@ class Checkpointer:
         if self._progress.is_diverging:
             return
         checkpoint = self._checkpoint_of(self._train_step.eval_model)
-        checkpoint = replace(checkpoint, threshold=self._progress.threshold)
+        checkpoint = replace(checkpoint, threshold=self._progress.threshold, mask_quality=self._progress.mask_quality)
         write_checkpoint(checkpoint, self._folder.last, self._output.atomic_write)
         self._last_saved_step = self._progress.step
 
@@ -65,6 +66,7 @@ class Checkpointer:
                 self._checkpoint_of(self._train_step.eval_model),
                 metrics=evaluation.metrics,
                 threshold=evaluation.threshold,
+                mask_quality=evaluation.mask_quality,
             )
             write_checkpoint(checkpoint, self._folder.best, self._output.atomic_write)
             self.best_evaluation = evaluation
@@ -107,7 +109,7 @@ class Checkpointer:
             mark_finished(path, checksum, self._progress)
 
     def _checkpoint_of(self, model: Detector) -> Checkpoint:
-        return Checkpoint(model.state_dict(), self._config, model.classes)
+        return Checkpoint(model.state_dict(), self._config, model.classes, seen=self._seen)
 
     def _note_best(self, metrics: Metrics) -> None:
         self.best_metrics = metrics

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -47,5 +48,6 @@ def test_a_finished_runs_state_and_last_weights_know_of_its_last_evaluation(run)
 def test_the_best_scores_come_from_the_header_without_the_tensors(run, tmp_path, monkeypatch):
     shutil.copy(run.checkpoint, tmp_path)
     monkeypatch.setattr(weight_file, "read_safetensors", lambda path: pytest.fail(f"all of {path} was read"))
-    checkpointer = Checkpointer(RunFolder(tmp_path, resumes=True), None, {}, None, None)
+    splits = SimpleNamespace(fingerprints={}, seen=None)
+    checkpointer = Checkpointer(RunFolder(tmp_path, resumes=True), None, splits, None, None)
     assert checkpointer.best_metrics == run.metrics == json.loads((tmp_path / "metrics.json").read_text())

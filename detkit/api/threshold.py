@@ -1,0 +1,74 @@
+"""The score threshold for a weight file, also under other settings than those with which it was chosen."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from detkit.config.heads import BoxHeadConfig
+from detkit.config.schema import Config
+from detkit.inference.backend import Found, ImageDetector
+from detkit.inference.tta import VOTE_THRESHOLD
+from detkit.structures.instances import Sample
+from detkit.structures.threshold import FALLBACK_THRESHOLD
+from detkit.weights.file import Checkpoint
+
+log = logging.getLogger(__name__)
+
+USUAL_MASK_QUALITY = 0.85  # for weights that do not store theirs
+HIGHEST_CARRIED = 0.95  # few scores are higher
+
+
+def stored_threshold(checkpoint: Checkpoint, config: Config) -> float:
+    """The weights' threshold, carried over if `config` turns rescoring on or off.
+
+    A flip needs no change: the mean of an image's and its mirror image's scores is as high as either.
+    """
+    if checkpoint.threshold is None:
+        # A config's threshold is low, to measure AP, unless the user has raised it.
+        stated = config.model.box_head.score_threshold
+        return stated if stated > BoxHeadConfig().score_threshold else FALLBACK_THRESHOLD
+    if config.model.rescores == checkpoint.config.model.rescores:
+        return checkpoint.threshold
+
+    quality = checkpoint.mask_quality or USUAL_MASK_QUALITY
+    if config.model.rescores:
+        threshold = checkpoint.threshold * quality
+    else:
+        threshold = max(checkpoint.threshold, min(checkpoint.threshold / quality, HIGHEST_CARRIED))
+    log.info("for this model.mask_head.rescore, the stored threshold %.3g is %.3g", checkpoint.threshold, threshold)
+    return threshold
+
+
+class Calibrated(ImageDetector):
+    """Stretches each image's scores, so that as many pass `threshold` as pass it in the `reference`.
+
+    It is for other `inference.scales` than the threshold was chosen with. A view in which the model
+    is blind lowers every mean score, by a factor that only a pass of the reference shows.
+    A call with any other threshold gets the scores as they are, unless it is to stretch them `always`.
+    """
+
+    def __init__(self, detector: ImageDetector, reference: ImageDetector, threshold: float, always: bool) -> None:
+        self.model = detector.model
+        self._detector = detector
+        self._always = always
+        self._reference = reference
+        self._threshold = threshold
+
+    def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
+        if threshold != self._threshold and not self._always:
+            yield from self._detector(samples, threshold)
+            return
+
+        for index, sample in enumerate(samples):
+            (expected,) = self._reference([sample], self._threshold)
+            (found,) = self._detector([sample], min(threshold, VOTE_THRESHOLD))
+            prediction = found.prediction
+            count = min(len(expected.prediction), len(prediction))
+            if count != len(prediction.above(self._threshold)):
+                last_kept, first_dropped = np.r_[1, prediction.scores, 0][count : count + 2]
+                anchors = [0, (last_kept + first_dropped) / 2, 1], [0, self._threshold, 1]
+                scores = np.interp(prediction.scores, *anchors).astype(np.float32)
+                prediction = replace(prediction, scores=scores, best_score=float(scores[0]))
+            yield Found(index, prediction.above(threshold))
