@@ -1,5 +1,6 @@
 """Turns each kind of image that a user may pass to a Predictor into one kind of array, and keeps the latest."""
 
+import logging
 import os
 import threading
 import weakref
@@ -14,9 +15,12 @@ from PIL import Image
 from torch import Tensor
 
 from detkit.config.model import InputConfig
-from detkit.data.images.decoding import DECODE_ERRORS, has_16_bits, read_content, read_stored_pixels, stored_pixels_of
-from detkit.data.images.pixel_range import OVERSHOOT, TWELVE_BITS, checked_uint8
-from detkit.errors import DataError, DetkitError
+from detkit.data.images.bands import Picture, picture_of_array
+from detkit.data.images.decoding import DECODE_ERRORS, has_16_bits, picture_of, read_content, read_picture, render
+from detkit.data.images.pixel_range import OVERSHOOT, TWELVE_BITS, Span
+from detkit.errors import DataError, DetkitError, printable
+
+log = logging.getLogger(__name__)
 
 ImageLike = str | Path | Image.Image | np.ndarray | Tensor
 FIX = "give a file, a Pillow image, an array [H, W, {bands}] or a tensor [{bands}, H, W], uint8 or floats from 0 to 1"
@@ -25,50 +29,64 @@ MOST_BYTES = 256 << 20
 
 
 def as_pixels(image: ImageLike, config: InputConfig) -> np.ndarray:
-    """A file, Pillow image, array or tensor as uint8 [H, W, bands], or else a DataError.
-
-    16-bit or float pixels that would come out white or black are refused.
-    """
+    """A file, Pillow image, array or tensor as uint8 [H, W, bands], or else a DataError."""
     if isinstance(image, str | os.PathLike):
         path = Path(os.fsdecode(image)).expanduser()
-        return checked_uint8(read_stored_pixels(path, config), config.white_level, path)
-    if isinstance(image, Image.Image):
-        pixels = stored_pixels_of(image, config)
-        _refuse_lost_low_bytes(image, pixels)
-        return checked_uint8(pixels, config.white_level)
+        return checked(read_picture(path, config), config, path)
 
     fix = FIX.format(bands=config.bands)
-    if not isinstance(image, np.ndarray | Tensor):
+    if not isinstance(image, Image.Image | np.ndarray | Tensor):
         raise DataError(f"the image is of type {type(image).__name__}", fix=fix)
+    try:
+        picture = _from_pillow(image, config) if isinstance(image, Image.Image) else _from_array(image, config, fix)
+    except ValueError as error:
+        raise DataError(f"the image cannot be used: {error}", fix=fix) from None
 
-    array = _from_array_or_tensor(image, config.bands)
-    if array is None:
-        raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=fix)
-
-    white_level = config.white_level
     if isinstance(image, Tensor) and image.is_floating_point():
-        if not np.isfinite(array).all():
+        if not image.isfinite().all():
             raise DataError("the image holds NaN or infinity", fix="look for a division by zero in its transforms")
-        if array.max() <= 1 + OVERSHOOT:  # torchvision's convention, whatever the files' depth was
-            white_level = None
-    return checked_uint8(array, white_level)
+        # torchvision's convention, whatever the files' depth was
+        if image.max() <= 1 + OVERSHOOT and config.black_level >= 0:
+            config = config.model_copy(update={"white_level": None})
+    return checked(picture, config)
 
 
-def _from_array_or_tensor(image: np.ndarray | Tensor, bands: int) -> np.ndarray | None:
-    """[H, W, bands] with the image's own values, or None if its shape or dtype does not suit."""
-    if isinstance(image, np.ndarray):
-        pixels = image
-    elif image.ndim == 3:
-        pixels = _from_tensor(image)
-    else:
-        return None
+def checked(picture: Picture, config: InputConfig, path: Path | None = None) -> np.ndarray:
+    """`render`, for an image that no dataset check has seen. If it would come out blank, a DataError names `path`.
 
-    is_gray = pixels.ndim == 2 or pixels.shape[2:] == (1,)
-    if is_gray and bands == 3:
-        pixels = np.atleast_3d(pixels).repeat(3, axis=2)
+    The levels are not guessed from one image, which would make a dark one bright.
+    """
+    if picture.has_unread_bands:
+        what = f"the model reads only the colours of its {picture.stored_bands} bands"
+        colours = "[1,2,3]" if picture.stored_bands > 3 else "[1]"
+        _warn(what, path, f"choose them, as in model.input.use_bands={colours}")
 
-    is_usable = pixels.dtype.kind in "uif" and pixels.shape[2:] == (bands,) and pixels.size > 0
-    return pixels if is_usable else None
+    span = Span.of(picture.pixels)
+    if span and (fault := span.fault(config)):
+        what = f"the image would come out {fault}: {span.describe(config)}"
+        fix = f"set {span.levels.as_overrides()}, or model.input.white_level=per_image for images that differ"
+        if span.is_float and span.low < 0:
+            fix = f"give pixels that are not normalised: detkit does that; or {fix}"
+
+        has_no_level = config.white_level is None
+        is_another_depth = span.levels == (0, 1) if span.is_float else has_no_level and span.high <= TWELVE_BITS
+        if is_another_depth and not span.is_float:
+            fix += "; or model.input.white_level=65535 if it is that dark"
+        if fault in ("white", "black") or is_another_depth:
+            raise DataError(what, path or "", fix)
+        _warn(what, path, fix)
+    return render(picture, config)
+
+
+def _from_array(image: np.ndarray | Tensor, config: InputConfig, fix: str) -> Picture:
+    array = image
+    if isinstance(image, Tensor):
+        array = _from_tensor(image) if image.ndim == 3 else np.empty(0)
+    if array.ndim not in (2, 3) or array.dtype.kind not in "uif" or array.size == 0:
+        raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=fix)
+    if array.ndim == 3 and array.shape[0] <= 4 < array.shape[2] != config.bands:
+        raise DataError(f"the image is {image.dtype} {list(image.shape)}, with its axes in another order", fix=fix)
+    return picture_of_array(np.atleast_3d(array), config)
 
 
 def _from_tensor(image: Tensor) -> np.ndarray:
@@ -79,15 +97,23 @@ def _from_tensor(image: Tensor) -> np.ndarray:
     return image.permute(1, 2, 0).contiguous().numpy()
 
 
-def _refuse_lost_low_bytes(image: Image.Image, pixels: np.ndarray) -> None:
-    """Pillow opens 16-bit colours as their high bytes, which leaves 12-bit data nearly black."""
+def _from_pillow(image: Image.Image, config: InputConfig) -> Picture:
+    """Pillow opens 16-bit colours as their high bytes, which are right only if white is 65535."""
+    picture = picture_of(image, config)
     file = getattr(image, "filename", "")
-    if not file or image.mode not in ("RGB", "RGBA") or pixels.max() > TWELVE_BITS >> 8:
-        return
-    with suppress(*DECODE_ERRORS):  # the file may be gone by now
-        if has_16_bits(read_content(Path(file)), image):
-            what = "Pillow has kept only the high bytes of this 16-bit image, which are nearly black"
-            raise DataError(what, file, "give the file's path, and set model.input.white_level")
+    if not file or image.mode not in ("RGB", "RGBA") or config.white_level == 65535:
+        return picture
+    if config.white_level is not None or picture.pixels.max() <= TWELVE_BITS >> 8:
+        with suppress(*DECODE_ERRORS):  # the file may be gone by now
+            if has_16_bits(read_content(Path(file)), image):
+                what = "Pillow has kept only the high bytes of this 16-bit image"
+                raise DataError(what, file, "give the file's path")
+    return picture
+
+
+def _warn(what: str, path: Path | None, fix: str) -> None:
+    place = f"{printable(str(path))}: " if path else ""
+    log.warning("%s%s\n  fix: %s", place, what, fix)
 
 
 class HeldImage:

@@ -44,7 +44,7 @@ def scaled(white, dtype):
 )
 def test_another_range_is_refused_with_the_white_level_that_reads_it(given, white, dtype):
     image = given(scaled(white, dtype))
-    with pytest.raises(detkit.DetkitError, match=rf"(?s)would come out .*white_level.*such as {white},"):
+    with pytest.raises(detkit.DetkitError, match=rf"(?s)would come out .*white_level={white} "):
         as_pixels(image, InputConfig())
     assert np.array_equal(as_pixels(image, InputConfig(white_level=white)), RGB)
 
@@ -71,16 +71,30 @@ def test_normalised_pixels_are_refused(given):
         as_pixels(given(scaled(2, np.float32) - 1), InputConfig())
 
 
-@pytest.mark.parametrize(("highest", "white_level", "message"), [(16383, None, "dark"), (65535, 4095, "clipped")])
-def test_a_doubtful_range_is_a_warning(given, highest, white_level, message, caplog):
+@pytest.mark.parametrize(("highest", "white_level"), [(16383, None), (255, 4095)])
+def test_an_image_that_may_just_be_dark_is_a_warning(given, highest, white_level, caplog):
     as_pixels(given(scaled(highest, np.uint16)), InputConfig(white_level=white_level))
-    assert message in caplog.text and "white_level" in caplog.text
+    assert f"white_level={highest} " in caplog.text
+
+
+@pytest.mark.parametrize(("highest", "black", "white"), [(65535, 0, 4095), (4095, 29000, 31000)])
+def test_an_image_beyond_the_levels_of_the_weights_is_refused(given, highest, black, white):
+    image = given(scaled(highest, np.uint16))
+    with pytest.raises(detkit.DetkitError, match=f"white_level={highest} model.input.black_level=0"):
+        as_pixels(image, InputConfig(black_level=black, white_level=white))
+    assert np.array_equal(as_pixels(image, InputConfig(white_level="per_image")), RGB)
+
+
+def test_a_window_may_clip_the_rest(caplog):
+    scan = np.int16(GRAY) * 16 - 1000
+    scan[:12] = 40
+    assert as_pixels(scan, InputConfig(black_level=-160, white_level=240))[0, 0, 0] == 128 and not caplog.text
 
 
 def test_floats_to_1_for_a_model_of_12_bits():
     floats, config = np.float32(RGB) / 255, InputConfig(white_level=4095)
     assert np.array_equal(as_pixels(torch.from_numpy(floats).permute(2, 0, 1), config), RGB)
-    with pytest.raises(detkit.DetkitError, match="such as 1"):
+    with pytest.raises(detkit.DetkitError, match="white_level=1 "):
         as_pixels(floats, config)
 
 
@@ -93,7 +107,7 @@ def test_12_bit_colours_that_pillow_has_cut_are_refused(tmp_path):
             as_pixels(deep, InputConfig())
 
 
-def test_a_tiff_of_float_colours_keeps_their_order_and_drops_alpha(tmp_path):
+def test_a_tiff_of_float_colours_keeps_their_order(tmp_path):
     colours = np.random.default_rng(0).integers(0, 256, (20, 30, 4))
     tifffile.imwrite(tmp_path / "a.tif", colours / 255, photometric="rgb", extrasamples=["unassalpha"])
     assert np.array_equal(as_pixels(tmp_path / "a.tif", InputConfig()), colours[..., :3])

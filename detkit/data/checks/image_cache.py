@@ -10,16 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import numpy as np
 import PIL
 
 from detkit.cache import cache_path
+from detkit.config.model import InputConfig
 from detkit.data.copies import perceptual_hash
-from detkit.data.images.decoding import count_tiff_bands, decode, is_tiff, read_content
+from detkit.data.images.bands import Picture, UnknownBands
+from detkit.data.images.decoding import decode, read_content, render
+from detkit.data.images.pixel_range import PixelFacts, Span
 from detkit.files import atomic_write
 from detkit.structures.masks import Size
 
-VERSION = 3  # changes with the decoder or the facts
+VERSION = 4  # changes with the decoder or the facts
 # A file this young could be written again within its file system's tick, and keep its stamp.
 SETTLED_NS = 2_000_000_000
 
@@ -30,9 +32,7 @@ class Facts(msgspec.Struct, array_like=True, frozen=True):
     size: Size  # once it is upright
     orientation: int  # its EXIF tag
     mode: str  # Pillow's name for its pixel format
-    brightest: float | None  # of 16-bit or float pixels
-    is_float: bool
-    bands: int  # of a TIFF that is read as RGB or gray although it has more; otherwise 0
+    pixels: PixelFacts
     perceptual_hash: bytes
 
 
@@ -45,13 +45,14 @@ class _Record(msgspec.Struct, array_like=True):
 class ImageCache:
     """The facts of the images that the label file `labels` lists, kept in one cache file.
 
-    `bands` is the number of channels that the model reads.
+    Of `config`, only the choice of bands counts.
     """
 
-    def __init__(self, labels: Path, bands: int = 3) -> None:
+    def __init__(self, labels: Path, config: InputConfig) -> None:
+        bands = config.model_dump(include={"use_bands", "extra_bands"}) | {"channels": config.bands}
         key = repr((VERSION, PIL.__version__, bands, str(labels.absolute())))
         self._path = cache_path("images", hashlib.sha256(key.encode()).hexdigest()[:24])
-        self._bands = bands
+        self._config = InputConfig(**bands, white_level="per_image")
 
         self._old: dict[bytes, _Record] = {}
         self._new: dict[bytes, _Record] = {}
@@ -66,7 +67,7 @@ class ImageCache:
         if record is None or not stamp or record.stamp != stamp:
             content = read_content(path)
             digest = hashlib.sha256(content).hexdigest()[:32]
-            facts = record.facts if record and record.digest == digest else _decode_facts(content, self._bands)
+            facts = record.facts if record and record.digest == digest else _decode_facts(content, self._config)
             record = _Record(stamp, digest, facts)
 
         self._new[key] = record
@@ -93,21 +94,31 @@ def _stamp(path: Path) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _decode_facts(content: bytes, bands: int) -> Facts:
-    pixels, orientation, mode = decode(content, bands=bands)
+def _decode_facts(content: bytes, config: InputConfig) -> Facts:
+    """An image with more bands than its colours is measured in all of them, since a new model takes them all."""
 
-    stored_bands = 0
-    with suppress(ValueError):  # Pillow has read it, which is what counts
-        if bands == 3 and is_tiff(content):
-            stored_bands = count_tiff_bands(content)
+    def with_bands(count: int) -> Picture:
+        return decode(content, config.model_copy(update={"channels": count}))
 
-    bands_read = 4 if mode == "CMYK" else 3 if mode.startswith(("RGB", "YCbCr", "LAB")) else 1
+    whole = None
+    try:
+        picture = decode(content, config)
+        finding = "unread_bands" if picture.has_unread_bands else ""
+    except UnknownBands as error:
+        if config.extra_bands != "auto":
+            raise
+        picture = whole = with_bands(error.count)
+        finding = "unknown_bands"
+
+    if finding == "unread_bands":
+        with suppress(ValueError):
+            whole = with_bands(picture.stored_bands)
+
+    span = Span.of((whole or picture).pixels)
     return Facts(
-        size=pixels.shape[:2],
-        orientation=orientation,
-        mode=mode,
-        brightest=None if pixels.dtype == np.uint8 else float(np.nan_to_num(pixels).max()),
-        is_float=pixels.dtype.kind == "f",
-        bands=stored_bands if stored_bands > bands_read else 0,
-        perceptual_hash=perceptual_hash(pixels),
+        size=picture.pixels.shape[:2],
+        orientation=picture.orientation,
+        mode=picture.mode,
+        pixels=PixelFacts(span, picture.stored_bands, finding, can_read_all=not finding or whole is not None),
+        perceptual_hash=perceptual_hash(render(picture, config)),
     )

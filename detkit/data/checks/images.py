@@ -15,7 +15,7 @@ from detkit.data.discovery.walk import real_paths
 from detkit.data.findings import Findings
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.grouping import group_by
-from detkit.data.images.decoding import DECODE_ERRORS, QUARTER_TURNS, read_size, reason, white_of
+from detkit.data.images.decoding import DECODE_ERRORS, QUARTER_TURNS, read_size, reason
 from detkit.data.images.naming import fold, is_layout_name, plain_split_of
 from detkit.data.images.paths import ImageFinder, roots_beside, roots_for
 from detkit.errors import abridge
@@ -152,13 +152,13 @@ def complete_from_files(
 
 
 def check_images(images: list[ImageEntry], labels: LabelFiles, config: InputConfig, findings: Findings) -> Counter[str]:
-    """Decode every image that was found, and compare it with its labels and the input settings.
+    """Decode every image that was found, and compare it with its labels.
 
-    Fills in the sizes that the labels lack, and the digest of each usable image. Returns how many
-    usable images have each of Pillow's modes.
+    Fills in the sizes that the labels lack, and the digest and the measurements of each usable image. Returns
+    how many usable images have each of Pillow's modes.
     """
     located = [image for image in images if image.path]
-    image_cache = ImageCache(labels.path, config.bands)
+    image_cache = ImageCache(labels.path, config)
     modes: Counter[str] = Counter()
 
     def examine(image: ImageEntry) -> tuple[str, Facts] | str:
@@ -180,8 +180,8 @@ def check_images(images: list[ImageEntry], labels: LabelFiles, config: InputConf
             if _check_size(image, facts, config, findings):
                 image.digest = digest
                 image.perceptual_hash = facts.perceptual_hash
+                image.pixels = facts.pixels
                 modes[facts.mode] += 1
-            _check_pixels(image, facts, config, findings)
     finally:
         pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for all the rest
         image_cache.save()
@@ -213,13 +213,3 @@ def _check_size(image: ImageEntry, facts: Facts, config: InputConfig, findings: 
     if facts.orientation != 1 and follows_exif:
         findings.add_image("exif_rotation", image, f"orientation {facts.orientation}")
     return True
-
-
-def _check_pixels(image: ImageEntry, facts: Facts, config: InputConfig, findings: Findings) -> None:
-    """Look for an image of which the model would see less than the file holds."""
-    if facts.bands:
-        findings.add_image("unread_bands", image, f"it has {facts.bands}")
-
-    white = white_of(facts.is_float, config.white_level)
-    if facts.brightest is not None and not white / 8 <= facts.brightest <= white:
-        findings.add_image("deep_pixels", image, f"its brightest value is {facts.brightest:g}, and white is {white:g}")

@@ -3,10 +3,9 @@
 import base64
 import io
 import json
-import math
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +14,8 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from detkit.config.model import InputConfig
+from detkit.data.images.bands import Picture, choose_bands, on_a_background, takes_stored_bands
+from detkit.data.images.pixel_range import to_uint8
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
 from detkit.errors import DataError
 from detkit.files import read_text
@@ -42,14 +43,17 @@ VERTICAL_FLIPS = (3, 4, 7, 8)
 MAX_VALUES = 2 << 30  # height x width x bands
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in either byte order
 ALPHA_KINDS = (1, 2)  # among a TIFF's ExtraSamples
+AS_RGB = InputConfig()
 
 
-class Picture(NamedTuple):
-    """A decoded image, with what its file says about it."""
+class TiffBands(NamedTuple):
+    """What a TIFF's header says of its bands."""
 
-    pixels: np.ndarray  # [H, W, bands]: uint8, or as deep as the file
-    orientation: int  # the file's EXIF tag
-    mode: str  # Pillow's name for what the file holds
+    stored: int
+    are_pages: bool  # as the channels of ImageJ's and OME's files are
+    is_gray: bool  # which is also what GDAL calls bands that have no colours
+    is_rgb: bool
+    has_alpha: bool  # as its last band
 
 
 def read_image(path: Path, config: InputConfig) -> np.ndarray:
@@ -57,24 +61,34 @@ def read_image(path: Path, config: InputConfig) -> np.ndarray:
 
     Raises DataError if the file cannot be read.
     """
-    return to_uint8(read_stored_pixels(path, config), config.white_level)
+    return render(read_picture(path, config), config)
+
+
+def read_picture(path: Path, config: InputConfig) -> Picture:
+    """As `read_image`, but before the pixels are scaled or blended."""
+    try:
+        return decode(read_content(path), config)
+    except DECODE_ERRORS as error:
+        fix = "" if "model.input." in str(error) else "replace the file"  # an error about bands names its own
+        raise DataError(f"the image cannot be read: {reason(error)}", path, fix) from None
 
 
 def read_stored_pixels(path: Path, config: InputConfig) -> np.ndarray:
     """As `read_image`, but 16-bit and float pixels keep their values."""
-    try:
-        return decode(read_content(path), config.exif == "apply", config.bands).pixels
-    except DECODE_ERRORS as error:
-        what = f"the image cannot be read: {reason(error)}"
-        raise DataError(what, path, "replace the file") from None
+    return read_picture(path, config).pixels
+
+
+def render(picture: Picture, config: InputConfig) -> np.ndarray:
+    """What the model sees, uint8 [H, W, bands]."""
+    return np.ascontiguousarray(on_a_background(to_uint8(picture.pixels, config), picture.opacity))
 
 
 def read_size(path: Path, config: InputConfig) -> Size:
     """The (height, width) that `read_image` would give, from the header where Pillow reads that."""
     content = read_content(path)
-    if _needs_tifffile(content, config.bands):
-        height, width = decode(content, bands=config.bands).pixels.shape[:2]
-        return height, width
+    if _needs_tifffile(content, config):
+        with _first_image(content) as series:
+            return series.keyframe.imagelength, series.keyframe.imagewidth
 
     with open_image(content) as image:
         if config.exif == "apply" and _orientation(image) in QUARTER_TURNS:
@@ -98,65 +112,45 @@ def read_content(path: Path) -> bytes:
         raise ValueError("it is not an image") from None
 
 
-def decode(content: bytes, upright: bool = True, bands: int = 3) -> Picture:
-    """Decode an image file's bytes. Raises one of `DECODE_ERRORS`.
+def decode(content: bytes, config: InputConfig = AS_RGB, upright: bool = True) -> Picture:
+    """Decode an image file's bytes to the bands that `config` asks for. Raises one of `DECODE_ERRORS`.
 
     Pillow decodes rather than OpenCV, which returns a whole picture for a truncated JPEG.
-
-    Args:
-        upright: whether to apply the EXIF orientation.
-        bands: with 3, any image is converted to RGB. Any other number must equal the file's.
+    Unless `upright`, the EXIF orientation is not applied, whatever the config says.
     """
-    if _needs_tifffile(content, bands):
-        pixels = tiff_bands(content)
-        if bands == 3:
-            is_gray = count_tiff_bands(content) == 1
-            pixels = pixels[..., [0, 0, 0] if is_gray else [0, 1, 2]]  # without alpha
-        _require_bands(pixels, bands)
-        return Picture(pixels, UPRIGHT, f"{bands} bands")
+    if _needs_tifffile(content, config):
+        bands = _tiff_header(content)
+        stored = tiff_bands(content, first_page=not takes_stored_bands(config) and not bands.are_pages)
+        picture = choose_bands(stored, config, bands.has_alpha, bands.is_rgb)
+        return picture._replace(mode=f"{picture.stored_bands} bands")
 
     with open_image(content) as image:
-        orientation = _orientation(image)
-        mode = image.mode
-        if bands != 3:
-            pixels = np.atleast_3d(np.asarray(image))
-            _require_bands(pixels, bands)
-        elif mode in ("RGB", "RGBA") and has_16_bits(content, image):
-            pixels = _rgb_of_16_bits(content, image)
-            mode = f"{mode};16"
-        else:
-            pixels = _rgb(image)
-        pixels = _set_upright(pixels, orientation if upright else UPRIGHT)
-        return Picture(pixels, orientation, mode)
+        is_deep = image.mode in ("RGB", "RGBA") and has_16_bits(content, image)
+        picture = picture_of(image, config, upright, _colours_of_16_bits(content, image) if is_deep else None)
+
+    if is_tiff(content) and config.extra_bands != "ignore":
+        with suppress(ValueError):  # Pillow has read it, which is what counts
+            bands = _tiff_header(content)
+            if bands.is_rgb and bands.stored - bands.has_alpha > 3:  # Pillow skips the others
+                picture = picture._replace(stored_bands=bands.stored, has_unread_bands=True)
+    return picture
+
+
+def picture_of(
+    image: Image.Image, config: InputConfig, upright: bool = True, deep: np.ndarray | None = None
+) -> Picture:
+    """Decode a PIL image as `decode` would its file. `deep` [H, W, bands] replaces pixels that Pillow cuts."""
+    stored = _stored_bands(image, config) if deep is None else deep
+    orientation = _orientation(image)
+    if upright and config.exif == "apply":
+        stored = _set_upright(stored, orientation)
+    picture = choose_bands(stored, config, has_alpha=stored.shape[2] in (2, 4))
+    return picture._replace(orientation=orientation, mode=image.mode if deep is None else f"{image.mode};16")
 
 
 def pixels_of(image: Image.Image, config: InputConfig) -> np.ndarray:
     """Convert a PIL image to uint8 [H, W, bands], as `read_image` would read its file."""
-    return to_uint8(stored_pixels_of(image, config), config.white_level)
-
-
-def stored_pixels_of(image: Image.Image, config: InputConfig) -> np.ndarray:
-    """As `pixels_of`, but 16-bit and float pixels keep their values."""
-    pixels = _rgb(image) if config.bands == 3 else np.atleast_3d(np.asarray(image))
-    orientation = _orientation(image) if config.exif == "apply" else UPRIGHT
-    return _set_upright(pixels, orientation)
-
-
-def white_of(is_float: bool, white_level: float | None) -> float:
-    """The value of 16-bit or float pixels that becomes 255: `white_level`, or the dtype's default."""
-    if white_level:
-        return white_level
-    return 1.0 if is_float else 65535.0
-
-
-def to_uint8(pixels: np.ndarray, white_level: float | None) -> np.ndarray:
-    """Scale 16-bit or float pixels to uint8. Values above white are clipped, and NaN is black."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    white = white_of(pixels.dtype.kind == "f", white_level)
-    levels = np.nan_to_num(pixels.astype(np.float32)).clip(0, white)
-    levels *= 255 / white
-    return levels.round().astype(np.uint8)
+    return render(picture_of(image, config), config)
 
 
 def reason(error: Exception) -> str:
@@ -168,38 +162,29 @@ def reason(error: Exception) -> str:
     return str(error)
 
 
-def _needs_tifffile(content: bytes, bands: int) -> bool:
+def _needs_tifffile(content: bytes, config: InputConfig) -> bool:
     """Whether it is a TIFF that is beyond Pillow: one with other bands than RGB, or with float colours."""
     if not is_tiff(content):
         return False
-    if bands != 3:
+    if takes_stored_bands(config):
         return True
     try:
         open_image(content).close()
     except UnidentifiedImageError:
         return True
+
+    with suppress(ValueError):
+        bands = _tiff_header(content)
+        # Pillow would give only the first of them.
+        return bands.is_gray and bands.stored - bands.has_alpha > 1 and config.extra_bands != "ignore"
     return False
-
-
-def _require_bands(pixels: np.ndarray, bands: int) -> None:
-    if pixels.shape[2] != bands:
-        raise ValueError(f"it has {pixels.shape[2]} bands, and model.input.channels is {bands}")
 
 
 def open_image(content: bytes) -> Image.Image:
     """Open a file's bytes with Pillow, within detkit's formats and limits. Nothing is decoded yet."""
     Image.init()
     formats = [format for format in FORMATS if format in Image.OPEN]
-    try:
-        image = Image.open(io.BytesIO(content), formats=formats)
-    except UnidentifiedImageError:
-        if is_tiff(content):
-            bands = count_tiff_bands(content)
-            if bands not in (1, 3):
-                fault = f"it has {bands} bands, which need model.input.channels={bands}"
-                raise ValueError(fault) from None
-        raise
-
+    image = Image.open(io.BytesIO(content), formats=formats)
     if is_too_large((image.height, image.width)):
         raise Image.DecompressionBombError
     return image
@@ -224,15 +209,18 @@ def _set_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
-def _rgb(image: Image.Image) -> np.ndarray:
-    """[H, W, 3]. Alpha is dropped, and 16-bit or float gray keeps its depth."""
+def _stored_bands(image: Image.Image, config: InputConfig) -> np.ndarray:
+    """[H, W, bands]: gray or RGB, and then alpha if it has any. 16-bit or float gray keeps its depth."""
     if image.mode.startswith(("I", "F")):
-        return np.repeat(np.asarray(image)[..., None], 3, axis=2)
-    if image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")  # or Pillow warns
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    return np.asarray(image)
+        gray = np.asarray(image)
+        if "transparency" not in image.info:
+            return gray[..., None]
+        return np.dstack([gray, np.where(gray == image.info["transparency"], 0, 255).astype(gray.dtype)])
+
+    if image.mode == "LA" or len(image.getbands()) == config.bands != 3:
+        return np.asarray(image)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
 def has_16_bits(content: bytes, image: Image.Image) -> bool:
@@ -245,17 +233,18 @@ def has_16_bits(content: bytes, image: Image.Image) -> bool:
     return False
 
 
-def _rgb_of_16_bits(content: bytes, image: Image.Image) -> np.ndarray:
-    """Decode with OpenCV: Pillow keeps only the high byte, nearly black in a 12-bit picture."""
-    image.load()  # which fails if the file is cut short
+def _colours_of_16_bits(content: bytes, image: Image.Image) -> np.ndarray:
+    """RGB or RGBA. Pillow keeps only the high byte, nearly black in a 12-bit picture."""
+    if image.format == "TIFF" and image.getexif().get(ExifTags.Base.Orientation, UPRIGHT) == UPRIGHT:
+        with suppress(ValueError):  # without imagecodecs, tifffile lacks LZW
+            return tiff_bands(content, first_page=True)[..., : len(image.mode)]
 
-    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR
-    if image.format == "PNG":
-        flags |= cv2.IMREAD_IGNORE_ORIENTATION
-    bgr = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
-    if bgr is None:
+    image.load()  # which fails if the file is cut short
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)  # or it prints a warning for each GeoTIFF tag
+    stored = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    if stored is None or stored.ndim != 3:
         raise ValueError("its 16-bit colours cannot be decoded")
-    return bgr[..., ::-1]
+    return stored[..., [2, 1, 0, 3] if image.has_transparency_data else [2, 1, 0]]
 
 
 def is_tiff(content: bytes) -> bool:
@@ -263,12 +252,13 @@ def is_tiff(content: bytes) -> bool:
     return content[:4] in TIFF_SIGNATURES
 
 
-def tiff_bands(content: bytes) -> np.ndarray:
+def tiff_bands(content: bytes, first_page: bool = False) -> np.ndarray:
     """Decode a TIFF's first image to [H, W, bands], in the dtype that it is stored in.
 
-    The bands may be samples, planes or pages.
+    The bands may be samples, planes or, unless only the `first_page` is wanted, pages.
     """
-    with _first_image(content) as series:
+    with _first_image(content) as whole:
+        series = whole.keyframe if first_page else whole
         if series.size > MAX_VALUES:
             raise ValueError("it has too many pixels; cut it into tiles")
         stored = series.asarray()
@@ -279,13 +269,17 @@ def tiff_bands(content: bytes) -> np.ndarray:
     return np.ascontiguousarray(pixels.reshape(height, width, -1))
 
 
-def count_tiff_bands(content: bytes) -> int:
-    """Count a TIFF's bands from its header, without those that it calls alpha."""
+def _tiff_header(content: bytes) -> TiffBands:
     with _first_image(content) as series:
-        axes = zip(series.axes, series.shape, strict=True)
-        bands = math.prod(length for axis, length in axes if axis not in "YX")
-        alpha_bands = sum(kind in ALPHA_KINDS for kind in series.keyframe.extrasamples)
-        return bands - alpha_bands
+        page = series.keyframe
+        are_pages = sorted(series.axes) == ["C", "X", "Y"] and page.samplesperpixel == 1
+        return TiffBands(
+            stored=series.shape[series.axes.index("C")] if are_pages else page.samplesperpixel,
+            are_pages=are_pages,
+            is_gray=page.photometric.name.startswith("MINIS"),
+            is_rgb=page.photometric.name == "RGB",
+            has_alpha=any(kind in ALPHA_KINDS for kind in page.extrasamples[-1:]),
+        )
 
 
 def viewable(pixels: np.ndarray) -> np.ndarray:

@@ -13,9 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from detkit.config.model import InputConfig
 from detkit.data.checks.targets import Rule, box_rules, refuse_first
+from detkit.data.images.bands import Picture, picture_of_array
+from detkit.data.images.decoding import picture_of, render
 from detkit.errors import DataError
 from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Bitmap, Size
@@ -47,6 +51,35 @@ def as_sample(image: Tensor, target: Target, num_classes: int, name: str) -> Sam
         extras=_extras(target, count),
     )
     return Sample(name, _uint8_pixels(image, name), instances, _unlabelled(target, num_classes, name))
+
+
+def as_image_tensor(image: Any, input: InputConfig, name: str) -> tuple[Any, Picture | None]:
+    """A Dataset's Pillow image, array [H, W, C] or tensor [C, H, W], decoded as a file would be.
+
+    Returns a uint8 tensor [C, H, W], and the picture before it was scaled. What is no usable
+    image is returned without a picture, for `as_sample` to refuse.
+    """
+    if isinstance(image, np.ndarray) and image.ndim == 3:
+        image = torch.tensor(np.ascontiguousarray(image)).permute(2, 0, 1)
+    try:
+        if isinstance(image, Image.Image):
+            picture = picture_of(image, input)
+        else:
+            _image_size(image, name)
+            array = image.permute(1, 2, 0).numpy(force=True) if _is_deep(image) else _uint8_pixels(image, name)
+            picture = picture_of_array(array, input)
+    except (DataError, ValueError) as error:
+        if isinstance(error, ValueError) and (input.use_bands or isinstance(image, Image.Image)):
+            raise DataError(f"the image cannot be used: {error}", name, "give images with those bands") from None
+        return image, None
+    return torch.tensor(render(picture, input)).permute(2, 0, 1), picture
+
+
+def _is_deep(image: Tensor) -> bool:
+    """Whether it holds a camera's values. Small floats, and signed ones within 255, are scaled or normalised."""
+    if not image.is_floating_point():
+        return image.dtype != torch.bool
+    return bool(image.abs().max() > (255 if image.min() < 0 else 16))
 
 
 def check_lists(images: Sequence[Tensor] | Tensor, targets: Sequence[Target], num_classes: int) -> None:
