@@ -20,6 +20,7 @@ from detkit.data.images.naming import fold, is_layout_name, plain_split_of
 from detkit.data.images.paths import ImageFinder, roots_beside, roots_for
 from detkit.errors import abridge
 from detkit.progress import progress_bar
+from detkit.structures.category import Id
 
 MAX_THREADS = 32
 
@@ -42,14 +43,14 @@ def locate_images(images: list[ImageEntry], labels: LabelFiles, folder: Path | N
         image.path = next(filter(None, found), None)
 
     _forget_namesakes(sought)
-    if folder is None:
-        _find_by_name_alone(sought, labels.nearby_images)
+    namesakes = _find_by_name_alone(sought, labels.nearby_images)
 
     owners: dict[Path, ImageEntry] = {}  # the first image that led to each file
     for image in images:
         if image.path is None:
             searched = abridge(roots_of(image.source.parent), 3) or "a folder of images"
-            findings.add_image("missing_image", image, f"it is not in {searched}")
+            hint = f"; if it is {abridge(namesakes[image.id], 3)}, move it there" if namesakes.get(image.id) else ""
+            findings.add_image("missing_image", image, f"it is not in {searched}{hint}")
             continue
 
         owner = owners.setdefault(image.path, image)
@@ -90,26 +91,33 @@ def _forget_namesakes(images: list[ImageEntry]) -> None:
             image.path = None
 
 
-def _find_by_name_alone(images: list[ImageEntry], nearby: Sequence[Path]) -> None:
-    """If none of a folder's labels has its image in a usual place, accept any image with a unique name.
+def _find_by_name_alone(images: list[ImageEntry], nearby: Sequence[Path]) -> dict[Id, list[Path]]:
+    """If most of a folder's labels have no image in a usual place, accept any unused image with a unique name.
 
-    If some do, the others' images are missing, and a file of that name elsewhere is another image.
+    If most have one, the others' images are missing, and a file of that name elsewhere may be another
+    image. Returns such files, by the id of the image that was not found.
     """
-    by_folder = group_by(images, lambda image: image.source.parent)
-    lost = [image for group in by_folder.values() if not any(image.path for image in group) for image in group]
-    if not lost:
-        return
+    if all(image.path for image in images):
+        return {}
 
+    used = {image.path.absolute() for image in images if image.path}
     by_name: dict[str, list[Path]] = {}
-    for path in nearby:
-        for name in (path.name, f"{path.stem}.*"):
+    for path in (path.absolute() for path in nearby):
+        for name in () if path in used else (path.name, f"{path.stem}.*"):
             by_name.setdefault(fold(name), []).append(path)
-    for image in lost:
-        for name in (image.file_name, *image.other_names):
-            matches = by_name.get(fold(PurePosixPath(name.replace("\\", "/")).name), [])
-            if len(matches) == 1:
-                image.path = matches[0].absolute()
-                break
+
+    namesakes = {}
+    for group in group_by(images, lambda image: image.source.parent).values():
+        lost = [image for image in group if image.path is None]
+        for image in lost:
+            names = [PurePosixPath(name.replace("\\", "/")) for name in (image.file_name, *image.other_names)]
+            matches = [by_name.get(fold(name.name), []) for name in names]
+            namesakes[image.id] = next(filter(None, matches), [])
+            # Where the labels' folders lead to some images, a file in another folder is another image.
+            have_moved = len(lost) == len(group) or (2 * len(lost) > len(group) and len(names[0].parts) == 1)
+            if have_moved:
+                image.path = next((paths[0] for paths in matches if len(paths) == 1), None)
+    return namesakes
 
 
 def check_unlabelled_images(on_disk: Sequence[Path], used: Iterable[Path], findings: Findings) -> None:
