@@ -236,7 +236,10 @@ class WandbWriter(Writer):
         self._run.log(row)
 
     def close(self, is_finished: bool) -> None:
+        debug_log = Path(self._run.settings.log_user)
         self._run.finish(exit_code=0 if is_finished else 1)
+        if debug_log.is_file():  # it names its own folder, and people share that with the run's
+            write_text(debug_log, shareable_text(debug_log.read_text("utf-8", "replace")))
 
 
 class MLflowWriter(Writer):
