@@ -22,6 +22,7 @@ from detkit.data.seen import SeenImages
 from detkit.engine.schedule import Progress
 from detkit.errors import WeightsError, require_known_format
 from detkit.files import write_text
+from detkit.sharing import portable
 from detkit.structures.category import Category
 from detkit.weights.file import (
     STATE_KEY,
@@ -55,7 +56,7 @@ def write_state(state: State, path: Path) -> str:
     header = json.dumps(
         {
             "format_version": FORMAT_VERSION,
-            "config": state.weights.config.model_dump(mode="json"),
+            "config": portable(state.weights.config.model_dump(mode="json")),
             "classes": state.weights.classes,
             "progress": asdict(state.progress),
             "data": state.data,
