@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 def read_config(folder: RunFolder) -> ConfigSource:
     """What the config.yaml of a run that resumes says, with its base."""
     if folder.resumes and folder.config.is_file():
-        return ConfigResolver.of(folder.config).user
+        resolver = ConfigResolver.of(folder.config)
+        return resolver.user.over(resolver.presets)
     return ConfigSource()
 
 
