@@ -93,6 +93,8 @@ def read_state(path: Path) -> State:
         else:
             train_step[name] = tensor
 
+    if header["format_version"] == 1:  # its run goes on with the pixels that it had; `predict` does see alpha
+        header["config"]["model"]["input"]["extra_bands"] = "ignore"
     config = validate_stored(header["config"])
     classes = tuple(Category(*row) for row in header["classes"])
     progress = _read_final_progress(path, checksum) or _progress(header["progress"])
