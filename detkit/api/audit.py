@@ -24,9 +24,9 @@ from detkit.outputs import Output, job_name
 from detkit.progress import progress_bar
 from detkit.public import public
 from detkit.report.audit_page import write_audit_page
-from detkit.report.model_page import FALLBACK_THRESHOLD
 from detkit.report.page import check_destination
 from detkit.sharing import shareable_names
+from detkit.structures.threshold import FALLBACK_THRESHOLD
 from detkit.weights.build import restore
 from detkit.weights.file import require_dataset
 

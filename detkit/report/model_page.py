@@ -14,13 +14,13 @@ from detkit.evaluation.outcomes import Outcomes
 from detkit.report.charts import Chart, LogRow, Series, chart, training_curves
 from detkit.report.page import write_page
 from detkit.report.pictures import ImageReader, worst_images, worst_masks
+from detkit.structures.threshold import FALLBACK_THRESHOLD
 
 Values = dict[str, Any]  # for the template
 
 MOST_CONFUSED_CLASSES = 20
 MOST_CURVES = 7
 MEAN_COLOUR = "#0f172a"
-FALLBACK_THRESHOLD = 0.5  # without a true positive, no threshold is the best
 
 
 def write_model_page(

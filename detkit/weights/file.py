@@ -44,7 +44,7 @@ class Checkpoint:
     threshold: float | None = None  # the score threshold that an evaluation has chosen
     anchors_are_assumed: bool = False  # another framework's file may not say which it was trained with
     seen: SeenImages = NOTHING_SEEN
-    mask_quality: float | None = None  # what rescoring typically multiplies a score above the threshold by
+    mask_quality: float | None = None  # the ratio of the thresholds with and without rescoring
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: Path, write: AtomicWrite = atomic_write) -> None:
