@@ -278,7 +278,7 @@ def claim_data_decisions(folder: RunFolder, splits: Splits) -> None:
     run_output(folder.path).claim(folder.path / name for name in is_needed if is_needed[name])
 
 
-def write_data_decisions(folder: RunFolder, splits: Splits, datasets: Sequence[str] = ()) -> None:
+def write_data_decisions(folder: RunFolder, splits: Splits, datasets: Sequence[str]) -> None:
     """Write dropped.txt and held_out.json, if records were dropped or images were held out."""
     output = run_output(folder.path)
     if not folder.resumes:  # an attempt that failed may have had other data
