@@ -4,7 +4,7 @@ A rule changes only what would go wrong, and reports that as a repair. If the us
 key, it stays, and the rule warns instead.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from detkit.recipe.choices import Choices
 from detkit.recipe.survey import Survey, object_counts
 
 FLIP, SWAP_CLASSES, SWAP_KEYPOINTS = "augment.flip", "augment.swap_classes", "augment.swap_keypoints"
+Pairs = Sequence[tuple[str, str]]
+Danger = tuple[str, str]  # a finding's code, and the cause
 
 
 class Repairs(Choices):
@@ -54,12 +56,8 @@ def _repair_flips(repairs: Repairs, config: Config, train: Annotations) -> None:
     """Swap the classes that a flip turns into each other, and do not flip if it makes other labels wrong."""
     augment = config.augment
     names = [category.name for category in train.classes()]
-    if repairs.set_by_user(SWAP_CLASSES):
-        swaps = list(augment.swap_classes)
-    else:
-        swaps = [pair for pair in augment.swap_classes if set(pair) <= set(names)]
-        if len(swaps) < len(augment.swap_classes):
-            repairs.choose({SWAP_CLASSES: swaps}, "the other pairs are another dataset's")
+    swaps = _known_pairs(repairs, SWAP_CLASSES, augment.swap_classes, names)
+    keypoint_swaps = _known_pairs(repairs, SWAP_KEYPOINTS, augment.swap_keypoints, train.skeleton.names)
     if not augment.mirrors:
         return
 
@@ -68,7 +66,12 @@ def _repair_flips(repairs: Repairs, config: Config, train: Annotations) -> None:
     pairs = mirrored_names(unswapped)
     in_pairs = abridge((f"{left!r} and {right!r}" for left, right in pairs), 3)
 
-    dangers = _dangers(repairs, config, train, unswapped)
+    dangers = _class_dangers(unswapped)
+    # An empty list that the user gives says that no keypoint has a side.
+    if config.model.keypoint_head and (keypoint_swaps or not repairs.set_by_user(SWAP_KEYPOINTS)):
+        keypoints = config.model.keypoint_names or train.skeleton.names
+        if unpaired := unpaired_keypoints(keypoints, stated_pairs(keypoint_swaps, train.skeleton.mirrors)):
+            dangers.append(("unpaired_keypoints", f"the keypoints {abridge(unpaired)} have no known mirror image"))
     if pairs and augment.vertical_flip and not repairs.set_by_user(SWAP_CLASSES):
         # It would swap them too, which is right for a left hand and wrong for a left arrow.
         dangers.append(("left_right_classes", f"a vertical flip may or may not swap {in_pairs}"))
@@ -81,25 +84,26 @@ def _repair_flips(repairs: Repairs, config: Config, train: Annotations) -> None:
 
     if pairs and not is_off:
         cause = f"a flip swaps {in_pairs}"
-        if not repairs.repair("left_right_classes", cause, {SWAP_CLASSES: swaps + pairs}):
+        if not repairs.repair("left_right_classes", cause, {SWAP_CLASSES: [*swaps, *pairs]}):
             repairs.findings.add("unsafe_flip", f"{cause}, which {SWAP_CLASSES} does not list")
 
 
-def _dangers(repairs: Repairs, config: Config, train: Annotations, classes: list[str]) -> list[tuple[str, str]]:
-    """The code and the cause of each way in which a flip mislabels the `classes` or the keypoints, even with swaps."""
+def _known_pairs(repairs: Repairs, key: str, pairs: Pairs, names: Sequence[str]) -> Pairs:
+    """The `pairs` of a key, less those that are inherited from a run on another dataset."""
+    known = [pair for pair in pairs if set(pair) <= set(names)]
+    if len(known) == len(pairs) or repairs.set_by_user(key):
+        return pairs
+    repairs.choose({key: known}, "the data lacks the others")
+    return known
+
+
+def _class_dangers(classes: Sequence[str]) -> list[Danger]:
+    """The ways in which a flip mislabels these classes, even if it swaps left and right."""
     dangers = []
     if unpaired := unpaired_classes(classes):
         dangers.append(("left_right_classes", f"no one class is the mirror image of {abridge(map(repr, unpaired))}"))
     if characters := character_classes(classes):
         dangers.append(("character_classes", f"the classes {abridge(map(repr, characters))} look like characters"))
-
-    if config.model.keypoint_head:
-        pairs = stated_pairs(config.augment.swap_keypoints, train.skeleton.mirrors)
-        names = config.model.keypoint_names or train.skeleton.names
-        # An empty list that the user gives says that no keypoint has a side.
-        states_no_sides = repairs.set_by_user(SWAP_KEYPOINTS) and not config.augment.swap_keypoints
-        if (unpaired := unpaired_keypoints(names, pairs)) and not states_no_sides:
-            dangers.append(("unpaired_keypoints", f"the keypoints {abridge(unpaired)} have no known mirror image"))
     return dangers
 
 

@@ -39,7 +39,7 @@ def resolver(**settings):
     return (
         ConfigResolver.of("my.yaml", overrides, data)
         .with_saved_run(state, Path("config.yaml"))
-        .with_recipe(ConfigSource.of(trees["recipe"], "the recipe"))
+        .with_chosen(ConfigSource.of(trees["recipe"], "the recipe"))
         .with_weights(ConfigSource.of(merge(PRETRAINED, trees["weights"]), "the weights"))
     )
 
@@ -85,9 +85,9 @@ def test_the_order_in_which_sources_are_added_does_not_matter():
     recipe = ConfigSource.of({"train": {"seed": 1, "epochs": 1}}, "the recipe")
     weights = ConfigSource.of({"train": {"seed": 2, "epochs": 2, "log_every": 2}} | PRETRAINED, "the weights")
     user = ConfigResolver.of(None, ["train.seed=7"])
-    config = user.with_weights(weights).with_recipe(recipe).resolve()
+    config = user.with_weights(weights).with_chosen(recipe).resolve()
     assert (config.train.seed, config.train.epochs, config.train.log_every) == (7, 1, 2)
-    assert config == user.with_recipe(recipe).with_weights(weights).resolve()
+    assert config == user.with_chosen(recipe).with_weights(weights).resolve()
 
 
 def test_changing_the_merged_settings_changes_no_source():

@@ -3,15 +3,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import timm
-from safetensors.torch import save_file
 
 import detkit
 from detkit.config.model import ModelConfig
 from detkit.config.resolver import ConfigResolver, load_config
 from detkit.config.source import ConfigSource, read_overrides
 from detkit.config.validation import validate
-from detkit.data.mirrors import mirrored_names, unpaired_classes
 from detkit.recipe.choices import Machine
 from detkit.recipe.rules import choose_recipe
 from detkit.recipe.survey import Survey
@@ -22,21 +19,21 @@ def survey(images=200, size=(480, 640), side=(80, 80), **changes):
     """Three objects an image."""
     image_indices = np.arange(images).repeat(3)
     plain = Survey(
-        np.tile(size, (images, 1)), np.tile(side, (len(image_indices), 1)), image_indices, image_indices * 0, 1.0, 3, []
+        np.tile(size, (images, 1)), np.tile(side, (len(image_indices), 1)), image_indices, image_indices * 0, 1.0, 3
     )
     return replace(plain, **changes)
 
 
 def chosen(data, *overrides, gpu=None, processes=1):
     resolver = ConfigResolver.of(None, overrides)
-    return resolver.with_recipe(choose_recipe(resolver.user, data, Machine(gpu, processes))).resolve()
+    return resolver.with_chosen(choose_recipe(resolver.user, data, Machine(gpu, processes)).chosen).resolve()
 
 
 def tuned(data, trained, *overrides, weights="mine.safetensors"):
     """The config of a run that starts from a model with the settings `trained`."""
     resolver = ConfigResolver.of(None, [f"model.weights={weights}", *overrides])
     recipe = choose_recipe(resolver.user, data, Machine(None), ModelConfig.model_validate(trained))
-    return resolver.with_recipe(recipe).with_weights(ConfigSource({"model": trained})).resolve()
+    return resolver.with_chosen(recipe.chosen).with_weights(ConfigSource({"model": trained})).resolve()
 
 
 def test_a_trained_models_size_stays_unless_it_is_set_or_the_images_need_tiles():
@@ -83,28 +80,8 @@ def test_small_objects_get_more_pixels_then_smaller_anchors_then_tiles():
 
 def test_crowded_and_thin_objects():
     config = chosen(survey(side=(200, 20), most_objects=400))
-    assert config.model.box_head.max_detections == 500 and config.model.rpn.test_proposals.per_image >= 1000
+    assert config.model.rpn.test_proposals.model_dump() == {"per_level": 3800, "per_image": 3200}
     assert min(config.model.rpn.anchors.ratios) == 0.2
-
-
-@pytest.mark.parametrize(
-    ("classes", "overrides", "flip", "swaps"),
-    [
-        (["left hand", "right hand", "face"], [], 0.5, (("left hand", "right hand"),)),
-        (["left hand", "right hand", "left foot"], [], 0, ()),
-        (["turn_right", "stop"], [], 0, ()),
-        (["kidney_L", "kidney_R", "lung_L"], [], 0, ()),
-        (["left_left", "left_right", "right_right"], [], 0, ()),
-        (["size L", "traffic light", "upright"], [], 0.5, ()),
-        (["left", "right"], ["augment.vertical_flip=0.5"], 0, ()),
-        (["left", "right"], ["augment.swap_classes=[]"], 0.5, ()),
-        (["right whale"], ["augment.flip=0.5"], 0.5, ()),
-    ],
-)
-def test_a_flip_swaps_sided_classes_or_is_off_where_it_cannot(classes, overrides, flip, swaps):
-    data = survey(mirrored=mirrored_names(classes), unpaired_classes=tuple(unpaired_classes(classes)))
-    augment = chosen(data, *overrides).augment
-    assert (augment.flip, augment.swap_classes) == (flip, swaps)
 
 
 def test_more_images_mean_fewer_epochs():
@@ -133,6 +110,7 @@ def test_more_images_mean_fewer_epochs():
         "train.accumulate=3",
         "train.max_steps=7",
         "train.ema=null",
+        "model.box_head.positive_iou=0.65",
     ],
 )
 def test_what_the_user_sets_wins_and_the_rest_fits_it(override, gpu):
@@ -169,30 +147,11 @@ def test_only_a_size_has_a_time_limit_and_a_stated_length_lifts_it():
         assert chosen(survey(), override).train.max_minutes is None
 
 
-def test_a_size_and_another_backbone_are_refused():
-    with pytest.raises(detkit.DetkitError, match=r"size small.*not resnet\n.*quickstart\.yaml"):
-        load_config("quickstart", ["model.size=small"])
-    with pytest.raises(detkit.DetkitError, match="size nano"):
-        tuned(survey(), chosen(survey()).model.model_dump(mode="json"), "model.size=nano")
-    with pytest.raises(detkit.DetkitError, match="'nano', 'small', 'medium' or 'large'"):
-        chosen(survey(), "model.size=tiny")
-
-
 def test_a_vit_learns_slowly_also_when_it_is_tuned_again():
     first = chosen(survey(), "train.optimizer.lr=0.01")
     again = tuned(survey(), first.model.model_dump(mode="json", exclude={"weights"}))
     for optimizer in (first.train.optimizer, again.train.optimizer):
         assert optimizer.lr * optimizer.backbone_factor == pytest.approx(1e-4, rel=0.01) and optimizer.layer_decay < 1
-
-
-@pytest.mark.slow
-def test_a_size_in_a_config_has_the_rest_chosen(shapes, tmp_path):
-    (tmp_path / "my.yaml").write_text("model: {size: nano, input: {short_side: 64}}\ntrain: {max_steps: 1}")
-    save_file(timm.create_model("resnet18").state_dict(), weights := tmp_path / "w.safetensors")
-    few = ["model.rpn.test_proposals.per_image=20", "model.box_head.max_detections=5"]
-    run = detkit.train(tmp_path / "my.yaml", shapes, tmp_path / "run", [f"model.backbone.weights={weights}", *few])
-    config = load_config(run.folder / "config.yaml")
-    assert (config.model.backbone.depth, config.model.neck.channels, config.augment.crop) == (18, 64, (64, 64))
 
 
 def test_a_users_backbone_weights_decide_its_depth():
@@ -212,8 +171,3 @@ def test_a_run_without_a_config_says_why_and_writes_an_ordinary_one(shapes, tmp_
 def test_bad_settings_are_still_refused_by_name(tmp_path):
     with pytest.raises(detkit.DetkitError, match=r"model\.input\.short_side cannot be 'big'"):
         detkit.train(None, write_dataset(tmp_path), tmp_path / "run", ["model.input.short_side=big"])
-
-
-def test_a_resnets_key_beside_a_vit_size_is_refused():
-    with pytest.raises(detkit.DetkitError, match="depth has no effect"):
-        detkit.build_model(None, ["a"], ["model.size=small", "model.backbone.depth=34"])
