@@ -6,7 +6,6 @@ model:
     depth: 18
     weights: timm/resnet18.a1_in1k
     norm: frozen_bn
-    frozen_stages: 2
   neck: {type: fpn, channels: 128}
   box_head: {type: standard, fcs: 2, fc_channels: 512, samples: 128}
   mask_head: null

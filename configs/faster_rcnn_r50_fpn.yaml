@@ -7,7 +7,6 @@ model:
     # The classic ImageNet weights, because timm's a1 weights do not train with SGD.
     weights: timm/resnet50.tv_in1k
     norm: frozen_bn
-    frozen_stages: 2
   neck: {type: fpn, channels: 256}
   box_head: {type: standard, fc_channels: 1024, samples: 512}
   mask_head: null

@@ -40,7 +40,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_threshold(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--threshold", metavar="SCORE", type=_score, help="default: the one with the best F1")
+    parser.add_argument("--threshold", metavar="SCORE", type=_score, help="default: the one stored with the weights")
 
 
 def _score(text: str) -> float:

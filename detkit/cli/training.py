@@ -58,6 +58,7 @@ def eval_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--config", metavar="NAME|FILE", help="settings to lay over the checkpoint's own")
     parser.add_argument("--data", metavar="PATH", help="an annotation file, or a folder for its validation split")
     parser.add_argument("--split", metavar="NAME", help="the folder's train, val or test split (default: val)")
+    parser.add_argument("--save", metavar="FILE", help="write a copy of the weights with this data's best threshold")
     add_json(parser)
     add_report(parser, "in a new folder in runs/; with --json, none")
     add_overrides(parser, "device=cpu")
@@ -79,6 +80,7 @@ def run_eval(options: Namespace, parser: ArgumentParser) -> int:
         detections=options.detections,
         report=options.report or _default_report(options),
         split=options.split,
+        save=options.save,
     )
     print(json.dumps(metrics, indent=2) if options.json else format_metrics(metrics))
     return 0

@@ -68,6 +68,8 @@ class ConfigResolver:
         """What the user states. `config` is a file or a shipped name, and `data` replaces its whole dataset."""
         user, presets = ConfigSource(), ConfigSource()
         for path, file in _read_with_base(config) if config else ():
+            if file.has("model.input.white_level") and file.get("model.input.white_level") is None:
+                file.remove("model.input.white_level", "model.input.black_level")  # as a config.yaml has them unset
             if path.parent == shipped_folder() or _is_for_other_data(file, data):
                 user.remove(*filter(file.has, DATA_KEYS))
                 presets = file.only(*DATA_KEYS).over(presets)

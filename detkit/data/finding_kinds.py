@@ -89,7 +89,7 @@ ERRORS = {
         "choose three or one, as in model.input.use_bands=[3,2,1]",
     ),
     "unknown_white_level": Kind(
-        "the model has no white level for 16-bit or float images, and these would be blank or clipped",
+        "most 16-bit or float images would be blank or clipped between the model's black and white levels",
         "set the levels that the example names, or model.input.white_level=per_image",
     ),
     "only_points": Kind(
@@ -295,6 +295,14 @@ REPAIRS = {
     "image_already_learnt": Kind(
         "the weights have learnt from an image that was to be scored",
         "it is not scored; to score it, set data.allow_leaks=true",
+    ),
+    "pixel_levels": Kind(
+        "16-bit or float images would be nearly blank or clipped",
+        "they are scaled between levels that suit them, which are stored with the weights",
+    ),
+    "many_bands": Kind(
+        "the images have other bands than gray or RGB",
+        "the model takes them all; to choose three or one instead, set model.input.use_bands",
     ),
 }
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from detkit.config.importing import require_allowed
 from detkit.config.resolver import ConfigResolver
 from detkit.config.schema import Config
+from detkit.config.shipped import shipped_folder
 from detkit.config.source import ConfigSource
 from detkit.data.checks.inspection import Inspection
 from detkit.data.interop.own_dataset import OwnDatasets
@@ -23,9 +24,9 @@ from detkit.engine.checkpoint.run_folder import RunFolder, claim_data_decisions
 from detkit.engine.checkpoint.state_file import State
 from detkit.engine.device import choose_device, warn_of_unseen_gpu
 from detkit.engine.schedule import Progress, Schedule
-from detkit.errors import ConfigError, without_secrets
+from detkit.errors import ConfigError
 from detkit.models.detector import Detector
-from detkit.recipe.choices import Machine
+from detkit.recipe.choices import CHOSEN, Machine
 from detkit.recipe.fitting import fit_to_data, reading_config
 from detkit.weights.build import (
     initial_model,
@@ -78,7 +79,6 @@ def set_up(resolver: ConfigResolver, folder: RunFolder, own: OwnDatasets | None,
         config, weights, inspection = settle_new_run(resolver, own, world)
     warn_of_unseen_gpu(config.device)
     _check_batch_size(config, world)
-    _warn_of_poor_settings(config)
 
     splits = accept_splits(inspection, config, state.weights if state else weights)
     config = splits.completed(config)
@@ -122,7 +122,15 @@ def settle_new_run(
     resolver, explanations = fit_to_data(resolver, inspection, Machine(gpu_gib, world.size), trained)
     for explanation in explanations:
         log.info("%s", explanation)
-    return *resolve_with_weights(resolver, weights), inspection
+    config, weights = resolve_with_weights(resolver, weights)
+    _check_optimiser(config, resolver.merged())
+
+    levels = {"white_level", "black_level"}
+    if own and config.model.input.model_dump(include=levels) != reading.model.input.model_dump(include=levels):
+        # An item is known by a hash of its scaled pixels.
+        findings, inspection = inspection.findings, read_training_data(config, own)
+        inspection.findings = findings
+    return config, weights, inspection
 
 
 def accept_splits(inspection: Inspection, config: Config, start: Checkpoint | None) -> Splits:
@@ -153,17 +161,14 @@ def _check_batch_size(config: Config, world: World) -> None:
         )
 
 
-def _warn_of_poor_settings(config: Config) -> None:
-    model = config.model
-    backbone = model.backbone
-    if model.input.bands > 3 and backbone.frozen_stages and not backbone.is_own:
-        log.warning("a frozen stem cannot learn what the other bands mean: set model.backbone.frozen_stages=0")
-
-    # model.weights take the place of the backbone's own.
-    starts_from_a1 = not model.weights and ".a1" in (backbone.weights or "")
-    if starts_from_a1 and config.train.optimizer.type == "sgd":
-        source = without_secrets(str(backbone.weights))
-        log.warning("%s is known not to train with SGD: use adamw, or the tv_in1k weights", source)
+def _check_optimiser(config: Config, settings: ConfigSource) -> None:
+    """timm's a1 weights do not train with SGD. Only a user who names them too may try."""
+    weights = config.model.backbone.weights or ""
+    origin = settings.origin("model.backbone.weights") or ""
+    is_detkits_choice = origin.startswith((CHOSEN, str(shipped_folder())))
+    if ".a1" in weights and is_detkits_choice and config.train.optimizer.type == "sgd" and not config.model.weights:
+        fix = f"use adamw, or set model.backbone.weights={weights.partition('.')[0]}.tv_in1k"
+        raise ConfigError(f"{weights} is known not to train with SGD", "train.optimizer.type", fix)
 
 
 def _check_against_data(config: Config, splits: Splits, folder: RunFolder) -> None:

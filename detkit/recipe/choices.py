@@ -11,6 +11,8 @@ from detkit.config.sizes import SIZE, size_settings
 from detkit.config.source import ConfigSource, as_override
 from detkit.config.validation import all_keys
 
+CHOSEN = "chosen from the data"  # the origin of such a setting, in messages
+
 
 class Machine(NamedTuple):
     """The device that a run trains on, and the number of processes, each with one such device."""
@@ -48,7 +50,7 @@ class Choices:
         size = size_settings(self.merged().get(SIZE), self.user)
         taken = {key: value for key, value in settings.items() if not self.set_by_user(key) and not size.has(key)}
         for key, value in taken.items():
-            self.chosen.set(key, value, "chosen from the data")
+            self.chosen.set(key, value, CHOSEN)
         if taken:
             overrides = " ".join(as_override(key, value) for key, value in taken.items())
             self.explanations.append(f"chose {overrides}\n    because {reason}")

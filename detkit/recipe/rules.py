@@ -96,10 +96,7 @@ def _choose_starting_model(choices: Choices, machine: Machine, trained: ModelCon
     if kind == "resnet" and not choices.has("model.weights"):
         _choose_imagenet_resnet(choices, machine)
 
-    channels = choices.get("model.input.channels")
-    if isinstance(channels, int) and channels > 3:
-        choices.choose({"model.backbone.frozen_stages": 0}, "the stem has to learn the other bands")
-    elif kind == "vit" and not machine.gpu_memory:
+    if kind == "vit" and not machine.gpu_memory:
         choices.choose({"model.backbone.frozen_stages": 5}, "frozen blocks leave a CPU time for more steps")
 
 

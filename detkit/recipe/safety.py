@@ -17,6 +17,7 @@ from detkit.data.mirrors import character_classes, mirrored_names, stated_pairs,
 from detkit.errors import abridge
 from detkit.recipe import from_data
 from detkit.recipe.choices import Choices
+from detkit.recipe.pixels import repair_pixels
 from detkit.recipe.survey import Survey, object_counts
 
 FLIP, SWAP_CLASSES, SWAP_KEYPOINTS = "augment.flip", "augment.swap_classes", "augment.swap_keypoints"
@@ -45,6 +46,9 @@ def choose_safe_settings(
 ) -> ConfigSource:
     """What must change in `config` for these splits. `data` is None if the images' sizes are unknown."""
     repairs = Repairs(user, findings)
+    repair_pixels(repairs, config.model.input, list(splits.values()))
+    if config.model.input.bands > 3 and config.model.backbone.frozen_stages and not config.model.backbone.is_own:
+        repairs.repair("many_bands", "the stem has to learn them", {"model.backbone.frozen_stages": 0})
     _repair_flips(repairs, config, splits["train"])
     _repair_caps(repairs, config, splits)
     if data:

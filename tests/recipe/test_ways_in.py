@@ -89,6 +89,14 @@ def test_a_run_is_never_recorded_as_a_size_that_it_is_not(shapes):
         assert tuned.train.max_minutes == {"medium": 60, "small": 19}[base]
 
 
+@pytest.mark.parametrize("config", ["nano", "mask_rcnn_r18_small"])
+def test_sgd_is_refused_for_weights_that_do_not_train_with_it(shapes, config):
+    sgd = "train.optimizer={type: sgd, weight_decay: 1e-4}"
+    with pytest.raises(detkit.DetkitError, match=(advice := "model.backbone.weights=timm/resnet18.tv_in1k")):
+        settled(config, shapes, sgd)
+    assert settled(config, shapes, sgd, advice).model.backbone.depth == 18
+
+
 def test_a_misspelt_key_is_refused_before_the_data_is_read():
     with pytest.raises(detkit.DetkitError, match=r"unknown key train\.epoch\n.*my\.yaml:2"):
         settled(written("data: {train: nowhere}\ntrain: {epoch: 3}"))

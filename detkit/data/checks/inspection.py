@@ -12,13 +12,16 @@ from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, ImageEntry, to_pixels
 from detkit.data.checks import classes, images, objects, splits
 from detkit.data.checks.box_convention import check_box_convention
+from detkit.data.checks.pixels import check_pixels
+from detkit.data.checks.repeats import with_repeats_merged
 from detkit.data.checks.sources_table import SourceRow, format_sources, source_row
+from detkit.data.checks.unlabelled import without_unlabelled
 from detkit.data.discovery.sources import DatasetLabels
 from detkit.data.findings import Findings
 from detkit.data.formats.label_files import BARE_BOXES, LabelFiles
 from detkit.data.formats.readers import read_labels
-from detkit.data.images.decoding import read_stored_pixels
-from detkit.data.merge import merge
+from detkit.data.images.decoding import read_image
+from detkit.data.merge import merge, with_spellings_merged
 
 log = logging.getLogger(__name__)
 CHECK_CONFIG = None
@@ -39,7 +42,7 @@ class Inspection:
         self.labels_only = labels_only
         self.finds_images = finds_images
 
-        self.findings = Findings(drops=config.data.drop_bad_records)
+        self.findings = Findings(drops=config.data.drop_bad_records, accepted=config.data.accept)
         self.written: dict[str, Annotations] = {}
         self.repaired: dict[str, Annotations] = {}
         self.class_keys: set[str] = set()  # the names and ids that the config's rules may refer to
@@ -58,6 +61,10 @@ class Inspection:
         if not self.labels_only:
             images.check_unlabelled_images(dataset.images, self._located_images, self.findings)
         all_sources = [source for sources in by_split.values() for source in sources]
+        if data.merge_similar_classes:
+            all_sources = with_spellings_merged(all_sources, data, self.findings)
+            in_order = iter(all_sources)
+            by_split = {split: [next(in_order) for _ in labels[split]] for split in labels}
 
         for split, sources in by_split.items():
             has_usable_boxes = True
@@ -69,13 +76,15 @@ class Inspection:
             datasets = [files.dataset for files in labels[split]]
             self.written[split] = merge(classes.limit_to_own_classes(sources, datasets, data, self.findings))
             if has_usable_boxes:  # if not, checking them one by one would only add noise
-                self.add(split, self.written[split])
+                self.add(split, self.written[split], data.merge_repeated_images)
 
-    def add(self, split: str, annotations: Annotations) -> None:
+    def add(self, split: str, annotations: Annotations, merges_repeats: bool = False) -> None:
         """Check and repair a split whose boxes are in pixels, and whose images are checked."""
         dropped_before = len(self.findings.dropped)
         written = objects.without_bad_objects(annotations, self.findings)
         self._check_mostly_bad(annotations.path, dropped_before, kept=len(written.objects))
+        if merges_repeats:
+            written = with_repeats_merged(written, self.findings)
 
         repaired = objects.repair_objects(written, self.findings)
         # A test split is often published without its labels.
@@ -92,6 +101,7 @@ class Inspection:
         `kept_classes` are those that the model has from its weights, without training objects.
         """
         self.check_cap()
+        check_pixels(self.repaired.values(), self.config.model.input, self.findings)
         classes.check_class_rules(self.class_keys, self.config.data, self.findings)
         if train := self.repaired.get("train"):
             classes.check_split_classes(train, self.repaired.get("val"), kept_classes, self.findings)
@@ -109,7 +119,7 @@ class Inspection:
     def pixels(self, image: ImageEntry) -> np.ndarray:
         """Read a checked image again, [H, W, bands]."""
         if image.path:
-            return read_stored_pixels(image.path, self.config.model.input)
+            return read_image(image.path, self.config.model.input)
         return self.fetchers[image.source](image.id)
 
     def log_sources(self) -> None:
@@ -163,6 +173,7 @@ class Inspection:
         else:
             annotations = self._with_images_checked(annotations, labels, folder)
         self.sources.append(source_row(split, labels, annotations))
+        annotations = without_unlabelled(annotations, labels, builder.examined(), self.config.data, self.findings)
         # Fractions can be converted only here, once the images' sizes are known.
         return to_pixels(annotations) if builder.in_fractions else annotations
 
