@@ -7,9 +7,11 @@ from pathlib import Path
 from PIL import Image
 
 from detkit.api.check import inspect
+from detkit.config.model import InputConfig
 from detkit.config.resolver import DataPaths
-from detkit.data.annotations import ImageEntry
+from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.formats.coco import write_coco
+from detkit.data.formats.image_copies import plain_copy, yolo_copy, yolo_suffix
 from detkit.data.formats.yolo_writer import yolo_files
 from detkit.data.images.decoding import read_content
 from detkit.data.merge import shared_ids
@@ -58,7 +60,8 @@ def convert(
 
     entries = [image for annotations in splits.values() for image in annotations.images]
     _refuse_fractions_of_unknown_sizes(entries)
-    names = {} if labels_only else _copy_names({image.path for image in entries if image.path})
+    input = inspection.config.model.input
+    names = {} if labels_only else _names_of_copies(splits.values(), to, input)
     category_ids = shared_ids(splits.values())
     splits = {split: one.with_categories(category_ids) for split, one in splits.items()}
 
@@ -69,13 +72,13 @@ def convert(
         labels = [out / f"{split}.json" for split in splits]
         copies = {out / "images" / name: source for source, name in names.items()}
     else:
-        texts, sources_by_file = yolo_files(splits, file_names, wants_pose=to == "yolo-pose")
+        texts, sources_by_file = yolo_files(splits, file_names, to == "yolo-pose", input.bands)
         labels = [out / file for file in texts]
         copies = {out / file: source for file, source in sources_by_file.items() if source in names}
 
     output.claim([*copies, *labels])
     for file, source in progress_bar("copying images", copies.items(), leave=False):
-        output.write_bytes(file, read_content(source))
+        output.write_bytes(file, plain_copy(source, input) if to == "coco" else yolo_copy(source, input))
 
     if to == "coco":
         for file, split in zip(labels, splits, strict=True):
@@ -116,7 +119,16 @@ def _file_name(image: ImageEntry, copies: dict[Path, str]) -> str:
     return image.file_name
 
 
-def _copy_names(paths: set[Path]) -> dict[Path, str]:
+def _names_of_copies(splits: Iterable[Annotations], to: str, input: InputConfig) -> dict[Path, str]:
+    """COCO's splits share one folder of images. In YOLO's layout each has its own, so names may repeat."""
+    by_split = [{image.path for image in split.images if image.path} for split in splits]
+    if to == "coco":
+        return _distinct_names(set().union(*by_split))
+    names = {path: Path(name) for paths in by_split for path, name in _distinct_names(paths).items()}
+    return {path: name.with_suffix(yolo_suffix(path, input)).as_posix() for path, name in names.items()}
+
+
+def _distinct_names(paths: set[Path]) -> dict[Path, str]:
     """Name the copies as their images; where those repeat, with the folders that distinguish them.
 
     The names come from where the files really are, never from the labels, which could point out of

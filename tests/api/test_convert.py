@@ -79,4 +79,5 @@ def test_the_shared_cases_convert_as_expected(case, tmp_path):
         document = json.loads((tmp_path / "train.json").read_text())
         names = {row["id"]: row["name"] for row in document["categories"]}
         assert sorted([names[row["category_id"]], *row["bbox"]] for row in document["annotations"]) == expected["boxes"]
-        assert {finding["level"] for finding in findings(tmp_path).values()} <= {"warning"}
+        left = {code for code, finding in findings(tmp_path).items() if finding["level"] != "warning"}
+        assert left <= {"crowded_image", "left_right_classes"}  # these change a run's settings, not the labels

@@ -20,7 +20,7 @@ Task = Literal["detect", "segment", "pose"]  # a row has a box, a polygon, or a 
 
 
 def yolo_files(
-    splits: Mapping[str, Annotations], file_names: Mapping[str, list[str]], wants_pose: bool
+    splits: Mapping[str, Annotations], file_names: Mapping[str, list[str]], wants_pose: bool, bands: int
 ) -> tuple[dict[Path, str], dict[Path, Path]]:
     """Lay out splits that share their categories. `file_names` has a name for each image of each.
 
@@ -32,7 +32,7 @@ def yolo_files(
     if "val" not in splits:
         log.warning("there is no validation split, so add a `val` to data.yaml before Ultralytics trains on it")
 
-    texts = {Path("data.yaml"): _settings_text(splits, task)}
+    texts = {Path("data.yaml"): _settings_text(splits, task, bands)}
     images = {}
     for split, annotations in splits.items():
         names = _with_distinct_stems(file_names[split])
@@ -46,12 +46,14 @@ def yolo_files(
 def _with_distinct_stems(names: list[str]) -> list[Path]:
     """YOLO finds an image's labels by its stem, so a.png beside a.jpg becomes a.png.png.
 
-    A name from the labels may point anywhere, so what leads upwards is dropped.
+    A name from the labels may point anywhere, so what leads upwards is dropped. So are folders called
+    `images`, since the last one marks where the labels are, and leading dots, which hide a file from YOLO.
     """
     files = []
     taken = set()
     for name in names:
-        parts = [part for part in re.split(r"[/\\:]", name) if part.strip(".")]
+        parts = [part.lstrip(".") for part in re.split(r"[/\\:]", name)]
+        parts = [part for part in parts if part.lower() not in ("", "images")]
         file = Path(*parts or ["unnamed"])
         while (stem := str(file.with_suffix("")).casefold()) in taken:
             file = file.with_name(file.name + (file.suffix or "_"))
@@ -99,11 +101,13 @@ def _label_texts(annotations: Annotations, task: Task) -> list[str]:
     return ["".join(rows) for rows in lines]
 
 
-def _settings_text(splits: Mapping[str, Annotations], task: Task) -> str:
-    """data.yaml, for splits that share their categories and their skeleton. Its paths start at its own folder."""
+def _settings_text(splits: Mapping[str, Annotations], task: Task, bands: int) -> str:
+    """data.yaml, for splits that share their categories and their skeleton. Without `path`, all start at its folder."""
     first = next(iter(splits.values()))
     settings: dict[str, Any] = {split: f"images/{split}" for split in splits}
     settings["names"] = dict(enumerate(first.categories.values()))
+    if bands != 3:
+        settings["channels"] = bands
     if task == "pose":
         settings["kpt_shape"] = [len(first.skeleton.names), 3]
         settings["kpt_names"] = {number: list(first.skeleton.names) for number in settings["names"]}
