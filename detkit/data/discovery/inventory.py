@@ -129,7 +129,7 @@ def take_inventory(
         inventory.image_stems |= {fold(photo.stem) for photo in known_photos}
         inventory.labels |= dict.fromkeys(inventory.photo_stems, "masks")
     if stated and not inventory.labels:  # their reader then reads them, or says what is wrong
-        files = [*inventory.unsupported, *inventory.possible_labels()]
+        files = [*inventory.unsupported, *filter(inventory.has_image, inventory.unknown)]
         inventory.labels = {file: stated for file in files if file.suffix.lower() in SUFFIXES.get(stated, (".json",))}
     return inventory
 

@@ -121,10 +121,10 @@ def _masks_by_other_names(pictures: list[Path], root: Path) -> set[Path]:
     of_objects, of_classes = set(), set()
     for picture in pictures:
         folders = picture.parts[len(root.parts) : -1][-2:]
-        is_in_truth = any(map(is_mask_folder, folders)) and not words_of(picture.parent.name) & IMAGE_WORDS
-        if any(map(says_classes, folders)):
+        telling = () if words_of(picture.parent.name) & IMAGE_WORDS else folders
+        if any(map(says_classes, telling)):
             of_classes.add(picture)
-        elif is_in_truth or stem_of_mask(picture) != picture.stem:
+        elif any(map(is_mask_folder, telling)) or stem_of_mask(picture) != picture.stem:
             of_objects.add(picture)
 
     candidates = of_objects or of_classes

@@ -30,6 +30,7 @@ MIN_BLOB_SHARE = 0.05  # of a usual blob's area; smaller ones say nothing about 
 MAX_SPECK = 9  # pixels
 REACH = 2  # pixels, within which two blobs touch
 MAX_PIECES = 3  # into which other objects usually cut one
+FEW_CLASSES = 5  # more than this are seldom all in one image
 MAX_CLASSES = 30  # more values than this are likely to be ids
 # The share of all blobs that ids would merge into a distant one. From this on, the values are classes.
 SCATTERED = 0.1
@@ -116,7 +117,7 @@ def survey(paths: Sequence[Path], background: Colour, like_ids: bool = False) ->
 
     # Ids count up, so a mask with more objects has all the values of one with fewer.
     sets = sorted({frozenset(sample) for sample in samples}, key=len)
-    count_up = len(sets) > 2 and all(map(frozenset.issubset, sets, sets[1:]))
+    count_up = (len(sets) > 2 or len(values) > FEW_CLASSES) and all(map(frozenset.issubset, sets, sets[1:]))
     if like_ids or count_up or len(values) > MAX_CLASSES:
         are_classes = share >= SCATTERED_IF_LIKE_IDS
     else:
