@@ -57,8 +57,7 @@ def audit(
     check_destination(folder / PAGE, flag="--out")
 
     model, config, weights = restore(checkpoint, overrides, data=data)
-    if data is None:
-        require_dataset(config.data, split, checkpoint)
+    require_dataset(config.data, split, checkpoint)
     truth = spelt_as(read_truth(config, split=split), model.classes)
     require_a_shared_class(model, truth)
     class_names = [category.name for category in model.classes]

@@ -75,7 +75,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def require_dataset(data: DataConfig, split: str, checkpoint: str | Path) -> None:
-    """For a command without `--data`: raise a DataError unless the dataset that the weights name is there."""
+    """Raise a DataError that asks for `--data`, unless the dataset to use the weights on is there."""
     sources = data.val if split == "val" and data.val else data.train
     if not sources:
         raise DataError("the weights name no dataset", checkpoint, "give --data")
@@ -83,8 +83,9 @@ def require_dataset(data: DataConfig, split: str, checkpoint: str | Path) -> Non
         if is_hidden(source):
             what = f"only the {CONFIG} of their run says where the weights' dataset {Path(source).name} is"
             raise DataError(what, checkpoint, "give --data, or use the weights in their run's folder")
-        if source != SHAPES and not Path(source).expanduser().exists():
-            raise DataError("the dataset does not exist", source, "give --data")
+        path = Path(source).expanduser().absolute()
+        if source != SHAPES and not path.exists():
+            raise DataError("the dataset does not exist", path, "give --data an annotation file or a dataset folder")
 
 
 def read_metrics(path: Path) -> dict[str, Any]:
