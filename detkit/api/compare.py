@@ -3,8 +3,11 @@
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from detkit.api.evaluate import model_and_truth
 from detkit.config.resolver import DataPaths
@@ -59,6 +62,7 @@ def compare(runs: Sequence[str | Path], data: DataPaths = None, *, overrides: Se
         _Run(str(run), file, *model_and_truth(file, data, None, overrides))
         for run, file in zip(runs, weights, strict=True)
     ]
+    opened = [run._replace(truth=_in_order_of(opened[0].truth, run.truth)) for run in opened]
     _require_same({run.name: Fingerprint.of(run.truth.with_skeleton(Skeleton())) for run in opened})
 
     scored = [_score(run) for run in opened]
@@ -82,9 +86,18 @@ def _weights_of(run: Path) -> Path:
 
 
 def _scored_in_training(weights: Path) -> Fingerprint | None:
-    """The run's validation split as it was then, if its resume state is still there."""
+    """The run's validation split as it was then, from its resume state. Weights that know their images need none."""
     states = sorted(weights.parent.glob(STATES))
-    return read_fingerprints(states[-1]).get("val") if states else None
+    return read_fingerprints(states[-1]).get("val") if states and not read_checkpoint(weights).seen.learnt else None
+
+
+def _in_order_of(first: Annotations, truth: Annotations) -> Annotations:
+    """`truth` with its images in the order of `first`. Two runs may have listed their datasets in another order."""
+    places = {image.digest: place for place, image in enumerate(first.images)}
+    order = np.argsort([places.get(image.digest, -1) for image in truth.images], kind="stable")
+    objects = replace(truth.objects, image=order.argsort().astype(np.int32)[truth.objects.image])
+    images = [truth.images[index] for index in order]
+    return replace(truth, images=images, objects=objects[objects.image.argsort(kind="stable")])
 
 
 def _require_same(by_run: dict[str, Fingerprint | None]) -> None:

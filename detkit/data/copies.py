@@ -15,6 +15,7 @@ import numpy as np
 
 from detkit.cache import cache_path
 from detkit.data.annotations import ImageEntry
+from detkit.data.grouping import linked
 from detkit.data.images.decoding import viewable
 from detkit.files import atomic_write
 from detkit.progress import progress_bar
@@ -53,7 +54,13 @@ def spectra_of(images: Sequence[ImageEntry]) -> np.ndarray:
     return np.frombuffer(joined, "<f2").astype(np.float32).reshape(-1, FREQUENCIES, FREQUENCIES)
 
 
-def find_copies(images: Sequence[ImageEntry], read: PixelReader) -> list[Pair]:
+def contents_of(images: Sequence[ImageEntry], read: PixelReader) -> list[str]:
+    """For each image, a digest that it shares with its copies. It is empty for an image that was not read."""
+    originals = linked(_find_copies(images, read))
+    return [originals.get(image.digest, image.digest) for image in images]
+
+
+def _find_copies(images: Sequence[ImageEntry], read: PixelReader) -> list[Pair]:
     """Pairs of different files that show the same image. Several copies are linked by a chain of pairs."""
     by_digest = {image.digest: image for image in images if image.perceptual_hash}
     distinct = [by_digest[digest] for digest in sorted(by_digest)]

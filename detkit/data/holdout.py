@@ -1,6 +1,6 @@
 """Chooses a validation split for a dataset that has none.
 
-Related images stay in one split: identical files, the copies of a photo, and the frames of a video.
+Related images stay in one split: the copies of a file or a photo, and the frames of a video.
 Otherwise the model would be scored on what it has learnt, and AP would be too high.
 """
 
@@ -12,9 +12,11 @@ import numpy as np
 
 from detkit.config.schema import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry
+from detkit.data.copies import PixelReader, contents_of
 from detkit.data.findings import Findings
-from detkit.data.grouping import group_by, rows_by_value
+from detkit.data.grouping import group_by, linked, rows_by_value
 from detkit.data.related import Origin, origins_of
+from detkit.data.seen import NOTHING_SEEN, SeenImages
 
 Group = list[int]  # positions of images
 
@@ -23,54 +25,81 @@ NEAR_ENOUGH = (0.7, 1.2)
 RATHER_THAN_CUT = 2.25  # so one of three equal videos is held out whole, at the default fraction
 
 
-def choose_held_out(annotations: Annotations, config: DataConfig, findings: Findings) -> np.ndarray:
+def choose_held_out(
+    annotations: Annotations, config: DataConfig, findings: Findings, read: PixelReader, seen: SeenImages = NOTHING_SEEN
+) -> np.ndarray:
     """Which images to hold out for validation, bool [images].
 
-    It takes about `data.val_fraction` of the images, and more if those have no object to score.
-    Every class keeps some training objects, so it may take none at all. If related images have to
-    be separated, it adds `related_images_parted`.
+    It takes about `data.val_fraction` of the images, and more if those lack a class. Every class
+    keeps some training objects, and the images that the first weights have `seen` stay in training,
+    so it may take none at all. If a video has to be cut, it adds `related_images_parted`.
     """
     images = annotations.images
-    selection = _Selection(annotations, config)
     if not config.val_fraction:
-        return selection.held_out
+        return np.zeros(len(images), bool)
 
+    is_current = config.split_version > 1
     identical = list(group_by(range(len(images)), lambda index: _content(images[index])).values())
-    origins = origins_of(images)
+    if is_current:
+        identical = _joined(identical, [content or None for content in contents_of(images, read)])
+    origins = origins_of(images, config.split_version)
     photos = _joined(identical, [origin.photo for origin in origins])
     videos = _by_video(photos, origins)
     has_related = config.group_related and len(videos) < len(identical)
 
+    selection = _Selection(annotations, config, seen)
+    if is_current:
+        selection.take_each_class([_flat(video) for video in videos] if has_related else identical)
     if has_related:
         _take_related(selection, videos, findings)
-    if not selection.has_objects:
-        selection = _Selection(annotations, config)
+    else:
         selection.fill(identical)
-        if has_related and selection.has_objects:
-            findings.add("related_images_parted", f"{annotations.path}: single images are held out")
 
-    return selection.held_out if selection.has_objects else np.zeros(len(images), bool)
+    if has_related and not selection.has_objects and not is_current:
+        selection = _Selection(annotations, config, seen)
+        selection.fill(identical)
+        if selection.has_objects:
+            findings.add("related_images_parted", f"{annotations.path}: single images are held out")
+    return selection.held_out & selection.has_objects
 
 
 class _Selection:
     """The images that are held out so far, and what is left for training."""
 
-    def __init__(self, annotations: Annotations, config: DataConfig) -> None:
+    def __init__(self, annotations: Annotations, config: DataConfig, seen: SeenImages) -> None:
         self.images = annotations.images
         self.held_out = np.zeros(len(self.images), bool)
         self.wanted = max(1, round(config.val_fraction * len(self.images)))
+        self.limit = min(RATHER_THAN_CUT * self.wanted, len(self.images) / 2)  # for whole videos
         self.count = 0
         self.has_objects = False
 
         self._seed = config.split_seed
+        self._wants_each_class = config.split_version > 1
+        self._is_learnt = seen.were_learnt(annotations)
         is_scored = ~annotations.objects.crowd
         labels = annotations.labels(list(annotations.first_ids()))[is_scored]
         self._labels = [labels[rows] for rows in rows_by_value(annotations.objects.image[is_scored], len(self.images))]
         self._in_training = np.bincount(labels)  # objects of each class
+        self._is_missing = self._in_training > 0  # the classes that no held-out image has
 
     def has_reached(self, share: float) -> bool:
         """Whether it has this share of the wanted images, and an object to score."""
         return self.count >= share * self.wanted and self.has_objects
+
+    def take_each_class(self, groups: Iterable[Group]) -> None:
+        """For each class, the rarest first, take the first group that has it, while half of the images stay."""
+        pairs = ((label, group) for group in self.shuffled(groups) for label in set(self._labels_of(group).tolist()))
+        by_class = group_by(pairs, lambda pair: pair[0])
+        for label in sorted(by_class, key=lambda label: len(by_class[label])):
+            for _, group in by_class[label]:
+                fits = len(group) <= self.limit and self.count + len(group) <= len(self.images) / 2
+                if not self._is_missing[label] or (fits and self.take(group, needs_objects=True)):
+                    break
+
+    def missing_classes_in(self, group: Group) -> int:
+        """How many more classes could be scored with this group."""
+        return int(self._is_missing[np.unique(self._labels_of(group))].sum()) if self._wants_each_class else 0
 
     def fill(self, groups: Iterable[Group], most: float = np.inf) -> None:
         """Take groups in the seed's order until there are enough images, but not over `most`."""
@@ -82,7 +111,9 @@ class _Selection:
 
     def take(self, group: Group, needs_objects: bool) -> bool:
         """Hold a group out, unless a class would have no training objects left. Returns whether it did."""
-        labels = np.concatenate([self._labels[index] for index in group])
+        if self.held_out[group[0]] or self._is_learnt[group].any():
+            return False
+        labels = self._labels_of(group)
         in_group = np.bincount(labels, minlength=len(self._in_training))
         empties_a_class = ((in_group > 0) & (in_group >= self._in_training)).any()
         if empties_a_class or (needs_objects and not len(labels)):
@@ -92,6 +123,7 @@ class _Selection:
         self.count += len(group)
         self.has_objects = self.has_objects or len(labels) > 0
         self._in_training = self._in_training - in_group
+        self._is_missing[labels] = False
         return True
 
     def shuffled(self, groups: Iterable[Group]) -> list[Group]:
@@ -106,6 +138,9 @@ class _Selection:
 
         return sorted(groups, key=rank)
 
+    def _labels_of(self, group: Group) -> np.ndarray:
+        return np.concatenate([self._labels[index] for index in group])
+
 
 def _take_related(selection: _Selection, videos: list[list[Group]], findings: Findings) -> None:
     """Take whole videos and photos. Only if they are too long or too few, take stretches of videos."""
@@ -113,14 +148,13 @@ def _take_related(selection: _Selection, videos: list[list[Group]], findings: Fi
     whole = [_flat(video) for video in videos]
     selection.fill(whole, most * selection.wanted)
 
-    limit = min(RATHER_THAN_CUT * selection.wanted, len(selection.images) / 2)
     still_starts = {video[0][0] for video in videos if len(video) == 1}
     for group in sorted(selection.shuffled(whole), key=len):
         if selection.has_reached(least):
             return
         # One photo cannot be cut, so it is better to take too much than to score its copies.
-        fits = selection.count + len(group) <= limit or (group[0] in still_starts and not selection.has_objects)
-        if fits and not selection.held_out[group[0]]:
+        is_only_choice = group[0] in still_starts and not selection.has_objects
+        if selection.count + len(group) <= selection.limit or is_only_choice:
             selection.take(group, needs_objects=True)
 
     if not selection.has_reached(least):
@@ -139,7 +173,8 @@ def _take_stretches(selection: _Selection, videos: list[list[Group]], findings: 
 
         length = max(1, round(min(share, 0.5) * len(video)))
         ends = range(len(video), length - 1, -length)
-        for stretch in selection.shuffled(_flat(video[end - length : end]) for end in ends):
+        stretches = selection.shuffled(_flat(video[end - length : end]) for end in ends)
+        for stretch in sorted(stretches, key=selection.missing_classes_in, reverse=True):
             if selection.take(stretch, needs_objects=True):
                 first, last = selection.images[stretch[0]], selection.images[stretch[-1]]
                 example = f"{first.source}: one stretch of a video is held out, {first.file_name} to {last.file_name}"
@@ -148,22 +183,11 @@ def _take_stretches(selection: _Selection, videos: list[list[Group]], findings: 
 
 
 def _joined(groups: list[Group], keys: Sequence[Hashable | None]) -> list[Group]:
-    """Merge the groups in which images share a key, by union-find. `keys` has one for each image, or None."""
-    leaders = list(range(len(groups)))
-
-    def leader_of(number: int) -> int:
-        while leaders[number] != number:
-            leaders[number] = leaders[leaders[number]]
-            number = leaders[number]
-        return number
-
+    """Merge the groups in which images share a key. `keys` has one for each image, or None."""
     first_with: dict[Hashable, int] = {}
-    for number, group in enumerate(groups):
-        for index in group:
-            if keys[index] is not None:
-                leaders[leader_of(number)] = leader_of(first_with.setdefault(keys[index], number))
-
-    merged = group_by(range(len(groups)), leader_of)
+    keyed = ((number, keys[index]) for number, group in enumerate(groups) for index in group)
+    leaders = linked((number, first_with.setdefault(key, number)) for number, key in keyed if key is not None)
+    merged = group_by(range(len(groups)), lambda number: leaders.get(number, number))
     return [_flat(groups[number] for number in numbers) for numbers in merged.values()]
 
 

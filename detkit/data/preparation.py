@@ -13,8 +13,10 @@ from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, Fingerprint, is_partial, labelled_only_for
 from detkit.data.checks.inspection import Inspection
 from detkit.data.discovery.sources import DatasetLabels, named_split, training_labels, validation_labels
+from detkit.data.findings import Findings
 from detkit.data.holdout import choose_held_out
 from detkit.data.interop.own_dataset import OwnDatasets
+from detkit.data.leaks import leaks_described, leave_out_leaks, without_learnt_images
 from detkit.data.loading.dataset import Dataset, Source
 from detkit.data.loading.sampler import TrainingSampler, repeat_factors
 from detkit.data.merge import with_trained_classes
@@ -111,7 +113,9 @@ def read_training_data(config: Config, own: OwnDatasets | None = None) -> Inspec
     """
     inspection = Inspection(config)
     if own is None:
-        inspection.read(training_labels(config, inspection.findings).only(["train", "val"]))
+        labels = training_labels(config, inspection.findings)
+        inspection.read(labels.only(["train", "val"]))
+        inspection.unread_test = labels.splits.get("test", [])
         inspection.log_sources()
     else:
         own.read_into(inspection)
@@ -125,9 +129,10 @@ def accept_training_data(
 
     If there is no validation split, it first holds one out. The model's classes are those with
     training objects, and with `model.keep_weights_classes` also the `trained` ones of its weights.
+    The images that those weights have `seen` in training are not scored.
     """
     inspection.config = config
-    is_held_out = "val" not in inspection.written and _hold_out(inspection)
+    _separate_splits(inspection, seen)
     classes, kept = _classes_to_learn(inspection, trained, config)
     inspection.compare(kept)
     inspection.accept()
@@ -168,33 +173,19 @@ def accept_training_data(
         truth=stand_in if truth is None else truth,
         classes=classes,
         has_val=val is not None,
-        is_held_out=is_held_out,
+        is_held_out=val is not None and val.is_held_out,
         dropped=inspection.findings.dropped,
         fingerprints={name: Fingerprint.of(split) for name, split in inspection.repaired.items()},
-        seen=seen,
-        leaks={},
+        seen=seen.after(train, val),
+        leaks=leaks_described(inspection.findings),
     )
 
 
-def read_truth(
-    config: Config, labels_only: bool = False, was_trained_on: bool = False, split: str = "val"
-) -> Annotations:
-    """Read and check the ground truth of a `split` to score against, as it is written.
-
-    If the model `was_trained_on` this dataset, the images that its run held out are "val", and are
-    not in "train". With `labels_only` the images need not exist.
-    """
-    data = config.data
+def read_truth(config: Config, labels_only: bool = False, split: str = "val") -> Annotations:
+    """Read and check the ground truth of a `split`, as it is written. With `labels_only` the images need not exist."""
     inspection = Inspection(config, labels_only, finds_images=True)
-
-    if was_trained_on and not data.val and split != "test":
-        labels = training_labels(config, inspection.findings)
-        if "val" not in labels.splits and data.val_fraction:
-            inspection.read(labels)
-            return _after_holding_out(inspection, split)
-        files = labels.splits.get(split) or validation_labels(data.train, config, inspection.findings)
-    elif split == "val":
-        files = validation_labels(data.val or data.train, config, inspection.findings)
+    if split == "val":
+        files = validation_labels(config.data.val or config.data.train, config, inspection.findings)
     else:
         files = named_split(split, config, inspection.findings)
 
@@ -213,26 +204,28 @@ def read_own_truth(config: Config, own: OwnDatasets) -> Annotations:
     return inspection.written["val"]
 
 
-def _after_holding_out(inspection: Inspection, split: str) -> Annotations:
-    """Hold out the same images as the training run did. The choice depends only on the data and the seed."""
-    is_held_out = _hold_out(inspection)
-    inspection.accept()
-    if is_held_out or split == "train":
-        return inspection.written[split]
+def _separate_splits(inspection: Inspection, seen: SeenImages) -> None:
+    """Make sure that no image is both learnt from and scored, and hold out a validation split if there is none."""
+    if inspection.config.data.allow_leaks:
+        seen = NOTHING_SEEN
+    if val := inspection.repaired.get("val"):
+        is_learnt = seen.were_learnt(val)
+        inspection.repaired["val"] = without_learnt_images(val, is_learnt, inspection.findings)
+        inspection.written["val"] = without_learnt_images(inspection.written["val"], is_learnt, Findings())
 
-    log.warning("no image could be held out, so the training images are scored, which makes AP too high")
-    return inspection.written["train"]
+    leave_out_leaks(inspection)
+    if "val" not in inspection.written and not inspection.findings.errors():
+        _hold_out(inspection, seen)
 
 
-def _hold_out(inspection: Inspection) -> bool:
-    """Move some training images into a new validation split. Returns whether any were moved."""
-    if inspection.findings.errors():
-        return False
-
+def _hold_out(inspection: Inspection, seen: SeenImages) -> None:
+    """Move some training images into a new validation split, if any can be spared."""
     data = inspection.config.data
-    held_out = choose_held_out(inspection.repaired["train"], data, inspection.findings)
+    held_out = choose_held_out(inspection.repaired["train"], data, inspection.findings, inspection.pixels, seen)
     if not held_out.any():
-        return False
+        if data.val_fraction:
+            log.info("no image can be held out: each is a class's last, related to the rest, or already learnt")
+        return
 
     for splits in (inspection.written, inspection.repaired):
         whole = splits["train"]
@@ -245,7 +238,6 @@ def _hold_out(inspection: Inspection) -> bool:
         len(held_out),
         f"data.val_fraction={data.val_fraction:g}, data.split_seed={data.split_seed}",
     )
-    return True
 
 
 def _classes_to_learn(

@@ -23,6 +23,8 @@ FRAMES = [
         r"(?P<video>[0-9a-f]{8}-[0-9a-f]{8})-(?P<frame>\d{7})",  # BDD100K
     )
 ]
+# `predict --coco` writes `clip.mp4/clip_000012.jpg`, and the pages of a stack likewise.
+PREDICTED_FRAME = re.compile(r"(?P<video>(?P<stem>.+)\.\w+)/(?P=stem)_(?P<frame>\d{6,18})\.\w+")
 # What unrelated photos are often all called. Roboflow writes "images (2)" as "images-2-".
 COMMON_NAME = re.compile(r"(\d{1,3}|images?|img|photo|picture|download|untitled|unnamed)(-\d+-)?", re.I)
 USUAL_COPIES = 12  # a common name with more images than this, and than other names have, is not one photo
@@ -41,9 +43,9 @@ class Origin(NamedTuple):
 UNRELATED = Origin()
 
 
-def origins_of(images: Sequence[ImageEntry]) -> list[Origin]:
-    """Each image's origin. Most have none."""
-    origins = [_origin_of(image) for image in images]
+def origins_of(images: Sequence[ImageEntry], split_version: int = 2) -> list[Origin]:
+    """Each image's origin, by the rules of a `data.split_version`. Most have none."""
+    origins = [(split_version > 1 and _predicted_frame(image)) or _origin_of(image) for image in images]
     copies = Counter(origin.photo for origin in origins if origin.photo)
     typical = median(copies.values()) if len(copies) > 2 else 0
     most_copies = max(USUAL_COPIES, 2 * typical)
@@ -51,6 +53,12 @@ def origins_of(images: Sequence[ImageEntry]) -> list[Origin]:
         UNRELATED if origin.is_common_name and copies[origin.photo or ""] > most_copies else origin
         for origin in origins
     ]
+
+
+def _predicted_frame(image: ImageEntry) -> Origin | None:
+    path = image.path or PureWindowsPath(image.file_name)
+    frame = PREDICTED_FRAME.fullmatch(f"{path.parent.name}/{path.name}")
+    return Origin(video=frame["video"], folder=path.parent, frame=int(frame["frame"])) if frame else None
 
 
 def _origin_of(image: ImageEntry) -> Origin:

@@ -5,7 +5,7 @@ Gate 1 checks the whole dataset before a model exists. `inspection.py` runs thes
     images.py           every image is there, decodes, and has the size that its labels give
     box_convention.py   the boxes are [x, y, width, height] in pixels
     objects.py          objects that are unusable, need a repair, or disagree with their box
-    splits.py           a split as a whole, and images that leak from one split into another
+    splits.py           a split as a whole; `data/leaks.py` then takes other splits' images out of training
     classes.py          classes that a split lacks, that a flip would mislabel, or that no anchor fits
 
 These checks raise nothing. They add to a `Findings`, so that one pass reports every fault.

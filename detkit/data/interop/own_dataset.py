@@ -21,6 +21,7 @@ from torch.utils.data import ConcatDataset, Subset
 from detkit.config.model import InputConfig
 from detkit.data.annotations import Annotations, ImageEntry, UnlabelledClasses
 from detkit.data.checks.inspection import Inspection
+from detkit.data.copies import perceptual_hash
 from detkit.data.formats.common.builder import Builder, Coverage, Entry
 from detkit.data.images.decoding import pixels_of
 from detkit.data.interop.tensor_lists import as_sample
@@ -217,6 +218,7 @@ def _read_dataset(
             example = f"{where}, {error.where}: {error.what}; {error.fix}"
             inspection.findings.add("bad_target", example)
 
+    inspection.fetchers[where] = lambda index: _fetch_item(dataset, index, class_names, model.input, seed=index).image
     inspection.class_keys |= builder.class_keys
     inspection.add(split, builder.finish())
     return _shared_extras(extras_by_item, where)
@@ -242,6 +244,7 @@ def _add_sample(
 ) -> None:
     """Add an item as a label file's reader would: its index is the image's id, its labels are category ids."""
     image = ImageEntry(index, sample.name, sample.size, builder.path, digest=_image_digest(sample))
+    image.perceptual_hash = perceptual_hash(sample.image)
     builder.add_image(image)
     if sample.unlabelled is not None:
         labels = sample.unlabelled.nonzero()[0] + 1
