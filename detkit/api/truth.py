@@ -36,8 +36,8 @@ def truth_in_files(
     If it is the dataset from which the run held images out, those are "val", and are not in "train".
     """
     data = settings.data
-    if not data.val and not data.train:
-        raise DataError("the weights name no dataset to score", checkpoint, "give --data")
+    if not data.val and not data.train or any(map(is_hidden, data.val or data.train)):
+        require_dataset(data, split, checkpoint)
 
     may_have_held_out = seen.is_held_out if seen.learnt else trained_on.train and not trained_on.val
     if may_have_held_out and not data.val and split != "test":

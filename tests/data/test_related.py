@@ -25,6 +25,8 @@ RELATED = [
     "cam{group}\\frame{number}.jpg",
     "street{group}_frame{number}.jpg",
     "video{group}_{number:04}.jpg",
+    "IMG_40{group}.mp4/IMG_40{group}_{number:06}.jpg",
+    "well/stack {group}.tif/stack {group}_{number:06}.tif",
     "b1c81faa-3df172{group:02}-{number:07}.jpg",
 ]
 UNRELATED = ["IMG_{:04}.jpg", "{:012}.jpg", "BloodImage_{:05}.jpg", "wireframe_{}.png", "image_jpg.rf.{:032x}.jpg"]
@@ -43,7 +45,7 @@ def hold_out(names, classes=None, digests=None, **settings):
         builder.add_image(ImageEntry(id, name, (9, 9), builder.path, digest=str(digests[id] if digests else id)))
         category = builder.category_named(classes[id] if classes else "cat")
         builder.add_object(Entry(id, id, category, (1, 1, 5, 5)))
-    return choose_held_out(builder.finish(), config, found), [finding.code for finding in found]
+    return choose_held_out(builder.finish(), config, found, read=None), [finding.code for finding in found]
 
 
 @pytest.mark.parametrize("pattern", RELATED)
@@ -92,9 +94,22 @@ def test_a_black_frame_does_not_make_all_videos_one():
     assert len(set(by_video[:, 0])) == 1 and set(by_video[:, 1:].sum(1)) == {0, 19} and not codes
 
 
-def test_the_copies_of_one_photo_are_parted_with_a_warning():
-    held, codes = hold_out([named(RELATED[0], 0, number) for number in range(6)])
+def test_the_copies_of_one_photo_are_parted_only_by_the_first_rules():
+    names = [named(RELATED[0], 0, number) for number in range(6)]
+    assert not hold_out(names)[0].any()
+    held, codes = hold_out(names, split_version=1)
     assert held.sum() == 1 and codes == ["related_images_parted"]
+
+
+@pytest.mark.parametrize("pattern", ["{group}_{number}.jpg", "v{group}_frame{number}.jpg"])
+@pytest.mark.parametrize("seed", range(3))
+def test_each_class_is_held_out_if_training_keeps_it_too(pattern, seed):
+    names = [named(pattern, group, number) for group in range(20) for number in range(4)]
+    classes = np.array(["common"] * 80, object)
+    classes[[0, 4]], classes[[8, 12]], classes[16] = "rare", "scarce", "single"
+    held, _ = hold_out(names, list(classes), split_seed=seed)
+    assert set(classes[held]) == {"common", "rare", "scarce"} and set(classes[~held]) == set(classes)
+    assert held.sum() == 12
 
 
 def test_a_stored_config_without_the_key_keeps_its_split():
@@ -129,18 +144,19 @@ def write_split(folder, split, names, image_folder=None, **fields):
         ("a_mp4-1_jpg.rf.1a.jpg", "b_mp4-2_jpg.rf.2b.jpg", False),
         ("a/frame_1.jpg", "a/frame_2.jpg", True),
         ("a/frame_1.jpg", "b/frame_2.jpg", False),
+        ("a.mp4/a_000001.jpg", "a.mp4/a_000002.jpg", True),
         ("frame_1.jpg", "frame_1.jpg", False),
         ("IMG_0001.jpg", "IMG_0002.jpg", False),
     ],
 )
 def test_the_users_own_splits(train, val, is_shared, tmp_path):
-    write_split(tmp_path, "train", [train])
+    write_split(tmp_path, "train", [train, "other.jpg"])
     write_split(tmp_path, "val", [val])
     assert ("related_images_in_two_splits" in findings(tmp_path)) == is_shared
 
 
 def test_a_common_name_counts_if_the_pixels_agree(tmp_path):
-    write_split(tmp_path, "train", ["1_jpg.rf.1a.jpg"])
+    write_split(tmp_path, "train", ["1_jpg.rf.1a.jpg", "other.jpg"])
     write_split(tmp_path, "val", ["1_jpg.rf.2b.jpg"])
     with Image.open(tmp_path / "train/1_jpg.rf.1a.jpg") as photo:
         flipped = photo.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
@@ -152,7 +168,8 @@ def test_a_common_name_counts_if_the_pixels_agree(tmp_path):
 def test_a_video_id_is_shared_only_within_a_folder(image_folder, tmp_path):
     write_split(tmp_path, "train", ["1.jpg"], image_folder, video_id=1)
     write_split(tmp_path, "val", ["2.jpg"], image_folder, video_id=1)
-    assert ("related_images_in_two_splits" in findings(tmp_path)) == bool(image_folder)
+    assert ("nothing_apart" in findings(tmp_path)) == bool(image_folder)
+    assert not findings(tmp_path, overrides=["data.group_related=false"])
 
 
 def test_a_run_on_one_video_is_told_once(tmp_path, caplog):

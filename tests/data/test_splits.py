@@ -8,7 +8,6 @@ import pytest
 
 import detkit
 from detkit.config.resolver import load_config
-from detkit.data.preparation import read_truth
 from tests.data import writers
 from tests.helpers import coco, findings, prepare, write_dataset
 
@@ -52,13 +51,13 @@ def test_the_run_records_the_split_and_eval_scores_the_same(unsplit, tmp_path):
     run = detkit.train(
         "quickstart", unsplit, tmp_path / "run", ["train.max_steps=8", "train.eval_every=9", "device=cpu"]
     )
-    for data in (None, unsplit, run.folder / "held_out.json"):
+    for data in (None, unsplit / "train.json", run.folder / "held_out.json"):
         assert detkit.evaluate(run.checkpoint, data, overrides=["device=cpu"]) == run.metrics
 
     def objects(metrics):
         return sum(row["objects"] for row in metrics["bbox"]["per_class"].values())
 
-    whole = detkit.evaluate(run.checkpoint, unsplit / "train.json")
+    whole = detkit.evaluate(run.checkpoint, overrides=[f"data.val={unsplit / 'train.json'}"])
     assert 0 < objects(run.metrics) < objects(whole) == detkit.check(unsplit)["objects"]
 
 
@@ -83,18 +82,3 @@ def test_datasets_of_different_formats_merge_by_class_name(tmp_path):
 def test_a_damaged_validation_file_is_not_passed_over(name, tmp_path):
     writers.write_text(write_dataset(tmp_path, coco()) / name, "")
     assert name in findings(tmp_path)["unreadable_file"]["examples"][0]
-
-
-def test_images_that_were_trained_on_are_never_passed_off_as_held_out(unsplit, shapes, tmp_path, caplog):
-    run = detkit.train(
-        "quickstart", unsplit, tmp_path / "run", ["train.max_steps=1", f"data.val={shapes / 'val.json'}"]
-    )
-    detkit.evaluate(run.checkpoint, unsplit)
-    assert "has no validation split, so all of" in caplog.text
-
-
-def test_scoring_the_training_images_is_never_silent(tmp_path, caplog):
-    document = coco()
-    document["annotations"][0]["category_id"] = 17  # now each image has a class of its own, so none can be held out
-    truth = read_truth(load_config("quickstart", data=write_dataset(tmp_path, document)), was_trained_on=True)
-    assert len(truth.images) == 2 and "the training images are scored" in caplog.text

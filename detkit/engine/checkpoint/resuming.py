@@ -10,6 +10,7 @@ from detkit.config.resolver import ConfigResolver
 from detkit.config.schema import Config, TrainConfig
 from detkit.data.annotations import Fingerprint
 from detkit.data.preparation import Splits
+from detkit.data.shapes import SHAPES
 from detkit.engine.checkpoint.run_folder import RunFolder
 from detkit.engine.checkpoint.state_file import State, read_state
 from detkit.engine.schedule import Progress, Schedule
@@ -79,10 +80,8 @@ def check_data(splits: Splits, folder: RunFolder, state: State) -> None:
         raise RunError(what, splits.train.path, _new_run_fix(folder))
 
     for split in ("train", "val"):
-        old = state.data.get(split)
-        new = splits.fingerprints.get(split)
-        if old != new:
-            change = _describe_change(old, new)
+        if _has_changed(split, splits, state):
+            change = _describe_change(state.data.get(split), splits.fingerprints.get(split))
             log.warning("changed since the run was saved: the %s split; %s", split, change)
 
 
@@ -100,7 +99,7 @@ def resumed_progress(schedule: Schedule, splits: Splits, folder: RunFolder, stat
         log.warning("the run finished at step %d; to extend it, resume with a higher %s", step, limit)
         return progress
 
-    if state.data.get("val") != splits.fingerprints.get("val"):
+    if _has_changed("val", splits, state):
         _forget_best(folder, progress)
 
     length = _describe_length(schedule, progress)
@@ -111,6 +110,15 @@ def resumed_progress(schedule: Schedule, splits: Splits, folder: RunFolder, stat
     else:
         log.info("resuming %s after step %d of %s", folder.path, step, length)
     return progress
+
+
+def _has_changed(split: str, splits: Splits, state: State) -> bool:
+    old, new = state.data.get(split), splits.fingerprints.get(split)
+    data = state.weights.config.data
+    if old and new and {*data.train, *data.val} == {SHAPES}:
+        # Each machine draws these itself, and OpenCV rounds a few pixels differently on each kind of CPU.
+        return (old.images, old.objects) != (new.images, new.objects)
+    return old != new
 
 
 def _length(config: TrainConfig) -> tuple[float | None, ...]:
