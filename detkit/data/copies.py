@@ -15,7 +15,7 @@ import numpy as np
 
 from detkit.cache import cache_path
 from detkit.data.annotations import ImageEntry
-from detkit.data.grouping import linked
+from detkit.data.grouping import Links
 from detkit.data.images.decoding import viewable
 from detkit.files import atomic_write
 from detkit.progress import progress_bar
@@ -28,6 +28,7 @@ FREQUENCIES = 8  # of the perceptual hash, along each side
 MAX_DISTANCE = 0.25  # between the hashes of two copies
 NEIGHBOURS = 12  # enough to link an image's eight flips and rotations with the next copy
 KD_TREE = 4  # FLANN's FLANN_INDEX_KDTREE_SINGLE, which needs no random numbers
+MAX_MISSES = 2000  # pairs that prove to be no copies. On one fixed background, every pair is a candidate
 MAX_SIDE = 1024  # at which pixels are compared
 WINDOW = (9, 9)
 # In each window, the mean squared difference of two copies is under a floor plus a share of their variance.
@@ -56,8 +57,8 @@ def spectra_of(images: Sequence[ImageEntry]) -> np.ndarray:
 
 def contents_of(images: Sequence[ImageEntry], read: PixelReader) -> list[str]:
     """For each image, a digest that it shares with its copies. It is empty for an image that was not read."""
-    originals = linked(_find_copies(images, read))
-    return [originals.get(image.digest, image.digest) for image in images]
+    links = Links(_find_copies(images, read))
+    return [links.leader_of(image.digest) for image in images]
 
 
 def _find_copies(images: Sequence[ImageEntry], read: PixelReader) -> list[Pair]:
@@ -67,24 +68,24 @@ def _find_copies(images: Sequence[ImageEntry], read: PixelReader) -> list[Pair]:
     if len(distinct) < 2:
         return []
 
-    # On one fixed background every image has a pair to decode, so the result is worth keeping.
     spectra = spectra_of(distinct)
     key = hashlib.sha256(repr((VERSION, sorted(by_digest))).encode() + spectra.tobytes())
     path = cache_path("copies", key.hexdigest()[:24])
     with suppress(OSError, msgspec.MsgspecError):
         return msgspec.msgpack.decode(path.read_bytes(), type=list[Pair])
 
-    verdicts: dict[Pair, bool] = {}
-    for index, others in enumerate(progress_bar("looking for copies", _candidates(spectra), leave=False)):
-        for other in others:
-            first, second = distinct[min(index, other)], distinct[max(index, other)]
-            pair = first.digest, second.digest
-            if pair not in verdicts:
-                verdicts[pair] = _are_copies(first, second, read)
-            if not verdicts[pair]:  # the rest are even less alike
-                break
+    pairs: list[Pair] = []
+    links: Links[int] = Links()
+    misses_left = min(30 + len(distinct) // 2, MAX_MISSES)
+    for one, other in progress_bar("looking for copies", _candidates(spectra), leave=False):
+        if links.leader_of(one) == links.leader_of(other):
+            continue
+        if _are_copies(distinct[one], distinct[other], read):
+            links.link(one, other)
+            pairs.append((distinct[one].digest, distinct[other].digest))
+        elif (misses_left := misses_left - 1) == 0:
+            break
 
-    pairs = [pair for pair, are_copies in verdicts.items() if are_copies]
     with suppress(OSError), atomic_write(path) as temporary:  # a read-only cache only costs time
         temporary.write_bytes(msgspec.msgpack.encode(pairs))
     return pairs
@@ -105,8 +106,8 @@ def _orientations(first: ImageEntry, second: ImageEntry) -> Iterator[tuple[float
         yield distance, (transposes, y, x)
 
 
-def _candidates(spectra: np.ndarray) -> list[list[int]]:
-    """For each of the hashes [N, 8, 8], the positions of those that are near it, the nearest first."""
+def _candidates(spectra: np.ndarray) -> list[tuple[int, int]]:
+    """The pairs of hashes [N, 8, 8] that are near, first those that stand out most from their neighbours."""
     # These features are the same in every orientation, and are never further apart than the hashes.
     magnitudes = np.abs(spectra)
     rows, columns = np.triu_indices(FREQUENCIES)
@@ -116,8 +117,10 @@ def _candidates(spectra: np.ndarray) -> list[list[int]]:
     # `eps` lets it skip what is not several times nearer than the neighbours that it has, as a copy is.
     tree = cv2.flann.Index(features, {"algorithm": KD_TREE})
     nearest, squares = tree.knnSearch(features, min(NEIGHBOURS, len(features)), params={"eps": 30.0})
-    is_near = (squares <= MAX_DISTANCE**2) & (nearest != np.arange(len(features))[:, None])
-    return [row[near].tolist() for row, near in zip(nearest, is_near, strict=True)]
+    own, rank = np.nonzero((squares <= MAX_DISTANCE**2) & (nearest != np.arange(len(features))[:, None]))
+    order = np.argsort(squares[own, rank] / (squares[own, -1] + 1e-12), kind="stable")
+    pairs = np.sort([own, nearest[own, rank]], axis=0)[:, order]
+    return list(dict.fromkeys(zip(*pairs.tolist(), strict=True)))
 
 
 def _are_copies(first: ImageEntry, second: ImageEntry, read: PixelReader) -> bool:

@@ -1,7 +1,7 @@
 """Ways to sort things into groups, which discovery, the checks and the hold-out share."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -17,19 +17,24 @@ def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
-def linked(pairs: Iterable[tuple[K, K]]) -> dict[K, K]:
-    """For each item of the `pairs`, one that stands for all which a chain of pairs links it with (union-find)."""
-    leaders: dict[K, K] = {}
+class Links(Generic[K]):
+    """Sets of items that a chain of pairs links (union-find)."""
 
-    def leader_of(item: K) -> K:
+    def __init__(self, pairs: Iterable[tuple[K, K]] = ()) -> None:
+        self._leaders: dict[K, K] = {}
+        for first, second in pairs:
+            self.link(first, second)
+
+    def link(self, first: K, second: K) -> None:
+        self._leaders[self.leader_of(first)] = self.leader_of(second)
+
+    def leader_of(self, item: K) -> K:
+        """The item that stands for this one's set."""
+        leaders = self._leaders
         while leaders.setdefault(item, item) != item:
             leaders[item] = leaders[leaders[item]]
             item = leaders[item]
         return item
-
-    for first, second in pairs:
-        leaders[leader_of(first)] = leader_of(second)
-    return {item: leader_of(item) for item in leaders}
 
 
 def rows_by_value(values: np.ndarray, count: int) -> list[np.ndarray]:

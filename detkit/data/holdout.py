@@ -14,7 +14,7 @@ from detkit.config.schema import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.copies import PixelReader, contents_of
 from detkit.data.findings import Findings
-from detkit.data.grouping import group_by, linked, rows_by_value
+from detkit.data.grouping import Links, group_by, rows_by_value
 from detkit.data.related import Origin, origins_of
 from detkit.data.seen import NOTHING_SEEN, SeenImages
 
@@ -186,8 +186,8 @@ def _joined(groups: list[Group], keys: Sequence[Hashable | None]) -> list[Group]
     """Merge the groups in which images share a key. `keys` has one for each image, or None."""
     first_with: dict[Hashable, int] = {}
     keyed = ((number, keys[index]) for number, group in enumerate(groups) for index in group)
-    leaders = linked((number, first_with.setdefault(key, number)) for number, key in keyed if key is not None)
-    merged = group_by(range(len(groups)), lambda number: leaders.get(number, number))
+    links = Links((number, first_with.setdefault(key, number)) for number, key in keyed if key is not None)
+    merged = group_by(range(len(groups)), links.leader_of)
     return [_flat(groups[number] for number in numbers) for numbers in merged.values()]
 
 

@@ -17,7 +17,7 @@ from tests.data.leaky import names, pictures, write_every_leak, write_split
 from tests.engine.recipes import TINY, signal_in
 
 BOXES = [text for text in TINY if "mask_head" not in text]
-QUICK = [*BOXES, "model.mask_head=null", "train.max_steps=1", "data.val_fraction=0.25"]
+QUICK = [*BOXES, "model.mask_head=null", "train.max_steps=2", "data.val_fraction=0.25"]
 FIRST_RULES = ["data.split_version=1", "data.allow_leaks=true"]
 HELD_OUT_BY_FORMAT_1 = {"2.bmp", "3.bmp", "9.bmp", "11.bmp", "copy1.ppm", "copy2.ppm"}  # it parts 1, 3 and their copies
 
@@ -99,7 +99,7 @@ def test_a_run_of_format_1_resumes_on_its_images_and_is_scored_on_them_after_a_m
     data, folder = write_every_leak(tmp_path / "data"), tmp_path / "run"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         signal_in(patch, TrainStep, 1, signal.SIGINT)
-        detkit.train("quickstart", data, folder, [*QUICK, *FIRST_RULES, "train.max_steps=2"])
+        detkit.train("quickstart", data, folder, [*QUICK, *FIRST_RULES])
     as_format_1(folder)
     caplog.set_level("INFO", "detkit")
     detkit.train(out=folder, resume=True)
