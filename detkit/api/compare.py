@@ -26,7 +26,7 @@ from detkit.evaluation.metrics import Comparison, ap_sum
 from detkit.models.detector import Detector
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.public import public
-from detkit.sharing import portable
+from detkit.sharing import is_hidden, portable, shareable
 from detkit.structures.keypoints import Skeleton
 from detkit.weights.file import read_checkpoint
 
@@ -68,12 +68,13 @@ def compare(runs: Sequence[str | Path], data: DataPaths = None, *, overrides: Se
     scored = [_score(run) for run in opened]
     kinds = [kind for kind in scored[0].evaluation.metrics if all(_has_ap(one, kind) for one in scored)]
     scored.sort(key=lambda one: -ap_sum({kind: one.evaluation.metrics[kind] for kind in kinds}))
-    configs = [portable(read_checkpoint(one.run.weights).config.model_dump(mode="json")) for one in scored]
+    configs = [read_checkpoint(one.run.weights).config.model_dump(mode="json") for one in scored]
+    shown = shareable if is_hidden(configs) else portable  # weights outside their run's folder lack their paths
     return {
         "images": len(opened[0].truth.images),
         "kinds": kinds,
         "runs": [_describe(one, scored[0], kinds) for one in scored],
-        "settings": dict(_differences(configs)),
+        "settings": dict(_differences([shown(config) for config in configs])),
     }
 
 

@@ -21,7 +21,6 @@ from detkit.data.leaks import without_learnt_images
 from detkit.data.preparation import read_truth
 from detkit.data.seen import SeenImages
 from detkit.engine.checkpoint.run_folder import HELD_OUT
-from detkit.sharing import is_hidden
 from detkit.weights.build import same_dataset
 from detkit.weights.file import is_checkpoint, read_metrics, require_dataset
 
@@ -36,7 +35,7 @@ def truth_in_files(
     If it is the dataset from which the run held images out, those are "val", and are not in "train".
     """
     data = settings.data
-    if not (data.val or data.train) or is_hidden(data.val or data.train):
+    if (data.train, data.val) in ((trained_on.train, trained_on.val), ((), ())):  # the user has named no other
         require_dataset(data, split, checkpoint)
 
     may_have_held_out = seen.is_held_out if seen.learnt else trained_on.train and not trained_on.val

@@ -33,12 +33,10 @@ def test_runs_on_other_data_are_ranked_only_on_shared_data(run, shapes, tmp_path
     Path("other/val.json").write_text(json.dumps(document | {"annotations": document["annotations"][1:]}))
     detkit.train("quickstart", "other", "short", [FEW_DETECTIONS, "train.max_steps=2", "model.mask_head=null"])
 
-    for runs in (
-        ["short", run.folder],
-        [shutil.copy("short/best.safetensors", "."), shutil.copy(run.checkpoint, tmp_path)],
-    ):
-        with pytest.raises(detkit.DetkitError, match=r"(?s)evaluated on different data.*--data"):
-            detkit.compare(runs)
+    with pytest.raises(detkit.DetkitError, match=r"(?s)evaluated on different data.*--data"):
+        detkit.compare(["short", run.folder])
+    with pytest.raises(detkit.DetkitError, match=r"(?s)only the config.yaml.*--data"):
+        detkit.compare([shutil.copy("short/best.safetensors", "."), shutil.copy(run.checkpoint, tmp_path)])
 
     assert main(["compare", "short", str(run.folder), "--data", str(shapes)]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
