@@ -10,6 +10,7 @@ import yaml
 
 import detkit
 from detkit.api.evaluate import model_and_truth
+from detkit.config.migration import KEPT_BY_FORMAT_1_RUNS
 from detkit.engine.checkpoint import state_file
 from detkit.engine.train_step import TrainStep
 from detkit.weights.file import METADATA_KEY, STATE_KEY, read_safetensors, write_safetensors
@@ -82,7 +83,7 @@ def as_format_1(folder):
     """Take out of a run's files what that format lacks."""
 
     def downgraded(config):
-        data = {key: value for key, value in config["data"].items() if key not in ("split_version", "allow_leaks")}
+        data = {key: value for key, value in config["data"].items() if f"data.{key}" not in KEPT_BY_FORMAT_1_RUNS}
         return config | {"version": 1, "data": data}
 
     config = downgraded(yaml.safe_load((folder / "config.yaml").read_text()))
@@ -104,7 +105,7 @@ def test_a_run_of_format_1_resumes_on_its_images_and_is_scored_on_them_after_a_m
     caplog.set_level("INFO", "detkit")
     detkit.train(out=folder, resume=True)
     assert held_out(folder) == HELD_OUT_BY_FORMAT_1
-    assert "18 training images" in caplog.text and "changed since" not in caplog.text
+    assert "18 training images" in caplog.text and " split; " not in caplog.text
 
     as_format_1(folder)
     data = data.rename(tmp_path / "renamed")

@@ -64,9 +64,7 @@ def empty_field(random):
     return (200 - (x**2 + y**2) / 300 + random.normal(0, 2, x.shape)).astype(np.uint8)[..., None].repeat(3, 2)
 
 
-@pytest.mark.parametrize(
-    "draw", [shapes, disc_on_plain_ground, speck_on_one_background, one_box_in_noise, invoice, empty_field]
-)
+@pytest.mark.parametrize("draw", [shapes, disc_on_plain_ground, speck_on_one_background, one_box_in_noise, invoice])
 def test_each_copy_is_linked_with_its_own_original_and_no_other(draw):
     random = np.random.default_rng(1)
     originals = [draw(random) for _ in range(12)]
@@ -80,6 +78,13 @@ def test_each_copy_is_linked_with_its_own_original_and_no_other(draw):
     ]
     found = contents(originals + copies)
     assert len(set(found[:12])) == 12 and found[12:] == found[:6]
+
+
+def test_empty_fields_differ_by_their_noise():
+    random = np.random.default_rng(1)
+    fields = [empty_field(random) for _ in range(6)]
+    found = contents([*fields, saved(fields[0], quality=70)])
+    assert len(set(found)) == 6 and found[-1] == found[0]
 
 
 def test_a_16_bit_image_is_its_8_bit_copy_and_flat_images_are_no_copies():
