@@ -124,7 +124,8 @@ def _candidates(spectra: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _are_copies(first: ImageEntry, second: ImageEntry, read: PixelReader) -> bool:
-    orientations = [turn for distance, turn in sorted(_orientations(first, second)) if distance <= MAX_DISTANCE]
+    likeliest = sorted(_orientations(first, second))[:2]  # the hash of a symmetric image fits more than one
+    orientations = [orientation for distance, orientation in likeliest if distance <= MAX_DISTANCE]
     if not orientations:
         return False
 
