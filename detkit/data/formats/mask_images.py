@@ -112,7 +112,7 @@ class _Reader:
                 findings.add("not_an_object", f"{path}: {is_speck.sum()} specks of value {id}")
             if not self._stated and (count := (~is_speck).sum()) > 1:
                 self.notes.setdefault("class_valued_masks", f"{path.name} has {count} blobs of value {id}")
-            yield from ((id, blobs.bitmap(row).to_rle(rle.size)) for row in np.flatnonzero(~is_speck))
+            yield from ((id, blobs.bitmap(row).to_rle(rle.size)) for row in np.flatnonzero(~is_speck).tolist())
 
     def _class_mask_of(self, path: Path, mask: MaskPixels) -> MaskPixels | None:
         if not self._class_masks:

@@ -71,7 +71,7 @@ class _Row(NamedTuple):
 def read(labels: LabelFiles, builder: Builder) -> None:
     """Add the image and the objects of each text file to `builder`.
 
-    An image among `labels.files` has no label file, which in YOLO means that it shows only background.
+    An image among `labels.files` has no label file: it shows only background, or is not labelled yet.
     """
     builder.in_fractions = True
     settings = labels.settings
@@ -85,7 +85,6 @@ def read(labels: LabelFiles, builder: Builder) -> None:
     for path in labels.files:
         if is_image(path):
             _add_image(path, path, builder)
-            builder.findings.add("image_without_labels", str(path))
         else:
             with builder.noting("unreadable_label_file", path):
                 lines = values.read_lines(path)
