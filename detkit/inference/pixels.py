@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
 from detkit.config.model import InputConfig
-from detkit.data.images.bands import Picture, picture_of_array
+from detkit.data.images.bands import Picture, UnreadableBands, picture_of_array
 from detkit.data.images.decoding import DECODE_ERRORS, has_16_bits, picture_of, read_content, read_picture, render
-from detkit.data.images.pixel_range import OVERSHOOT, TWELVE_BITS, Span
+from detkit.data.images.pixel_range import OVERSHOOT, TWELVE_BITS, Span, is_white_below_1
+from detkit.data.interop.tensor_lists import channels_last
 from detkit.errors import DataError, DetkitError, printable
 
 log = logging.getLogger(__name__)
@@ -39,14 +39,14 @@ def as_pixels(image: ImageLike, config: InputConfig) -> np.ndarray:
         raise DataError(f"the image is of type {type(image).__name__}", fix=fix)
     try:
         picture = _from_pillow(image, config) if isinstance(image, Image.Image) else _from_array(image, config, fix)
-    except ValueError as error:
-        raise DataError(f"the image cannot be used: {error}", fix=fix) from None
+    except UnreadableBands as error:
+        raise DataError(f"the image cannot be used: {error}", fix=f"{error.fix}; or {fix}") from None
 
     if isinstance(image, Tensor) and image.is_floating_point():
         if not image.isfinite().all():
             raise DataError("the image holds NaN or infinity", fix="look for a division by zero in its transforms")
         # torchvision's convention, whatever the files' depth was
-        if image.max() <= 1 + OVERSHOOT and config.black_level >= 0:
+        if image.max() <= 1 + OVERSHOOT and config.black_level >= 0 and not is_white_below_1(config):
             config = config.model_copy(update={"white_level": None})
     return checked(picture, config)
 
@@ -81,20 +81,12 @@ def checked(picture: Picture, config: InputConfig, path: Path | None = None) -> 
 def _from_array(image: np.ndarray | Tensor, config: InputConfig, fix: str) -> Picture:
     array = image
     if isinstance(image, Tensor):
-        array = _from_tensor(image) if image.ndim == 3 else np.empty(0)
+        array = channels_last(image) if image.ndim == 3 else np.empty(0)
     if array.ndim not in (2, 3) or array.dtype.kind not in "uif" or array.size == 0:
         raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=fix)
     if array.ndim == 3 and array.shape[0] <= 4 < array.shape[2] != config.bands:
         raise DataError(f"the image is {image.dtype} {list(image.shape)}, with its axes in another order", fix=fix)
     return picture_of_array(np.atleast_3d(array), config)
-
-
-def _from_tensor(image: Tensor) -> np.ndarray:
-    """[C, H, W] -> [H, W, C]."""
-    image = image.detach().cpu()
-    if image.is_floating_point():
-        image = image.to(torch.float32)  # NumPy has no bfloat16
-    return image.permute(1, 2, 0).contiguous().numpy()
 
 
 def _from_pillow(image: Image.Image, config: InputConfig) -> Picture:

@@ -15,6 +15,7 @@ from detkit.data.discovery.walk import real_paths
 from detkit.data.findings import Findings
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.grouping import group_by
+from detkit.data.images.bands import UnreadableBands
 from detkit.data.images.decoding import DECODE_ERRORS, QUARTER_TURNS, read_size, reason
 from detkit.data.images.naming import fold, is_layout_name, plain_split_of
 from detkit.data.images.paths import ImageFinder, roots_beside, roots_for
@@ -172,6 +173,8 @@ def check_images(images: list[ImageEntry], labels: LabelFiles, config: InputConf
     def examine(image: ImageEntry) -> tuple[str, Facts] | str:
         try:
             return image_cache.examine(image.path or Path())
+        except UnreadableBands as error:
+            return f"{error}; {error.fix}"
         except DECODE_ERRORS as error:
             return reason(error)
 

@@ -1,6 +1,6 @@
 """Compares the images' bands and values with the input settings, once those are final."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import numpy as np
 
@@ -11,25 +11,28 @@ from detkit.data.images.bands import takes_stored_bands
 from detkit.data.images.pixel_range import Levels, Span
 
 
-def labelled_spans(splits: Iterable[Annotations]) -> list[tuple[ImageEntry, Span]]:
+def labelled_spans(splits: Collection[Annotations]) -> list[tuple[ImageEntry, Span]]:
     """The 16-bit and float images that have objects, with their values. An empty image may be as dark as it likes.
 
     If most images have their outliers inside an object, those are small bright objects, and are included.
     """
-    spans = []
+    if not any(image.pixels.span for split in splits for image in split.images):
+        return []
+
+    labelled = []
     in_an_object = []
     for split in splits:
-        if not any(image.pixels.span for image in split.images):
-            continue
         order = np.argsort(split.objects.image, kind="stable")
         indices, starts = np.unique(split.objects.image[order], return_index=True)
         for index, boxes in zip(indices, np.split(split.objects.boxes[order], starts[1:]), strict=False):
             image = split.images[index]
-            if span := image.pixels.span:
-                spans.append((image, span))
-                if span.outliers:
-                    in_an_object.append(span.outliers.fill_one_of(boxes))
+            labelled.append(image)
+            if image.pixels.span and image.pixels.span.outliers:
+                in_an_object.append(image.pixels.span.outliers.fill_one_of(boxes))
 
+    spans = [(image, image.pixels.span) for image in labelled if image.pixels.span]
+    if len(spans) < len(labelled):  # then a Dataset's dark floats are just its dark images
+        spans = [(image, span) for image, span in spans if image.path or not (span.is_float and 0 <= span.high <= 1)]
     if sum(in_an_object) <= len(in_an_object) / 2:
         return spans
     return [(image, span._replace(high=span.outliers.value) if span.outliers else span) for image, span in spans]

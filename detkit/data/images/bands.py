@@ -22,15 +22,20 @@ class Picture(NamedTuple):
     mode: str = ""  # Pillow's name for what the file holds
 
 
-class UnknownBands(ValueError):
+class UnreadableBands(ValueError):
+    """A sound image does not give the bands that the config asks for."""
+
+    def __init__(self, what: str, fix: str) -> None:
+        super().__init__(what)
+        self.fix = fix
+
+
+class UnknownBands(UnreadableBands):
     """An image has `count` bands, and nothing says which of them are its colours."""
 
     def __init__(self, count: int) -> None:
-        example = "[3,2,1]" if count > 2 else "[1]"
-        super().__init__(
-            f"it has {count} bands, and the model takes RGB: choose three or one, as in "
-            f"model.input.use_bands={example}. A new model can be trained on all, with model.input.channels={count}"
-        )
+        fix = f"choose three or one, as in model.input.use_bands={'[3,2,1]' if count > 2 else '[1]'}"
+        super().__init__(f"it has {count} bands, and the model takes RGB", fix)
         self.count = count
 
 
@@ -40,7 +45,7 @@ def takes_stored_bands(config: InputConfig) -> bool:
 
 
 def choose_bands(stored: np.ndarray, config: InputConfig, has_alpha: bool, is_rgb: bool = False) -> Picture:
-    """The bands of `stored` [H, W, bands] that `config` asks for. Raises a ValueError if it lacks them.
+    """The bands of `stored` [H, W, bands] that `config` asks for. Raises UnreadableBands if it lacks them.
 
     Args:
         has_alpha: whether the last band is called alpha.
@@ -91,13 +96,15 @@ def _numbered_bands(stored: np.ndarray, config: InputConfig) -> np.ndarray:
     count = stored.shape[2]
     if config.use_bands is None:
         if count != config.bands:
-            raise ValueError(f"it has {count} bands, and model.input.channels is {config.bands}")
+            fix = f"give images with {config.bands}, or name {config.bands} of these in model.input.use_bands"
+            raise UnreadableBands(f"it has {count} bands, and model.input.channels is {config.bands}", fix)
         return stored
 
     if count == 1 and config.bands == 3:
         return _as_rgb(stored)
     if max(config.use_bands) > count:
-        raise ValueError(f"it has {count} bands, and model.input.use_bands names band {max(config.use_bands)}")
+        what = f"it has {count} bands, and model.input.use_bands names band {max(config.use_bands)}"
+        raise UnreadableBands(what, "name bands that it has, counted from 1")
     return _as_rgb(stored.take(np.array(config.use_bands) - 1, axis=2))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from detkit.config.model import InputConfig
-from detkit.data.images.bands import Picture, choose_bands, on_a_background, takes_stored_bands
+from detkit.data.images.bands import Picture, UnreadableBands, choose_bands, on_a_background, takes_stored_bands
 from detkit.data.images.pixel_range import to_uint8
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
 from detkit.errors import DataError
@@ -54,6 +54,8 @@ class TiffBands(NamedTuple):
     is_gray: bool  # which is also what GDAL calls bands that have no colours
     is_rgb: bool
     has_alpha: bool  # as its last band
+    orientation: int
+    has_codec: bool  # in tifffile, which without imagecodecs lacks LZW and JPEG
 
 
 def read_image(path: Path, config: InputConfig) -> np.ndarray:
@@ -69,7 +71,7 @@ def read_picture(path: Path, config: InputConfig) -> Picture:
     try:
         return decode(read_content(path), config)
     except DECODE_ERRORS as error:
-        fix = "" if "model.input." in str(error) else "replace the file"  # an error about bands names its own
+        fix = error.fix if isinstance(error, UnreadableBands) else "replace the file"
         raise DataError(f"the image cannot be read: {reason(error)}", path, fix) from None
 
 
@@ -87,8 +89,8 @@ def read_size(path: Path, config: InputConfig) -> Size:
     """The (height, width) that `read_image` would give, from the header where Pillow reads that."""
     content = read_content(path)
     if _needs_tifffile(content, config):
-        with _first_image(content) as series:
-            return series.keyframe.imagelength, series.keyframe.imagewidth
+        height, width = decode(content, config).pixels.shape[:2]
+        return height, width
 
     with open_image(content) as image:
         if config.exif == "apply" and _orientation(image) in QUARTER_TURNS:
@@ -121,6 +123,8 @@ def decode(content: bytes, config: InputConfig = AS_RGB, upright: bool = True) -
     if _needs_tifffile(content, config):
         bands = _tiff_header(content)
         stored = tiff_bands(content, first_page=not takes_stored_bands(config) and not bands.are_pages)
+        if config.extra_bands != "ignore":
+            stored = _set_upright(stored, bands.orientation)
         picture = choose_bands(stored, config, bands.has_alpha, bands.is_rgb)
         return picture._replace(mode=f"{picture.stored_bands} bands")
 
@@ -166,15 +170,16 @@ def _needs_tifffile(content: bytes, config: InputConfig) -> bool:
     """Whether it is a TIFF that is beyond Pillow: one with other bands than RGB, or with float colours."""
     if not is_tiff(content):
         return False
-    if takes_stored_bands(config):
-        return True
     try:
-        open_image(content).close()
+        with open_image(content) as image:
+            is_one_page, in_pillow = not image.is_animated, len(image.getbands())
     except UnidentifiedImageError:
         return True
 
     with suppress(ValueError):
         bands = _tiff_header(content)
+        if takes_stored_bands(config):
+            return bands.has_codec or not is_one_page or bands.stored != in_pillow
         # Pillow would give only the first of them.
         return bands.is_gray and bands.stored - bands.has_alpha > 1 and config.extra_bands != "ignore"
     return False
@@ -270,6 +275,8 @@ def tiff_bands(content: bytes, first_page: bool = False) -> np.ndarray:
 
 
 def _tiff_header(content: bytes) -> TiffBands:
+    import tifffile
+
     with _first_image(content) as series:
         page = series.keyframe
         are_pages = sorted(series.axes) == ["C", "X", "Y"] and page.samplesperpixel == 1
@@ -279,6 +286,8 @@ def _tiff_header(content: bytes) -> TiffBands:
             is_gray=page.photometric.name.startswith("MINIS"),
             is_rgb=page.photometric.name == "RGB",
             has_alpha=any(kind in ALPHA_KINDS for kind in page.extrasamples[-1:]),
+            orientation=page.tags.valueof("Orientation", UPRIGHT),
+            has_codec=page.compression in tifffile.TIFF.DECOMPRESSORS,
         )
 
 
@@ -297,7 +306,9 @@ def _first_image(content: bytes) -> Iterator[Any]:
     try:
         with tifffile.TiffFile(io.BytesIO(content)) as file:
             yield file.series[0]
-    except (ValueError, MemoryError):
+    except (ValueError, MemoryError) as error:
+        if "imagecodecs" in str(error):
+            raise UnreadableBands(str(error), "pip install imagecodecs") from None
         raise
     except Exception as error:  # a damaged file makes tifffile and its codecs raise nearly anything
         raise ValueError(f"{type(error).__name__}: {error}") from None

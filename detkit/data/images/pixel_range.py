@@ -135,6 +135,11 @@ def stated_levels(config: InputConfig, is_float: bool) -> Levels:
     return Levels(0, 1 if is_float else 65535)
 
 
+def is_white_below_1(config: InputConfig) -> bool:
+    """Whether the levels are meant for floats from 0 to 1, which are otherwise taken as they are."""
+    return stated_levels(config, is_float=True).white < 1
+
+
 def to_uint8(pixels: np.ndarray, config: InputConfig) -> np.ndarray:
     """Scale 16-bit or float pixels to uint8. Values beyond the levels are clipped, and NaN is black."""
     if pixels.dtype == np.uint8:

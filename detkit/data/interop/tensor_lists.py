@@ -18,8 +18,9 @@ from torch import Tensor
 
 from detkit.config.model import InputConfig
 from detkit.data.checks.targets import Rule, box_rules, refuse_first
-from detkit.data.images.bands import Picture, picture_of_array
+from detkit.data.images.bands import Picture, UnknownBands, UnreadableBands, picture_of_array
 from detkit.data.images.decoding import picture_of, render
+from detkit.data.images.pixel_range import is_white_below_1
 from detkit.errors import DataError
 from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Bitmap, Size
@@ -66,20 +67,35 @@ def as_image_tensor(image: Any, input: InputConfig, name: str) -> tuple[Any, Pic
             picture = picture_of(image, input)
         else:
             _image_size(image, name)
-            array = image.permute(1, 2, 0).numpy(force=True) if _is_deep(image) else _uint8_pixels(image, name)
+            array = channels_last(image) if _is_deep(image, input) else _uint8_pixels(image, name)
             picture = picture_of_array(array, input)
-    except (DataError, ValueError) as error:
-        if isinstance(error, ValueError) and (input.use_bands or isinstance(image, Image.Image)):
-            raise DataError(f"the image cannot be used: {error}", name, "give images with those bands") from None
+    except UnreadableBands as error:
+        fix = error.fix
+        if isinstance(error, UnknownBands):
+            fix += f"; or set model.input.channels={error.count}"
+        raise DataError(f"the image cannot be used: {error}", name, fix) from None
+    except DataError:
         return image, None
     return torch.tensor(render(picture, input)).permute(2, 0, 1), picture
 
 
-def _is_deep(image: Tensor) -> bool:
-    """Whether it holds a camera's values. Small floats, and signed ones within 255, are scaled or normalised."""
+def channels_last(image: Tensor) -> np.ndarray:
+    """[C, H, W] -> [H, W, C], with the same values."""
+    if image.is_floating_point():
+        image = image.to(torch.float32)  # NumPy has no bfloat16
+    return image.permute(1, 2, 0).contiguous().numpy(force=True)
+
+
+def _is_deep(image: Tensor, input: InputConfig) -> bool:
+    """Whether the levels apply to it. Other floats are from 0 to 1, or have been normalised."""
     if not image.is_floating_point():
         return image.dtype != torch.bool
-    return bool(image.abs().max() > (255 if image.min() < 0 else 16))
+    lowest, highest = image.aminmax()
+    if is_white_below_1(input) or max(-lowest, highest) > (255 if lowest < 0 else 16):
+        return True
+    # Dividing by 65535 leaves 14 bits or fewer this dark.
+    is_dark = input.white_level is None and 0 <= lowest < highest <= 0.26
+    return bool(is_dark and not torch.allclose(image * 255, (image * 255).round(), atol=1e-3))
 
 
 def check_lists(images: Sequence[Tensor] | Tensor, targets: Sequence[Target], num_classes: int) -> None:
@@ -296,4 +312,4 @@ def _uint8_pixels(image: Tensor, where: str) -> np.ndarray:
 
     if len(image) == 1:
         image = image.expand(3, -1, -1)
-    return image.permute(1, 2, 0).contiguous().cpu().numpy()
+    return channels_last(image)

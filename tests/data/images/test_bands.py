@@ -11,8 +11,11 @@ from PIL import Image
 import detkit
 from detkit.config.model import InputConfig
 from detkit.data.images.decoding import read_image
+from detkit.inference.pixels import as_pixels
 from tests.engine.recipes import TINY
 from tests.helpers import coco, findings, random_batch, tiny_model, write_dataset
+
+GEO_TAGS = [(33550, "d", 3, (0.5, 0.5, 0.0))]
 
 
 @pytest.mark.parametrize("bands", [2, 4, 6])
@@ -34,7 +37,58 @@ def test_bands_that_are_left_unread_are_warned_of(extra, is_warned_of, tmp_path)
     document["images"][0]["file_name"] = "1.tif"
     (write_dataset(tmp_path, document) / "images/1.jpg").unlink()
     tifffile.imwrite(tmp_path / "images/1.tif", np.ones((48, 64, 4), np.uint8), photometric="rgb", extrasamples=[extra])
-    assert list(findings(tmp_path)) == ["unread_bands"] * is_warned_of
+    assert list(findings(tmp_path)) == ["unread_bands"] * is_warned_of  # the other image has three
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+@pytest.mark.parametrize("planes", ["contig", "separate"])
+@pytest.mark.parametrize("kind", ["minisblack", "unspecified", "unassalpha"])
+def test_a_fourth_band_is_named_and_the_advice_works(kind, planes, dtype, tmp_path, caplog, capfd):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 30, 4), np.uint8)
+    stored = (pixels if planes == "contig" else np.moveaxis(pixels, 2, 0)).astype(dtype)
+    tags = {"photometric": kind} if kind == "minisblack" else {"photometric": "rgb", "extrasamples": [kind]}
+    tifffile.imwrite(path := tmp_path / "a.tif", stored, planarconfig=planes, extratags=GEO_TAGS, **tags)
+
+    if kind == "minisblack":
+        with pytest.raises(detkit.DetkitError, match=r"use_bands=\[3,2,1\]"):
+            as_pixels(path, InputConfig(white_level=255))
+    else:
+        assert np.array_equal(as_pixels(path, InputConfig(white_level=255)), pixels[..., :3])
+        assert "use_bands=[1,2,3]" in caplog.text
+
+    caplog.clear()
+    for bands, expected in [((3, 2, 1), [2, 1, 0]), ((4,), [3, 3, 3])]:
+        config = InputConfig(white_level=255, use_bands=bands)
+        assert np.array_equal(as_pixels(path, config), pixels[..., expected])
+        assert np.array_equal(as_pixels(pixels, config), pixels[..., expected])
+    assert not caplog.text and "TIFF" not in capfd.readouterr().err
+    with pytest.raises(detkit.DetkitError, match=r"it has 4 bands, and model.input.use_bands names band 5"):
+        as_pixels(path, InputConfig(use_bands=[5]))
+
+
+def test_bands_are_chosen_from_an_lzw_tiff_that_pillow_reads(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 30, 4), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.tif", compression="tiff_lzw")
+    assert np.array_equal(read_image(tmp_path / "a.tif", InputConfig(use_bands=[4, 1, 2])), pixels[..., [3, 0, 1]])
+
+
+def test_three_planes_without_colours_are_all_read(tmp_path):
+    planes = np.random.default_rng(0).integers(0, 256, (3, 20, 30), np.uint8)
+    tifffile.imwrite(tmp_path / "a.tif", planes, photometric="minisblack", planarconfig="separate")
+    tifffile.imwrite(tmp_path / "b.tif", planes, imagej=True, metadata={"axes": "CYX"})
+    for name in ("a.tif", "b.tif"):
+        assert np.array_equal(read_image(tmp_path / name, InputConfig()), np.moveaxis(planes, 0, 2))
+
+
+def test_a_rotated_geotiff_of_16_bits_is_read_upright_without_opencvs_warnings(tmp_path, capfd):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
+    tags = [*GEO_TAGS, (274, "H", 1, 6)]
+    tifffile.imwrite(tmp_path / "a.tif", pixels * np.uint16(257), photometric="rgb", extratags=tags)
+    assert np.array_equal(read_image(tmp_path / "a.tif", InputConfig()), np.rot90(pixels, -1))
+    assert not capfd.readouterr().err
+
+    tifffile.imwrite(tmp_path / "b.tif", pixels, photometric="minisblack", planarconfig="contig", extratags=tags)
+    assert np.array_equal(read_image(tmp_path / "b.tif", InputConfig()), np.rot90(pixels, -1))
 
 
 def test_a_fourth_band_is_not_taken_for_alpha(tmp_path):
@@ -60,9 +114,10 @@ def test_six_bands_train_and_predict(tmp_path):
         pixels = random.integers(0, 256, (48, 64, 6), np.uint8)
         tifffile.imwrite(tmp_path / image["file_name"], pixels, photometric="minisblack", planarconfig="contig")
     (labels := tmp_path / "train.json").write_text(json.dumps(document))
-    assert "model.input.channels=6" in findings(labels)["unreadable_image"]["examples"][0]
-    recipe = [*TINY, "model.input.channels=6", "train.max_steps=2", f"data.val={labels}"]
+    assert "model.input.channels=6" in findings(labels)["many_bands"]["examples"][0]
+    assert "unknown_bands" in findings(labels, overrides=["model.input.channels=rgb"])
+    recipe = [*TINY, "train.max_steps=2", "data.val_fraction=0"]
     predictor = detkit.load(detkit.train("quickstart", labels, tmp_path / "run", recipe).checkpoint)
     assert np.array_equal(predictor(pixels, 0.0).boxes, predictor(tmp_path / "2.tif", 0.0).boxes)
-    with pytest.raises(detkit.DetkitError, match=r"\[H, W, 6\]"):
+    with pytest.raises(detkit.DetkitError, match=r"(?s)it has 3 bands.*\[H, W, 6\]"):
         predictor(pixels[..., :3])
