@@ -75,11 +75,6 @@ def read_picture(path: Path, config: InputConfig) -> Picture:
         raise DataError(f"the image cannot be read: {reason(error)}", path, fix) from None
 
 
-def read_stored_pixels(path: Path, config: InputConfig) -> np.ndarray:
-    """As `read_image`, but 16-bit and float pixels keep their values."""
-    return read_picture(path, config).pixels
-
-
 def render(picture: Picture, config: InputConfig) -> np.ndarray:
     """What the model sees, uint8 [H, W, bands]."""
     return np.ascontiguousarray(on_a_background(to_uint8(picture.pixels, config), picture.opacity))
