@@ -92,7 +92,8 @@ class ConfigResolver:
     def leaves_the_recipe_open(self) -> bool:
         """Whether the keys that no source sets are chosen from the data. A classic config has its own recipe."""
         is_classic = self.file_names_a_model or names_a_model(self.saved_run)
-        return not is_classic or bool(self.stated.get(SIZE) or self.stated.get("budget"))
+        stated = self.stated
+        return not is_classic or any(stated.get(key) for key in (SIZE, "budget.short_sides"))
 
     def with_saved_run(
         self, state_config: Config | None, config_file: Path | None = None, edits: ConfigSource | None = None

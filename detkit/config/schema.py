@@ -341,9 +341,9 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     """The detector's architecture and its input. The number of classes is not a setting: it comes
     from the data."""
-    budget: BudgetConfig = Field(BudgetConfig(), exclude=True)
+    budget: BudgetConfig = BudgetConfig()
     """The limits within which detkit chooses the image size and the length of a run. Each
-    [size](training.md#sizes) sets them. A run stores the choices, and not these limits."""
+    [size](training.md#sizes) sets them."""
     train: TrainConfig = TrainConfig()
     """The optimiser and the length of the run. See [training.md](training.md)."""
     inference: InferenceConfig = InferenceConfig()

@@ -430,8 +430,8 @@ WARNINGS = {
         "add it to a split's list or folder",
     ),
     "background_as_object": Kind(
-        "a mask has no background at all, so objects fill its whole image",
-        "if the image shows no object, fill its mask with the background's value",
+        "a value lines a mask's border, as a background does, but is read as an object",
+        "if it is no object, paint it as background in that mask, or set data.mask_background",
     ),
     "one_id_many_blobs": Kind(
         "the masks have a value for each object, but one value's blobs lie far apart, and become one object",

@@ -71,6 +71,9 @@ def _repair_flips(repairs: Repairs, config: Config, train: Annotations) -> None:
     in_pairs = abridge((f"{left!r} and {right!r}" for left, right in pairs), 3)
 
     dangers = _class_dangers(unswapped)
+    if any(finding.code == "unnamed_classes" for finding in repairs.findings) and len(names) != 10:
+        # The numbers that stand in for missing names say nothing, unless there is one for each digit.
+        dangers = _class_dangers([name for name in unswapped if not name.isdecimal()])
     # An empty list that the user gives says that no keypoint has a side.
     if config.model.keypoint_head and (keypoint_swaps or not repairs.set_by_user(SWAP_KEYPOINTS)):
         keypoints = config.model.keypoint_names or train.skeleton.names

@@ -67,6 +67,15 @@ def test_other_names_are_no_characters(names):
     assert character_classes(names.split()) == []
 
 
+def test_the_numbers_of_unnamed_classes_are_no_digits():
+    write_image(Path("set/images/a.png"))
+    Path("set/labels").mkdir()
+    Path("set/labels/a.txt").write_text("0 0.3 0.3 0.2 0.2\n1 0.7 0.7 0.2 0.2")
+    assert fitted("set", None)[0].augment.flip == 0.5
+    Path("set/classes.txt").write_text("2\n5")
+    assert fitted("set", None)[0].augment.flip == 0
+
+
 @pytest.mark.parametrize(
     ("classes", "override", "flip", "swaps", "warns"),
     [

@@ -24,7 +24,6 @@ from detkit.data.images.decoding import read_image
 from detkit.data.merge import merge, with_spellings_merged
 
 log = logging.getLogger(__name__)
-CHECK_CONFIG = None
 
 
 class Inspection:
