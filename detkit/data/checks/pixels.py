@@ -50,7 +50,9 @@ def check_pixels(
     if not takes_stored_bands(config):
         for image in (image for split in splits for image in split.images):
             if code := image.pixels.band_finding:
-                findings.add_image(code, image, f"it has {image.pixels.stored_bands}")
+                count = image.pixels.stored_bands
+                to_train = f"; to train on all, set model.input.channels={count}" if is_trained else ""
+                findings.add_image(code, image, f"it has {count}{to_train}")
 
     spans = labelled_spans(splits)
     faults = [(image, span, fault) for image, span in spans if (fault := span.fault(config))]

@@ -235,9 +235,11 @@ def has_16_bits(content: bytes, image: Image.Image) -> bool:
 
 def _colours_of_16_bits(content: bytes, image: Image.Image) -> np.ndarray:
     """RGB or RGBA. Pillow keeps only the high byte, nearly black in a 12-bit picture."""
-    if image.format == "TIFF" and image.getexif().get(ExifTags.Base.Orientation, UPRIGHT) == UPRIGHT:
-        with suppress(ValueError):  # without imagecodecs, tifffile lacks LZW
-            return tiff_bands(content, first_page=True)[..., : len(image.mode)]
+    if image.format == "TIFF":
+        bands = _tiff_header(content)
+        is_in_planes = image.getexif().get(ExifTags.Base.PlanarConfiguration) == 2  # which OpenCV scrambles
+        if bands.has_codec or is_in_planes:
+            return _set_upright(tiff_bands(content, first_page=True)[..., : len(image.mode)], bands.orientation)
 
     image.load()  # which fails if the file is cut short
     cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)  # or it prints a warning for each GeoTIFF tag

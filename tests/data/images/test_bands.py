@@ -2,6 +2,7 @@
 
 import json
 
+import cv2
 import numpy as np
 import pytest
 import tifffile
@@ -86,6 +87,9 @@ def test_a_rotated_geotiff_of_16_bits_is_read_upright_without_opencvs_warnings(t
     tifffile.imwrite(tmp_path / "a.tif", pixels * np.uint16(257), photometric="rgb", extratags=tags)
     assert np.array_equal(read_image(tmp_path / "a.tif", InputConfig()), np.rot90(pixels, -1))
     assert not capfd.readouterr().err
+
+    cv2.imwrite(str(tmp_path / "lzw.tif"), pixels[..., ::-1] * np.uint16(257))
+    assert np.array_equal(read_image(tmp_path / "lzw.tif", InputConfig()), pixels)
 
     tifffile.imwrite(tmp_path / "b.tif", pixels, photometric="minisblack", planarconfig="contig", extratags=tags)
     assert np.array_equal(read_image(tmp_path / "b.tif", InputConfig()), np.rot90(pixels, -1))
