@@ -18,7 +18,7 @@ from detkit.data.grouping import group_by, rows_by_value
 from detkit.data.holdout import choose_held_out
 from detkit.data.images.naming import plain_split_of
 from detkit.data.leaks import without_learnt_images
-from detkit.data.preparation import read_truth
+from detkit.data.preparation import accept_truth, read_truth
 from detkit.data.seen import SeenImages
 from detkit.engine.checkpoint.run_folder import HELD_OUT
 from detkit.weights.build import same_dataset
@@ -35,8 +35,7 @@ def truth_in_files(
     If it is the dataset from which the run held images out, those are "val", and are not in "train".
     """
     data = settings.data
-    if (data.train, data.val) in ((trained_on.train, trained_on.val), ((), ())):  # the user has named no other
-        require_dataset(data, split, checkpoint)
+    require_dataset(data, split, checkpoint)
 
     may_have_held_out = seen.is_held_out if seen.learnt else trained_on.train and not trained_on.val
     if may_have_held_out and not data.val and split != "test":
@@ -44,7 +43,7 @@ def truth_in_files(
         if truth is not None:
             return truth
 
-    truth = read_truth(settings, split=split)
+    truth = read_truth(settings, split=split, is_trained=same_dataset(data, trained_on))
     names_training_file = all(
         Path(source).expanduser().is_file() and plain_split_of(Path(source).name) == "train"
         for source in data.val or data.train
@@ -80,7 +79,7 @@ def _as_the_run_split_it(
         if split == "val" and "val" in labels.splits and same_dataset(settings.data, trained_on):
             # Of several datasets, those without a validation split were trained on whole.
             inspection.read(labels.only(["val"]))
-            inspection.accept()
+            accept_truth(inspection, is_trained=True)
             return without_learnt(inspection.written["val"], settings, seen)
         return None
 
@@ -94,7 +93,7 @@ def _as_the_run_split_it(
     if not held_out.any():
         return None
 
-    inspection.accept()
+    accept_truth(inspection, is_trained=True)
     log.info("the run held out %d of these %d images for validation", held_out.sum(), len(held_out))
     return replace(whole.with_images(held_out), is_held_out=True) if split == "val" else whole.with_images(~held_out)
 

@@ -12,6 +12,7 @@ from detkit.config.resolver import with_skeleton
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, Fingerprint, is_partial, labelled_only_for
 from detkit.data.checks.inspection import Inspection
+from detkit.data.checks.pixels import check_pixels
 from detkit.data.discovery.sources import DatasetLabels, named_split, training_labels, validation_labels
 from detkit.data.findings import Findings
 from detkit.data.holdout import choose_held_out
@@ -181,8 +182,11 @@ def accept_training_data(
     )
 
 
-def read_truth(config: Config, labels_only: bool = False, split: str = "val") -> Annotations:
-    """Read and check the ground truth of a `split`, as it is written. With `labels_only` the images need not exist."""
+def read_truth(config: Config, labels_only: bool = False, split: str = "val", is_trained: bool = False) -> Annotations:
+    """Read and check the ground truth of a `split`, as it is written.
+
+    With `labels_only` the images need not exist. `is_trained` says that the model was trained on this dataset.
+    """
     inspection = Inspection(config, labels_only, finds_images=True)
     if split == "val":
         files = validation_labels(config.data.val or config.data.train, config, inspection.findings)
@@ -190,8 +194,7 @@ def read_truth(config: Config, labels_only: bool = False, split: str = "val") ->
         files = named_split(split, config, inspection.findings)
 
     inspection.read(DatasetLabels({"val": files}))
-    inspection.check_cap()
-    inspection.accept()
+    accept_truth(inspection, is_trained)
     return inspection.written["val"]
 
 
@@ -199,9 +202,15 @@ def read_own_truth(config: Config, own: OwnDatasets) -> Annotations:
     """As `read_truth`, from the user's validation Dataset."""
     inspection = Inspection(config)
     own.read_into(inspection)
-    inspection.check_cap()
-    inspection.accept()
+    accept_truth(inspection, is_trained=False)
     return inspection.written["val"]
+
+
+def accept_truth(inspection: Inspection, is_trained: bool) -> None:
+    """Check the splits that were read against the settings of the model to score, and raise any errors."""
+    inspection.check_cap()
+    check_pixels(inspection.written.values(), inspection.config.model.input, inspection.findings, is_trained)
+    inspection.accept()
 
 
 def _separate_splits(inspection: Inspection, seen: SeenImages) -> None:

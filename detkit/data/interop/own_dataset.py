@@ -15,7 +15,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
 from detkit.config.model import InputConfig
@@ -23,8 +22,8 @@ from detkit.data.annotations import Annotations, ImageEntry, UnlabelledClasses
 from detkit.data.checks.inspection import Inspection
 from detkit.data.copies import perceptual_hash
 from detkit.data.formats.common.builder import Builder, Coverage, Entry
-from detkit.data.images.decoding import pixels_of
-from detkit.data.interop.tensor_lists import as_sample
+from detkit.data.images.pixel_range import PixelFacts, Span
+from detkit.data.interop.tensor_lists import as_image_tensor, as_sample
 from detkit.data.loading.dataset import Source
 from detkit.errors import DataError, abridge
 from detkit.progress import progress_bar
@@ -129,7 +128,7 @@ class OwnSource:
         """Fetch an item. Without a `seed`, its random transforms are those it was checked with."""
         item = int(self._items[index])
         item_seed = int(np.random.SeedSequence(seed).generate_state(1)[0]) if seed else item
-        sample = _fetch_item(self._dataset, item, self._class_names, self._input, item_seed)
+        sample, _ = _fetch_item(self._dataset, item, self._class_names, self._input, item_seed)
 
         if self._is_scored and _image_digest(sample) != self._digests[index]:
             what = "a validation image differs each time, so it cannot be scored"
@@ -209,8 +208,10 @@ def _read_dataset(
     extras_by_item = {}
     for index in progress_bar(f"checking {where}", range(len(dataset)), leave=False):
         try:
-            sample = _fetch_item(dataset, index, class_names, model.input, seed=index)
+            sample, unscaled = _fetch_item(dataset, index, class_names, model.input, seed=index)
             _add_sample(builder, sample, index, class_names, model.keypoint_names)
+            builder.images[-1].pixels = PixelFacts(Span.of(unscaled))
+            builder.images[-1].perceptual_hash = perceptual_hash(unscaled)
             if len(sample.instances):
                 extras = sample.instances.extras
                 extras_by_item[sample.name] = {name: values[:0].copy() for name, values in extras.items()}
@@ -218,7 +219,7 @@ def _read_dataset(
             example = f"{where}, {error.where}: {error.what}; {error.fix}"
             inspection.findings.add("bad_target", example)
 
-    inspection.fetchers[where] = lambda index: _fetch_item(dataset, index, class_names, model.input, seed=index).image
+    inspection.fetchers[where] = lambda index: _fetch_item(dataset, index, class_names, model.input, seed=index)[1]
     inspection.class_keys |= builder.class_keys
     inspection.add(split, builder.finish())
     return _shared_extras(extras_by_item, where)
@@ -244,7 +245,6 @@ def _add_sample(
 ) -> None:
     """Add an item as a label file's reader would: its index is the image's id, its labels are category ids."""
     image = ImageEntry(index, sample.name, sample.size, builder.path, digest=_image_digest(sample))
-    image.perceptual_hash = perceptual_hash(sample.image)
     builder.add_image(image)
     if sample.unlabelled is not None:
         labels = sample.unlabelled.nonzero()[0] + 1
@@ -268,10 +268,12 @@ def _add_sample(
         builder.add_object(entry)
 
 
-def _fetch_item(dataset: Any, index: int, class_names: list[str] | None, input: InputConfig, seed: int) -> Sample:
-    """`dataset[index]` as a Sample, with labels counted from 0. Raises a DataError if it is bad.
+def _fetch_item(
+    dataset: Any, index: int, class_names: list[str] | None, input: InputConfig, seed: int
+) -> tuple[Sample, np.ndarray]:
+    """`dataset[index]` as a Sample, with labels counted from 0, and its pixels before they were scaled to 8 bits.
 
-    `seed` fixes the dataset's own random transforms.
+    Raises a DataError if it is bad. `seed` fixes the dataset's own random transforms.
     """
     name = f"item {index}"
     with _seeded_globally(seed):
@@ -284,27 +286,19 @@ def _fetch_item(dataset: Any, index: int, class_names: list[str] | None, input: 
             # torchvision's COCO wrapper gives a background image only its id.
             target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}
         num_classes = len(class_names) + 1 if class_names else MAX_LABELS
-        sample = as_sample(_as_tensor(image, input), target, num_classes, name)
+        image, picture = as_image_tensor(image, input, name)
+        sample = as_sample(image, target, num_classes, name)
 
     channels = sample.image.shape[2]
     if channels != input.bands:
         fix = f"give RGB, or set model.input.channels={channels}"
         raise DataError(f"the image has {channels} channels", name, fix)
-    return sample
+    return sample, picture.pixels if picture else sample.image
 
 
 def _image_digest(sample: Sample) -> str:
     """A hash of a sample's pixels, which stands in for the hash of an image file."""
     return hashlib.sha256(sample.image.tobytes()).hexdigest()[:32]
-
-
-def _as_tensor(image: Any, input: InputConfig) -> Any:
-    """A Pillow image or an array [H, W, C] as a tensor [C, H, W]. Anything else stays as it is."""
-    if isinstance(image, Image.Image):
-        image = pixels_of(image, input)
-    if isinstance(image, np.ndarray) and image.ndim == 3:
-        image = torch.tensor(np.ascontiguousarray(image)).permute(2, 0, 1)
-    return image
 
 
 @contextmanager
