@@ -1,4 +1,5 @@
-# The small Faster R-CNN with a cascade of three box heads, for tighter boxes.
+# A plain Cascade R-CNN on a ResNet-18: a fixed baseline that runs on a CPU.
+# For the best model of your own data, use `base: small`.
 model:
   input: {short_side: 384, max_side: 512}
   backbone:

@@ -1,4 +1,5 @@
-# A small Keypoint R-CNN that fine-tunes from ImageNet weights, even on a CPU.
+# A plain Keypoint R-CNN on a ResNet-18: a fixed baseline that runs on a CPU.
+# For the best model of your own data, use `base: small`.
 model:
   input: {short_side: 384, max_side: 512}
   backbone:

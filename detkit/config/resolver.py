@@ -176,7 +176,7 @@ def _read_with_base(config: str | Path) -> list[tuple[Path, ConfigSource]]:
     base_name = settings.tree.pop("base")
     where = settings.origins["base"]
     if not isinstance(base_name, str):
-        raise ConfigError("`base` is not one name or file", where, "write it like base: mask_rcnn_r18_small")
+        raise ConfigError("`base` is not one name or file", where, "write it like base: small")
     base_path = _find(base_name, path.parent, where, other_than=path)
     base = _read_config(base_path, where)
     if "base" in base.tree:

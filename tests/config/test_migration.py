@@ -7,6 +7,7 @@ import yaml
 
 import detkit
 from detkit.config import migration
+from detkit.config.source import as_override
 from detkit.config.resolver import ConfigResolver, dump_config, load_config, validate_stored
 from detkit.engine.checkpoint.run_config import read_config, with_saved_settings, write_config
 from detkit.engine.checkpoint.run_folder import RunFolder
@@ -18,6 +19,7 @@ from tests.helpers import SHARED
 FORMAT_1 = Path(__file__).with_name("format_1.yaml")
 RELEASED = SHARED / "released"
 needs_releases = pytest.mark.skipif(not RELEASED.is_dir(), reason="needs the files of earlier releases")
+AS_THE_RUN_READ_ITS_DATA = [as_override(*setting) for setting in migration.KEPT_BY_FORMAT_1_RUNS.items()]
 
 
 def load(text, *overrides):
@@ -34,9 +36,12 @@ def test_a_format_1_config_means_the_same_as_a_file_a_base_and_inside_weights():
     assert (config.data.group_related, config.data.labelled_classes) == (False, "all")
 
     stored = yaml.safe_load(FORMAT_1.read_text())
-    assert validate_stored(stored) == load(f"base: {FORMAT_1}") == load(dump_config(config)) == config
+    assert load(f"base: {FORMAT_1}") == load(dump_config(config)) == config
+    in_weights = validate_stored(stored)
+    assert in_weights == load_config(FORMAT_1, AS_THE_RUN_READ_ITS_DATA)
+    assert in_weights.data.allow_leaks and not config.data.allow_leaks  # a new run from the file gets the repairs
     del stored["version"]  # as in an ONNX file
-    assert validate_stored(stored) == config
+    assert validate_stored(stored) == in_weights
 
 
 def test_a_short_file_of_format_1_keeps_its_meaning_and_todays_defaults():
@@ -100,8 +105,9 @@ def test_released_weights_detect_as_they_did(release):
 @pytest.mark.parametrize("release", ["1478d57", "a000af6"])
 def test_a_released_runs_three_configs_agree(release):
     run = RELEASED / release / "run"
-    config = load_config(run / "config.yaml")
+    config = load_config(run / "config.yaml", AS_THE_RUN_READ_ITS_DATA)
     assert read_checkpoint(run / "best.safetensors").config == config
+    config = load_config(run / "config.yaml", [*AS_THE_RUN_READ_ITS_DATA, "model.input.extra_bands=ignore"])
     assert read_state(run / "resume/step-0000300.safetensors").weights.config == config
 
 
