@@ -176,6 +176,11 @@ BAD_RECORDS = {
         "an image has too many objects",
         "cut it into tiles",
     ),
+    "several_pages": Kind(
+        "an image is a stack or an animation, and its labels do not say which page they belong to",
+        "save the labelled page as a file of its own; if it is the first, set model.input.extra_bands=ignore; "
+        "if the N pages are bands, set model.input.channels=N",
+    ),
 }
 
 # What was meant is clear, so detkit corrects its copy in memory.

@@ -7,8 +7,8 @@ import yaml
 
 import detkit
 from detkit.config import migration
-from detkit.config.source import as_override
 from detkit.config.resolver import ConfigResolver, dump_config, load_config, validate_stored
+from detkit.config.source import as_override
 from detkit.engine.checkpoint.run_config import read_config, with_saved_settings, write_config
 from detkit.engine.checkpoint.run_folder import RunFolder
 from detkit.engine.checkpoint.state_file import read_state
