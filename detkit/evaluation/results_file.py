@@ -8,7 +8,7 @@ if the labels state ids. conventions.py works out what rows without names mean.
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from detkit.config.model import ModelConfig
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, ImageEntry, Xywh
 from detkit.data.checks.repeats import SAME_OBJECT_IOU
@@ -28,7 +29,7 @@ from detkit.errors import DataError, abridge
 from detkit.evaluation.conventions import Reading, choose_reading, with_dataset_categories
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.metrics import Kind
-from detkit.evaluation.scoring import CocoResult
+from detkit.evaluation.scoring import CocoResult, is_crowded
 from detkit.results import Place, copy_name
 from detkit.structures.category import Id, match_names
 from detkit.structures.masks import Mask, Polygons, Rle
@@ -274,6 +275,8 @@ def score_results_file(path: Path, truth: Annotations, config: Config) -> Evalua
         truth = truth.with_categories(truth.first_ids())
 
     rows = with_dataset_ids(written, truth, config.data.rename_classes, path)
+    for position in _beyond_the_cap(written, truth, config.model):
+        rows.pop(position, None)
     results = _parse_rows(rows, truth, path)
     kinds = _kinds_to_score(rows, results, truth, path)
     _warn_of_a_high_threshold(rows, results, config.model.box_head.score_threshold)
@@ -285,6 +288,17 @@ def score_results_file(path: Path, truth: Annotations, config: Config) -> Evalua
     results = [replace(one, category=merged[one.category]) if one.category in merged else one for one in results]
     results = _of_known_categories(results, truth, path)
     return Evaluation.of(truth, results, kinds, config.model)
+
+
+def _beyond_the_cap(rows: Sequence[Row], truth: Annotations, model: ModelConfig) -> Iterator[int]:
+    """The positions of `predict`'s rows that the model's own evaluation would not have: it caps each image."""
+    cap = model.box_head.max_detections
+    if model.input.tiles or is_crowded(truth, cap):
+        return
+    own = [position for position, row in enumerate(rows) if is_from_predict(row)]
+    for positions in group_by(own, lambda at: (rows[at]["file_name"], _id(rows[at], "frame"))).values():
+        with suppress(ValueError):  # a faulty row is named later
+            yield from sorted(positions, key=lambda at: -values.parse_number(rows[at].get("score"), "score"))[cap:]
 
 
 def _read_rows(path: Path) -> list[Row]:

@@ -84,6 +84,12 @@ def score(
     return Scores(metrics, matches)
 
 
+def is_crowded(truth: Annotations, cap: int) -> bool:
+    """Whether an image has more objects than both COCO and a model's `cap` allow detections."""
+    counts = np.bincount(truth.objects.image[~truth.objects.crowd])
+    return bool(counts.max(initial=0) > max(COCO_CAP, cap))
+
+
 def _score_kind(
     truth: Annotations, results: Sequence[CocoResult], kind: Kind, caps: list[int], sigmas: list[float]
 ) -> tuple[np.ndarray, np.ndarray, Matches]:

@@ -103,3 +103,11 @@ def test_what_is_contradictory_unknown_or_ambiguous_is_refused(score, rows, docu
 def test_a_file_without_low_scores_is_a_warning(score, caplog):
     score([row | {"score": 0.7} for row in predicted()])
     assert "--threshold 0.05" in caplog.text
+
+
+def test_the_rows_of_predict_are_capped_in_each_image_as_in_the_models_evaluation(score):
+    """The dog is its image's 101st detection."""
+    rows = predicted()
+    zebras = [rows[0] | {"category": "zebra", "score": 0.9}] * 99
+    assert score(zebras + rows) == pytest.approx(50)
+    assert score(zebras + rows, overrides=["model.box_head.max_detections=101"]) == pytest.approx(100)
