@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from detkit.api.threshold import Calibrated, stored_threshold
+from detkit.api.threshold import Calibrated, is_imported, stored_threshold
 from detkit.config.resolver import DataPaths
 from detkit.config.schema import Config
 from detkit.config.source import read_overrides
@@ -39,18 +39,22 @@ ONNX_PACKAGES = ("onnx", "onnxruntime")
 def load(path: str | Path, overrides: Sequence[str] = (), *, device: str | torch.device | None = None) -> Predictor:
     """Open a weight file or an exported .onnx file as a function from images to their Predictions.
 
-    `overrides` are KEY=VALUE texts. Unless they set `model.box_head.score_threshold`, the score
-    threshold is the one stored with the weights, or else 0.5.
-    `device` is "cpu", "cuda" or "cuda:N";
-    by default it is the first GPU, if there is one. An ONNX file runs in `inference.runtime`.
+    `overrides` are KEY=VALUE texts. Unless they set `model.box_head.score_threshold`, the score threshold
+    is the stored one; without one 0.5, or for imported weights their framework's. `device` is "cpu", "cuda"
+    or "cuda:N"; by default it is the first GPU, if there is one. An ONNX file runs in `inference.runtime`.
     """
     if device is not None:
         overrides = [*overrides, f"device={json.dumps(str(device))}"]
-    return open_predictor(path, overrides)
+    return open_predictor(path, overrides, as_its_framework=True)
 
 
-def open_predictor(path: str | Path, overrides: Sequence[str], filters_later: bool = False) -> Predictor:
-    """As `load`. A caller that `filters_later` asks for lower scores too, and applies the stored threshold itself."""
+def open_predictor(
+    path: str | Path, overrides: Sequence[str], filters_later: bool = False, as_its_framework: bool = False
+) -> Predictor:
+    """As `load`. A caller that `filters_later` asks for lower scores too, and applies the stored threshold itself.
+
+    With `as_its_framework`, imported weights keep that framework's low threshold, and so give its detections.
+    """
     chosen_at: tuple[float, ...] = (1.0,)  # the scales
     if is_onnx(path):
         exported, config, _ = open_onnx(path, overrides)
@@ -60,6 +64,8 @@ def open_predictor(path: str | Path, overrides: Sequence[str], filters_later: bo
         model, config, checkpoint = restore(path, overrides)
         backend = torch_backend(model, config)
         stored = stored_threshold(checkpoint, config)
+        if as_its_framework and is_imported(checkpoint):
+            stored = config.model.box_head.score_threshold
         chosen_at = checkpoint.config.inference.scales
 
     detector = assemble(backend, TTASettings.of(config, backend.model.classes))

@@ -41,6 +41,13 @@ def stored_threshold(checkpoint: Checkpoint, config: Config) -> float:
     return threshold
 
 
+def is_imported(checkpoint: Checkpoint) -> bool:
+    """Whether the weights have a setting that only torchvision or detectron2 has, and no run or evaluation since."""
+    model = checkpoint.config.model
+    is_foreign = model.input.resize == "torchvision" or model.box_head.min_size == 0
+    return is_foreign and checkpoint.threshold is None and not checkpoint.config.data.train
+
+
 class Calibrated(ImageDetector):
     """Stretches each image's scores, so that as many pass `threshold` as pass it in the `reference`.
 

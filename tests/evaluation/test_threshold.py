@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import detkit
-from detkit.api.load import threshold_for
+from detkit.api.load import open_predictor, threshold_for
 from detkit.cli.main import main
 from detkit.config.resolver import load_config
 from detkit.data.preparation import read_truth
@@ -50,6 +50,11 @@ def test_without_a_validation_split_the_training_images_choose(run, shapes, tmp_
 @pytest.mark.parametrize(("settings", "expected"), [([], 0.5), (["model.box_head.score_threshold=0.3"], 0.3)])
 def test_weights_without_a_threshold_keep_what_is_likelier_than_not(settings, expected):
     assert detkit.load(detkit.save(tiny_model(*settings), "mine.safetensors")).threshold == expected
+
+
+def test_imported_weights_keep_their_frameworks_threshold_only_in_python():
+    path = detkit.save(tiny_model("model.input.resize=torchvision"), "imported.safetensors")
+    assert (detkit.load(path).threshold, open_predictor(path, []).threshold) == (0.05, 0.5)
 
 
 @pytest.mark.parametrize(("setting", "tolerance"), [(RESCORE, 0.25), ("inference.flip=true", 0.25), (WIDE_SCALES, 0)])
