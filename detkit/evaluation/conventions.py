@@ -180,7 +180,7 @@ def with_dataset_categories(results: list[CocoResult], truth: Annotations, path:
     # Roboflow lists a category 0 without objects, which is no class.
     classes = {id: name for id, name in truth.categories.items() if id != 0 or truth.class_counts()[name]}
     is_coco = truth.states_image_ids and truth.states_category_ids
-    if is_coco and ids <= {*classes, *truth.merged_ids}:
+    if not ids or (is_coco and ids <= {*classes, *truth.merged_ids}):
         return results
 
     votes = _votes(results, truth)
