@@ -154,11 +154,11 @@ BAD_RECORDS = {
     ),
     "missing_image": Kind(
         "an image file cannot be found",
-        "put it back, or give the image folder with data.images (--images)",
+        "put it back, or give the image folder with data.images=FOLDER",
     ),
     "ambiguous_image": Kind(
         "different file names in the labels lead to the same image file",
-        "restore the images' original folders, and give the top one with data.images (--images)",
+        "restore the images' original folders, and give the top one with data.images=FOLDER",
     ),
     "unreadable_image": Kind(
         "an image cannot be decoded",
