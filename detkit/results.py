@@ -1,22 +1,27 @@
 """The files that `detkit predict` writes: what is in each, and where it goes without replacing one of the user's."""
 
 import csv
+import io
 import itertools
 import json
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+import tifffile
 
 from detkit.data.formats.coco import category_rows, write_section
 from detkit.data.images.decoding import read_content
+from detkit.data.images.naming import fold
 from detkit.drawing.picture import LEAST_KEYPOINT_CONFIDENCE, as_jpeg
-from detkit.inference.inputs import OVERLAYS, PREDICTIONS
+from detkit.inference.inputs import OVERLAYS, PREDICTIONS, is_video
 from detkit.inference.predictions import Prediction, keypoint_columns
-from detkit.inference.video import VideoWriter, is_video
+from detkit.inference.video import VideoWriter
 from detkit.models.detector import DetectorLike
 from detkit.outputs import Output
 from detkit.structures.category import Category, Id
@@ -34,6 +39,7 @@ VISIBLE = 2
 DOUBTFUL_SCORE = 0.05  # detections down to this count towards the expected mistakes
 
 TABLE = "predictions.csv"
+COUNTS = "images.csv"
 DATASET = "dataset.json"
 RANKING = "ranking.json"
 IMAGES = "images"
@@ -41,11 +47,12 @@ FRAME_QUALITY = 95
 
 
 class Place(NamedTuple):
-    """Which image, or which frame of which video."""
+    """Which image, or which frame of which video, stack or animation."""
 
     image_id: int
     file_name: str  # its path from the inputs' common folder
     frame: int | None = None
+    frame_suffix: str = ".jpg"  # of its file in the dataset
 
     def as_row(self) -> Row:
         """The keys that name it in predictions.json."""
@@ -73,12 +80,14 @@ class Records:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._offsets: dict[int, int] = {}
+        self.has_frames = False
 
     def add(self, record: Record) -> None:
         offset = self._file.seek(0, os.SEEK_END)
         pickle.dump(record, self._file)
         self._file.flush()
         self._offsets[record.place.image_id] = offset
+        self.has_frames |= record.place.frame is not None
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -107,18 +116,14 @@ def _write_json_list(rows: Iterable[Row], path: Path) -> None:
         file.write("\n]\n")
 
 
-def write_table(records: Iterable[Record], skeleton: Skeleton, has_frames: bool, path: Path) -> None:
-    """Write predictions.csv, a row for each object. Without the byte order mark, Excel would not read UTF-8."""
-    place = ["file_name", "frame"] if has_frames else ["file_name"]
-    columns = [*place, *COLUMNS, *keypoint_columns(skeleton)]
+def _write_table(rows: Iterable[Row], columns: Sequence[str], path: Path) -> None:
+    """Without the byte order mark, Excel would not read UTF-8."""
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         # Text is quoted, since in some countries a spreadsheet would split it at a semicolon.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, columns))
-        for record in records:
-            for found in record.table:
-                row = record.place.as_row() | found
-                writer.writerow(_cell(row.get(column)) for column in columns)
+        for row in rows:
+            writer.writerow(_cell(row.get(column)) for column in columns)
 
 
 def _cell(value: object) -> object:
@@ -132,7 +137,7 @@ def copy_name(place: Place) -> str:
     """The image's name in the dataset. A video's frames are in a folder with the video's name."""
     if place.frame is None:
         return place.file_name
-    return f"{place.file_name}/{Path(place.file_name).stem}_{place.frame:06}.jpg"
+    return f"{place.file_name}/{Path(place.file_name).stem}_{place.frame:06}{place.frame_suffix}"
 
 
 def label_rows(found: Prediction) -> list[Row]:
@@ -201,8 +206,11 @@ def _keypoints(keypoints: np.ndarray) -> Row:
 
 
 def _image_row(record: Record) -> Row:
+    """`video_id` keeps one file's frames in one split."""
+    place = record.place
     height, width = record.size
-    return {"id": record.place.image_id, "file_name": copy_name(record.place), "height": height, "width": width}
+    row = {"id": place.image_id, "file_name": copy_name(place), "height": height, "width": width}
+    return row if place.frame is None else row | {"video_id": place.file_name, "frame": place.frame}
 
 
 def _annotation_rows(records: Iterable[Record]) -> Iterator[Row]:
@@ -231,20 +239,39 @@ class ResultsFolder:
         self._overlays = _overlay_paths(path, self.files) if extras.overlays else {}
         self._copies = _copy_paths(path, self.files) if extras.coco else {}
 
-        is_written = {PREDICTIONS: True, TABLE: extras.csv, DATASET: extras.coco, RANKING: extras.coco}
+        is_written = {
+            PREDICTIONS: True,
+            TABLE: extras.csv,
+            COUNTS: extras.csv,
+            DATASET: extras.coco,
+            RANKING: extras.coco,
+        }
         self._lists = [path / name for name in is_written if is_written[name]]
+        self._drawn: set[Path] = set()
         self._output.claim([*self._lists, *self._overlays.values(), *self._copies.values()])
 
-    def write_overlay(self, name: str, picture: np.ndarray) -> None:
-        self._output.write_bytes(self._overlays[name], as_jpeg(picture))
+    def write_overlay(self, place: Place, picture: np.ndarray) -> None:
+        """Pages may differ in size, so each gets a JPEG, in a folder with the file's name."""
+        path = self._overlays[place.file_name]
+        if place.frame is not None:
+            path = (self.path / OVERLAYS / copy_name(place)).with_suffix(".jpg")
+        self._output.write_bytes(path, as_jpeg(picture))
+        self._drawn.add(path)
 
-    def overlay_video(self, name: str, rate: float) -> VideoWriter:
-        return VideoWriter(self._overlays[name], rate, self._output.atomic_write)
+    @contextmanager
+    def overlay_video(self, name: str, rate: Fraction) -> Iterator[VideoWriter]:
+        with closing(VideoWriter(self._overlays[name], rate, self._output.atomic_write)) as writer:
+            try:
+                yield writer
+            finally:
+                if writer.count:
+                    self._drawn.add(self._overlays[name])
 
     def add_to_dataset(self, place: Place, pixels: np.ndarray) -> None:
         """Copy an image into the dataset, unless it lies there already, or save a frame."""
         if place.frame is not None:
-            self._output.write_bytes(self.path / IMAGES / copy_name(place), as_jpeg(pixels, FRAME_QUALITY))
+            content = as_jpeg(pixels, FRAME_QUALITY) if place.frame_suffix == ".jpg" else _as_tiff(pixels)
+            self._output.write_bytes(self.path / IMAGES / copy_name(place), content)
         elif place.file_name in self._copies:
             self._output.write_bytes(self._copies[place.file_name], read_content(self.files[place.file_name]))
 
@@ -254,9 +281,13 @@ class ResultsFolder:
         with write(self.path / PREDICTIONS) as temporary:
             _write_json_list((row for record in records for row in record.results), temporary)
         if self.extras.csv:
-            has_frames = any(map(is_video, self.files.values()))
+            place = ["file_name", "frame"] if records.has_frames else ["file_name"]
             with write(self.path / TABLE) as temporary:
-                write_table(records, model.config.skeleton, has_frames, temporary)
+                objects = (record.place.as_row() | row for record in records for row in record.table)
+                _write_table(objects, [*place, *COLUMNS, *keypoint_columns(model.config.skeleton)], temporary)
+            with write(self.path / COUNTS) as temporary:
+                counts = (record.place.as_row() | {"count": len(record.results)} for record in records)
+                _write_table(counts, [*place, "count"], temporary)
         if self.extras.coco:
             names = [category.name for category in model.classes]
             with write(self.path / DATASET) as temporary:
@@ -264,14 +295,20 @@ class ResultsFolder:
             with write(self.path / RANKING) as temporary:
                 write_ranking(records, temporary)
 
-    def remove_outdated(self, done: Iterable[str]) -> None:
-        """Delete earlier overlays and the table, unless they were written again for the files that are `done`.
+    def remove_outdated(self) -> None:
+        """Delete earlier overlays and tables, unless they were written again.
 
         A dataset stays, since somebody may be correcting it.
         """
-        current = {*self._lists, *map(self._overlays.get, done)}
         overlays = [path for path in self._output.listed() if path.is_relative_to(self.path / OVERLAYS)]
-        self._output.remove({*overlays, self.path / TABLE} - current)
+        self._output.remove({*overlays, self.path / TABLE, self.path / COUNTS} - {*self._lists, *self._drawn})
+
+
+def _as_tiff(pixels: np.ndarray) -> bytes:
+    """uint8 [H, W, bands], of any number of bands."""
+    file = io.BytesIO()
+    tifffile.imwrite(file, pixels.transpose(2, 0, 1), photometric="minisblack", compression="zlib")
+    return file.getvalue()
 
 
 def _without_own(files: Mapping[str, Path], output: Output) -> dict[str, Path]:
@@ -287,11 +324,11 @@ def _overlay_paths(folder: Path, files: Mapping[str, Path]) -> dict[str, Path]:
     for name, file in files.items():
         suffix = ".mp4" if is_video(file) else ".jpg"
         overlay = Path(name).with_suffix(suffix).as_posix()
-        while overlay.casefold() in taken:
+        while fold(overlay) in taken:
             stem = overlay if overlay.startswith(name) else name
             overlay = stem + suffix
         paths[name] = folder / OVERLAYS / overlay
-        taken.add(overlay.casefold())
+        taken.add(fold(overlay))
     return paths
 
 

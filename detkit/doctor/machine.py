@@ -21,6 +21,7 @@ PACKAGES = {
     "torch": "torch",
     "torchvision": "torchvision",
     "cv2": "opencv-python-headless",
+    "av": "av",
     "PIL.Image": "pillow",
     "pycocotools.mask": "pycocotools",
     "hotcoco": "hotcoco",

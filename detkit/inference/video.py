@@ -1,139 +1,218 @@
-"""Reads and writes videos frame by frame, through OpenCV's FFmpeg."""
+"""Reads and writes videos frame by frame, through PyAV's FFmpeg."""
 
 import logging
-import shutil
-import tempfile
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path, PurePath
-from typing import BinaryIO
+from contextlib import ExitStack, contextmanager
+from fractions import Fraction
+from pathlib import Path
 
-import cv2
+import av
 import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
 
-from detkit.errors import DataError, OutputError, printable
+from detkit.errors import DataError, printable
 from detkit.files import AtomicWrite
 
 log = logging.getLogger(__name__)
 
-VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mts", ".3gp"}
-REENCODE = "copy the file again, or convert it: ffmpeg -i IN -c:v libx264 OUT.mp4"
-USUAL_RATE = 25.0  # frames a second, for a file that states none
+COPY_AGAIN = "copy the file again from where it was recorded"
+READING = {
+    # Not all that FFmpeg knows: a playlist would make it open other files, or URLs.
+    "format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf,dv,rm,ivf,yuv4mpegpipe,h264,hevc,mpegvideo,mjpeg",
+    # An AVI has no timestamps. This reads it by its index, where otherwise the frames that are left would be counted.
+    "fflags": "+sortdts",
+}
+USUAL_RATE = Fraction(25)  # frames a second, for a file that states none
 HIGHEST_RATE = 1000
-# OpenCV gives the same answer for a damaged frame and for the end. This many failures in a row mean the end.
-MOST_FAILURES = 1000
-STATED_COUNT_ERROR = 0.02  # some containers only estimate their number of frames
-
-
-def is_video(path: PurePath) -> bool:
-    """Whether a file has the suffix of a video."""
-    return path.suffix.lower() in VIDEO_SUFFIXES
+PACKED_FORMATS = ("matroska,webm", "flv")  # FFmpeg skips their damage in silence, but they have no padding
+PACKET_HEADERS = 96  # the most bytes between two of their packets
+PADDED_FORMATS = ("asf", "mpeg")  # in these, nothing tells skipped damage from a variable rate
+SOUND_ERROR = 0.1  # seconds by which the sound's packets may miss a file's stated length
+LONGEST_FILL = 1000  # frames of an overlay. A damaged timestamp can make a gap of hours
 
 
 class Video:
-    """An open video, to be read once. `open_video` makes one."""
+    """An open video, to be read once. `open_video` makes one.
 
-    def __init__(self, path: Path, capture: cv2.VideoCapture) -> None:
+    Frames are counted, since the time between them may vary. Only from a sign of damage to the next
+    key frame are they numbered by their time, so that the lost ones keep their numbers.
+    """
+
+    def __init__(self, path: Path, container: InputContainer) -> None:
+        stream = container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+            raise DataError("this file has no pictures that FFmpeg can decode", path, "convert it to H.264")
+        stream.thread_type = "AUTO"
         self._path = path
-        self._capture = capture
-        rate = capture.get(cv2.CAP_PROP_FPS)
-        self.rate = rate if 0 < rate <= HIGHEST_RATE else USUAL_RATE
-        self.stated_frames = max(0, int(capture.get(cv2.CAP_PROP_FRAME_COUNT)))
-        self.damaged: list[int] = []  # the numbers of the frames that were skipped
+        self._container = container
+        self._stream = stream
+        self._is_avi = container.format.name == "avi"
+
+        rate = stream.guessed_rate
+        self.rate = Fraction(rate) if rate and rate <= HIGHEST_RATE else USUAL_RATE
+        self.stated_frames = stream.frames
+        self.damaged: list[range] = []  # the numbers of the frames that are lost, or decoded only in part
+
+        # All in seconds.
+        self._damaged_until = -math.inf
+        self._last_packet_time = -math.inf  # of the video
+        self._packets_end = 0.0  # of the video and the sound
 
     def frames(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each frame that can be decoded: its number from 0, and its RGB pixels, uint8 [H, W, 3]."""
-        expected = 0
-        failures = 0
-        while failures < MOST_FAILURES:
-            is_read, bgr = self._capture.read()
-            if not is_read:
-                failures += 1
+        """Each frame that can be decoded: its number from 0, and its upright RGB pixels, uint8 [H, W, 3]."""
+        step = longest_step = float(1 / self.rate)
+        number = -1
+        time = self._seconds(self._stream.start_time or 0) - step
+        is_smeared = False  # until a key frame, since the others are decoded from those before them
+        for frame in self._decoded():
+            previous, time = time, self._time_of(frame, default=time + step)
+            if time <= previous and any(number - round((previous - time) / step) in gap for gap in self.damaged):
+                time = previous  # a decoder that has lost a key frame gives some frames too late
                 continue
-            number = expected + failures
-            self.damaged += range(expected, number)
-            yield number, cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
-            expected = number + 1
-            failures = 0
-        self._check_count(expected)
 
-    def _check_count(self, count: int) -> None:
-        if count == 0:
-            raise DataError("no frame of this video can be decoded", self._path, REENCODE)
-        if count < (1 - STATED_COUNT_ERROR) * self.stated_frames:
-            log.warning(
-                "%s says that it has %d frames, but only %d were found. If it is damaged, "
-                "the frames after a gap have lower numbers than they should",
-                printable(str(self._path)),
-                self.stated_frames,
-                count,
-            )
+            lost = 0
+            if is_smeared or frame.is_corrupt or previous < self._damaged_until:
+                lost = self._note_lost(number + 1, time - previous - step)
+            else:
+                longest_step = max(longest_step, time - previous)
+            number += lost + 1
+            is_fresh = frame.key_frame and time + step / 2 > self._damaged_until
+            is_smeared = frame.is_corrupt or (not is_fresh and (is_smeared or lost > 0))
+            if is_smeared:
+                self._note_lost(number, step)
+            yield number, np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+
+        if number < 0:
+            raise DataError("no frame of this video can be decoded", self._path, COPY_AGAIN)
+        self._check_end(number + 1, time, longest_step)
+
+    def _check_end(self, count: int, last_time: float, longest_step: float) -> None:
+        step = float(1 / self.rate)
+        # The last frame of a variable rate may be shown for as long as any other.
+        slack = longest_step - step / 2 + (SOUND_ERROR if self._container.streams.audio else 0)
+        if self._stated_end() - self._packets_end > slack:
+            self._note_lost(count, self._stated_end() - min(last_time + step, self._packets_end))
+        elif last_time < self._damaged_until:
+            self._note_lost(count, max(self._last_packet_time - last_time, 0))
+
+        if self._container.format.name in PADDED_FORMATS and longest_step > 2.5 * step:
+            what = "%s pauses for %.2f s. If that is damage, the frames after it have lower numbers than they should"
+            log.warning(what, printable(str(self._path)), longest_step)
+
+    def _decoded(self) -> Iterator[av.VideoFrame]:
+        for packet in self._packets():
+            if (stamp := packet.dts if self._is_avi or packet.pts is None else packet.pts) is not None:
+                self._last_packet_time = max(self._last_packet_time, self._seconds(stamp))
+            if packet.is_keyframe and self._damaged_until == math.inf:
+                self._damaged_until = self._last_packet_time
+            try:
+                yield from self._stream.decode(packet)
+            except av.FFmpegError:
+                self._damaged_until = math.inf
+
+    def _packets(self) -> Iterator[av.Packet]:
+        """The video's packets. Those of the sound are looked at too, or they would count as skipped bytes."""
+        is_packed = self._container.format.name in PACKED_FORMATS
+        position = None
+        try:
+            for packet in self._container.demux():
+                skipped = 0 if position is None or packet.pos is None else packet.pos - position
+                if packet.is_corrupt or (is_packed and skipped > PACKET_HEADERS):
+                    self._damaged_until = math.inf
+                if packet.pos is not None:
+                    extra = sum(side.data_size for side in packet.iter_sidedata())  # such as transparency
+                    position = max(position or 0, packet.pos) + packet.size + extra
+                if packet.dts is not None and packet.stream.type != "data":  # a timecode spans the whole file
+                    end = max(packet.pts or 0, packet.dts) + (packet.duration or 0)
+                    self._packets_end = max(self._packets_end, float(end * packet.time_base))
+                if packet.stream is self._stream:
+                    yield packet
+        except av.FFmpegError:
+            self._damaged_until = math.inf
+            yield av.Packet()  # an empty one gives the frames that the decoder still holds
+
+    def _time_of(self, frame: av.VideoFrame, default: float) -> float:
+        if not self._is_avi:
+            return default if frame.pts is None else self._seconds(frame.pts)
+        # An AVI only has the order of decoding, which B-frames put a few frames ahead.
+        delay = float(self._stream.codec_context.reorder_depth / self.rate)
+        return default if frame.dts is None else self._seconds(frame.dts) - delay
+
+    def _stated_end(self) -> float:
+        """In seconds. FFmpeg fits an AVI's duration to what is left of the file."""
+        if self._is_avi:
+            return self._seconds(self._stream.frames)
+        return (self._container.duration or 0) / av.time_base
+
+    def _seconds(self, stamp: int) -> float:
+        return float(stamp * (self._stream.time_base or 0))
+
+    def _note_lost(self, first: int, seconds: float) -> int:
+        """Add the frames of so many seconds to `damaged`, and return how many they are."""
+        count = max(0, round(seconds * self.rate))
+        if count:
+            continues = self.damaged and self.damaged[-1].stop == first
+            self.damaged.append(range(self.damaged.pop().start if continues else first, first + count))
+        return count
 
 
 @contextmanager
 def open_video(path: Path) -> Iterator[Video]:
     """Open a video file, or raise a DataError."""
-    # As a stream, since OpenCV takes a path for a URL or a pattern if it looks like one.
-    with _opened(path) as file:
-        capture = cv2.VideoCapture(file, cv2.CAP_FFMPEG, [])  # type: ignore[call-overload]
+    with ExitStack() as stack:
         try:
-            if not capture.isOpened():
-                raise DataError("this is not a video that OpenCV can open, or its index is lost", path, REENCODE)
-            yield Video(path, capture)
-        finally:
-            capture.release()
-
-
-def _opened(path: Path) -> BinaryIO:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise DataError(f"the video cannot be read ({error.strerror})", path, "check the path") from None
+            # As a stream, since FFmpeg takes a path for a URL or a pattern if it looks like one.
+            file = stack.enter_context(path.open("rb"))
+            container = stack.enter_context(av.open(file, "r", container_options=READING, metadata_errors="ignore"))
+        except (OSError, av.FFmpegError) as error:
+            what = f"this is not a video that FFmpeg can open, or its index is lost ({error.strerror})"
+            raise DataError(what, path, COPY_AGAIN) from None
+        yield Video(path, container)
 
 
 class VideoWriter:
-    """Encodes an .mp4 in a temporary folder, since OpenCV needs a plain name. `close` puts it at `path`."""
+    """Encodes an .mp4 as H.264, which every browser plays. `close` puts it at `path`."""
 
-    def __init__(self, path: Path, rate: float, write: AtomicWrite) -> None:
+    def __init__(self, path: Path, rate: Fraction, write: AtomicWrite) -> None:
         self._path = path
         self._rate = rate
         self._write = write
-        self._folder = tempfile.TemporaryDirectory(prefix="detkit-")
-        self._encoded = Path(self._folder.name, "video.mp4")
-        self._writer = cv2.VideoWriter()
-        self._size = (0, 0)  # width and height
-        self._count = 0
+        self._stack = ExitStack()
+        self.count = 0
 
     def add(self, number: int, pixels: np.ndarray) -> None:
         """Add RGB pixels [H, W, 3] as the frame `number`. They also fill a gap before it, which keeps the time."""
-        if not self._count:
-            self._open(pixels)
-        bgr = cv2.cvtColor(cv2.resize(pixels, self._size), cv2.COLOR_RGB2BGR)
-        while self._count <= number:
-            self._writer.write(bgr)
-            self._count += 1
+        height, width = pixels.shape[:2]
+        even = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")  # the codec needs even sides
+        if not self.count:
+            self._open(*even.shape[:2])
+
+        frame = av.VideoFrame.from_ndarray(even, "rgb24").reformat(
+            self._stream.width,
+            self._stream.height,
+            "yuv420p",
+            dst_colorspace=Colorspace.ITU709,
+            dst_color_range=ColorRange.MPEG,
+        )
+        for frame.pts in range(max(self.count, number - LONGEST_FILL), number + 1):
+            self._container.mux(self._stream.encode(frame))
+        self.count = max(self.count, number + 1)  # where the size changes, batches may swap frames
 
     def close(self) -> None:
         """Keep the frames so far, if there are any."""
-        self._writer.release()
-        with self._folder:
-            if self._count:
-                self._require_all_frames()
-                with self._write(self._path) as temporary:
-                    shutil.copyfile(self._encoded, temporary)
+        with self._stack:
+            if self.count:
+                self._container.mux(self._stream.encode(None))
 
-    def _open(self, first: np.ndarray) -> None:
-        height, width = first.shape[:2]
-        self._size = (width + width % 2, height + height % 2)  # the codec needs even sides
-        codec = cv2.VideoWriter.fourcc(*"mp4v")  # pip's OpenCV has no encoder for H.264
-        if not self._writer.open(str(self._encoded), cv2.CAP_FFMPEG, codec, self._rate, self._size):
-            raise OutputError("OpenCV cannot encode the overlay video", self._path, "give --no-overlays")
-
-    def _require_all_frames(self) -> None:
-        """OpenCV says nothing when the disk is full."""
-        capture = cv2.VideoCapture(str(self._encoded), cv2.CAP_FFMPEG)
-        stored = capture.get(cv2.CAP_PROP_FRAME_COUNT)
-        capture.release()
-        if stored < self._count:
-            fix = f"free some space in {tempfile.gettempdir()}, set TMPDIR, or give --no-overlays"
-            raise OutputError("the overlay video could not be written whole", self._path, fix)
+    def _open(self, height: int, width: int) -> None:
+        file = self._stack.enter_context(self._stack.enter_context(self._write(self._path)).open("wb"))
+        self._container = self._stack.enter_context(av.open(file, "w", format="mp4"))
+        self._stream = self._container.add_stream("libx264", self._rate, {"preset": "veryfast", "crf": "20"})
+        self._stream.height, self._stream.width = height, width
+        # Without all three, Chromium guesses the colours from the size.
+        codec = self._stream.codec_context
+        codec.colorspace = Colorspace.ITU709
+        codec.color_primaries = ColorPrimaries.BT709
+        codec.color_trc = ColorTrc.IEC61966_2_1  # sRGB

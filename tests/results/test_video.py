@@ -1,6 +1,9 @@
 import json
 import re
 import shutil
+import struct
+from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 
 import cv2
@@ -10,8 +13,9 @@ from PIL import Image
 
 import detkit
 from detkit.cli.main import main
-from detkit.inference.inputs import find_inputs
-from detkit.inference.video import open_video
+from detkit.files import atomic_write
+from detkit.inference.video import VideoWriter, open_video
+from tests.results.videos import number_of, numbered, write_video
 
 
 @pytest.fixture
@@ -67,13 +71,75 @@ def test_a_damaged_frame_or_video_loses_no_other(run, clip, capsys):
     assert "damaged: 2" in errors and "not a video" in errors and "2 of 2 files" in errors
 
 
-def test_a_video_that_is_cut_short_says_so(clip, caplog):
-    content = clip.read_bytes()
-    clip.write_bytes(content[: len(content) * 2 // 3])
-    assert 0 < len(frames_of(clip)[1]) < 6 and "says that it has 6 frames" in caplog.text
+def numbers_in(path):
+    """What each frame shows, by the number that it is given; and the numbers that are named as damaged."""
+    with open_video(path) as video:
+        shown = {number: number_of(pixels) for number, pixels in video.frames()}
+    return shown, {number for gap in video.damaged for number in gap}
 
 
-def test_a_folder_gives_its_videos_only_without_images(clip, caplog):
-    assert list(find_inputs(["."])) == [clip.name]
-    Path("frame.jpg").touch()
-    assert list(find_inputs(["."])) == ["frame.jpg"] and "videos are left out" in caplog.text
+@pytest.mark.parametrize("name", ["a.mkv", "a.mp4", "a.avi", "a.ts"])
+@pytest.mark.parametrize("sound", [False, True])
+def test_b_frames_a_variable_rate_and_a_late_start_are_no_damage(name, sound, caplog):
+    ticks = 50 + np.cumsum(np.random.default_rng(1).choice([1, 1, 2, 9], 40))
+    path = write_video(Path(name), [numbered(number) for number in range(40)], ticks=ticks, sound=sound)
+    assert numbers_in(path) == ({number: number for number in range(40)}, set()) and not caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.avi"])
+@pytest.mark.parametrize("codec", ["mjpeg", "mpeg4", "libx264"])
+def test_the_frames_after_damage_keep_their_numbers_and_the_others_are_named(name, codec):
+    path = write_video(Path(name), [numbered(number) for number in range(100)], codec)
+    content = path.read_bytes()
+    start, length = len(content) * 3 // 5, len(content) // 20
+    for damaged in (content[:start] + bytes(length) + content[start + length :], content[:start]):
+        path.write_bytes(damaged)
+        shown, named = numbers_in(path)
+        assert 0 < len(named) < 90 and shown.keys() | named == set(range(100))
+        # A decoder may not notice that the frame at the edge of the damage is spoilt.
+        assert {number for number in shown if shown[number] != number} <= named | {min(named) - 1, max(named) + 1}
+
+
+@pytest.mark.parametrize("turns, matrix", [(-1, (0, 1, -1, 0)), (2, (-1, 0, 0, -1)), (1, (0, -1, 1, 0))])
+def test_a_phone_s_video_is_set_upright(turns, matrix):
+    def packed(a, b, c, d):
+        return struct.pack(">5i", a << 16, b << 16, 0, c << 16, d << 16)
+
+    path = write_video(Path("a.mp4"), [numbered(5)])
+    stored = frames_of(path)[1][0]
+    start, header, rest = path.read_bytes().rpartition(b"tkhd")
+    path.write_bytes(start + header + rest.replace(packed(1, 0, 0, 1), packed(*matrix), 1))
+    assert np.array_equal(frames_of(path)[1][0], np.rot90(stored, turns))
+
+
+def test_a_playlist_with_a_video_s_name_opens_no_other_file():
+    write_video(Path("other.mp4"), [numbered(0)])
+    Path("list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
+    with pytest.raises(detkit.DetkitError, match="not a video"):
+        frames_of("list.mp4")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_an_overlay_of_an_odd_size_plays_in_a_browser_in_its_colours():
+    from playwright.sync_api import sync_playwright
+
+    path, colour = Path("overlay.mp4").absolute(), (200, 60, 30)
+    with closing(VideoWriter(path, Fraction(25), atomic_write)) as writer:
+        for number in (0, 1, 9):
+            writer.add(number, np.full((75, 101, 3), colour, np.uint8))
+
+    play = """async bytes => {
+        const video = document.createElement("video");
+        video.muted = true;
+        video.src = URL.createObjectURL(new Blob([new Uint8Array(bytes)]));
+        await video.play();
+        await new Promise(ended => video.onended = ended);
+        const canvas = document.createElement("canvas").getContext("2d");
+        canvas.drawImage(video, 0, 0);
+        return [video.videoHeight, video.videoWidth, video.duration, ...canvas.getImageData(9, 9, 1, 1).data];
+    }"""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
+        seen = browser.new_page().evaluate(play, list(path.read_bytes()))
+    assert seen[:3] == [76, 102, pytest.approx(0.4)] and seen[3:6] == pytest.approx(colour, abs=5)
