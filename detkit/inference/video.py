@@ -124,9 +124,11 @@ class Video:
                 if packet.pos is not None:
                     extra = sum(side.data_size for side in packet.iter_sidedata())  # such as transparency
                     position = max(position or 0, packet.pos) + packet.size + extra
-                if packet.dts is not None and packet.stream.type != "data":  # a timecode spans the whole file
-                    end = max(packet.pts or 0, packet.dts) + (packet.duration or 0)
-                    self._packets_end = max(self._packets_end, float(end * packet.time_base))
+                stamps = [stamp for stamp in (packet.pts, packet.dts) if stamp is not None]
+                if stamps and packet.stream.type != "data":  # a timecode spans the whole file
+                    length = packet.duration * packet.time_base if packet.duration else 1 / self.rate
+                    end = max(stamps) * packet.time_base + length
+                    self._packets_end = max(self._packets_end, float(end))
                 if packet.stream is self._stream:
                     yield packet
         except av.FFmpegError:
@@ -144,6 +146,8 @@ class Video:
         """In seconds. FFmpeg fits an AVI's duration to what is left of the file."""
         if self._is_avi:
             return self._seconds(self._stream.frames)
+        if self._container.format.name in PADDED_FORMATS:  # theirs is an estimate
+            return 0
         return (self._container.duration or 0) / av.time_base
 
     def _seconds(self, stamp: int) -> float:

@@ -86,6 +86,13 @@ def test_b_frames_a_variable_rate_and_a_late_start_are_no_damage(name, sound, ca
     assert numbers_in(path) == ({number: number for number in range(40)}, set()) and not caplog.text
 
 
+@pytest.mark.parametrize("name, codec", [("a.flv", "flv"), ("a.wmv", "wmv2"), ("a.mkv", "libx264")])
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_short_video_whose_frames_state_no_length_is_whole(name, codec, count):
+    shown, named = numbers_in(write_video(Path(name), [numbered(number) for number in range(count)], codec))
+    assert list(shown) == list(range(count)) and not named
+
+
 @pytest.mark.parametrize("name", ["a.mkv", "a.avi"])
 @pytest.mark.parametrize("codec", ["mjpeg", "mpeg4", "libx264"])
 def test_the_frames_after_damage_keep_their_numbers_and_the_others_are_named(name, codec):
