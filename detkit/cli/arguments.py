@@ -11,11 +11,15 @@ from detkit.structures.threshold import checked_threshold
 def add_dataset(parser: argparse.ArgumentParser) -> None:
     """The arguments that `check` and `convert` share."""
     parser.add_argument("path", metavar="PATH", nargs="?", help="a dataset folder or an annotation file")
-    parser.add_argument("--data", metavar="PATH", action="append", help="the same as PATH; repeat it to merge")
+    add_data(parser, "the same as PATH")
     parser.add_argument("--images", metavar="DIR", help="the images' folder, if it is not found")
     parser.add_argument("--labels-only", action="store_true", help="do not ask that the images exist")
     parser.add_argument("--config", metavar="NAME|FILE", help="a YAML file or a shipped name, as in `train`")
     add_overrides(parser, "data.box_format=xyxy")
+
+
+def add_data(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--data", metavar="PATH", action="append", help=f"{meaning}; repeat it to merge several")
 
 
 def dataset_and_overrides(

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from detkit.cli.arguments import add_dataset, add_json, add_overrides, add_report, dataset_and_overrides
+from detkit.cli.arguments import add_data, add_dataset, add_json, add_overrides, add_report, dataset_and_overrides
 from detkit.evaluation.metrics import align
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def run_convert(options: Namespace, parser: ArgumentParser) -> int:
 
 def preview_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--config", metavar="NAME|FILE", help="a YAML file or a shipped name, as in `train`")
-    parser.add_argument("--data", metavar="PATH", action="append", help="a dataset folder or annotation file")
+    add_data(parser, "a dataset folder or annotation file")
     parser.add_argument("--out", metavar="DIR", required=True, help="a new folder, or an earlier preview's")
     parser.add_argument("--count", metavar="N", type=int, default=16, help="how many (default: 16)")
     add_overrides(parser, "augment.vertical_flip=0.5")
@@ -117,7 +117,7 @@ def run_preview(options: Namespace, parser: ArgumentParser) -> int:
 
 def audit_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="FILE", required=True, help="a model that was trained on the labels")
-    parser.add_argument("--data", metavar="PATH", help="a folder or an annotation file (default: the model's own)")
+    add_data(parser, "a folder or an annotation file (default: the model's own)")
     parser.add_argument("--split", metavar="NAME", help="the folder's train, val or test split (default: train)")
     parser.add_argument("--out", metavar="DIR", help="for audit.html and audit.json (default: a new folder in runs/)")
     add_overrides(parser, "device=cpu")

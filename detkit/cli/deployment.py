@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from detkit.cli.arguments import add_overrides, add_threshold, split_overrides
+from detkit.cli.arguments import add_data, add_overrides, add_threshold, split_overrides
 from detkit.errors import abridge
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def export_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--batch", metavar="N", type=int, default=1, help="with --input-size, the images in one run")
     parser.add_argument("--half", action="store_true", help="with --input-size, float16 layers; boxes stay float32")
     parser.add_argument("--int8", action="store_true", help="quantise for OpenVINO, and say what that costs in AP")
-    parser.add_argument("--data", metavar="PATH", help="with --int8, the dataset (default: the training run's)")
+    add_data(parser, "with --int8, the dataset (default: the training run's)")
     add_threshold(parser)
     parser.add_argument("--image", metavar="FILE", action="append", default=[], help="one of yours, to check it on")
     add_overrides(parser, "model.box_head.max_detections=20")

@@ -7,7 +7,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from detkit.cli.arguments import add_json, add_overrides, add_report, split_overrides
+from detkit.cli.arguments import add_data, add_json, add_overrides, add_report, split_overrides
 from detkit.config.shipped import shipped_configs
 from detkit.errors import abridge
 from detkit.evaluation.metrics import format_comparison, format_metrics
@@ -26,9 +26,7 @@ def train_arguments(parser: ArgumentParser) -> None:
         metavar="NAME|FILE",
         help=f"a YAML file, or: {', '.join(shipped_configs())}. Without one, the data decides",
     )
-    parser.add_argument(
-        "--data", metavar="PATH", action="append", help="a dataset folder or annotation file; repeat it to merge"
-    )
+    add_data(parser, "a dataset folder or annotation file")
     parser.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     parser.add_argument("--resume", action="store_true", help="go on with the run in --out, or extend it")
     add_overrides(parser, "train.epochs=20")
@@ -56,7 +54,7 @@ def eval_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--checkpoint", metavar="FILE", help="a weight file, or an exported .onnx file")
     parser.add_argument("--detections", metavar="FILE", help="a COCO results file to score instead")
     parser.add_argument("--config", metavar="NAME|FILE", help="settings to lay over the checkpoint's own")
-    parser.add_argument("--data", metavar="PATH", help="an annotation file, or a folder for its validation split")
+    add_data(parser, "an annotation file, or a folder for its validation split")
     parser.add_argument("--split", metavar="NAME", help="the folder's train, val or test split (default: val)")
     parser.add_argument("--save", metavar="FILE", help="write a copy of the weights with this data's best threshold")
     add_json(parser)
@@ -94,7 +92,7 @@ def _default_report(options: Namespace) -> Path | None:
 
 def compare_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders or weight files; and any KEY=VALUE")
-    parser.add_argument("--data", metavar="PATH", help="score all on this (default: their own validation split)")
+    add_data(parser, "score all on this (default: their own validation split)")
     add_json(parser)
 
 
