@@ -204,3 +204,32 @@ def test_shared_cases(case):
         assert summary["objects"] == expected["objects"]
         assert {name: count for name, count in summary["classes"].items() if count} == expected["classes"]
         assert sorted([train.categories[e.category], *e.box] for _, e in train.entries()) == expected["boxes"]
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [({"iscrowd": 1}, "many_crowds"), ({"segmentation": [[50, 40, 60, 40, 60, 46]]}, "mostly_mismatched")],
+)
+def test_a_fault_in_most_objects_is_refused_until_it_is_accepted(change, code, tmp_path):
+    document = coco()
+    first = document["annotations"][0]
+    document["annotations"] += [first | change | {"id": x, "bbox": [x, 6, 20, 30]} for x in range(4)]
+    write_dataset(tmp_path, document)
+    assert findings(tmp_path)[code]["level"] == "error"
+    assert findings(tmp_path, overrides=[f"data.accept=[{code}]"])[code]["level"] == "warning"
+
+
+def test_two_numberings_of_the_same_classes_are_refused_until_one_is_chosen(tmp_path):
+    write_image(tmp_path / "images/train/a.png")
+    labels = tmp_path / "labels/train"
+    labels.mkdir(parents=True)
+    (labels / "a.txt").write_text("0 0.5 0.5 0.5 0.5")
+    (labels / "classes.txt").write_text("dog\ncat")
+    (tmp_path / "data.yaml").write_text("train: images/train\nnames: [cat, dog]")
+    assert findings(tmp_path)["class_order_differs"]["level"] == "error"
+
+    chosen = detkit.check(tmp_path, overrides=[f"data.names={labels / 'classes.txt'}"])
+    assert chosen["classes"] == {"dog": 1, "cat": 0}
+    assert all(finding["level"] != "error" for finding in chosen["findings"])
+    (labels / "classes.txt").write_text("kitten\npuppy")
+    assert findings(tmp_path)["class_names_differ"]["level"] == "warning"
