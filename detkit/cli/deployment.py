@@ -21,7 +21,7 @@ def predict_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--tile", metavar="SIZE", type=int, help="detect at full resolution, in tiles of this size")
     parser.add_argument("--no-overlays", action="store_true", help="do not draw the objects")
     parser.add_argument("--coco", action="store_true", help="also write dataset.json, to correct in a labelling tool")
-    parser.add_argument("--csv", action="store_true", help="also write predictions.csv, with a row for each object")
+    parser.add_argument("--csv", action="store_true", help="also write predictions.csv and images.csv, as tables")
 
 
 def run_predict(options: Namespace, parser: ArgumentParser) -> int:
