@@ -1,5 +1,6 @@
 """Turns each kind of image that a user may pass to a Predictor into one kind of array, and keeps the latest."""
 
+import io
 import logging
 import os
 import threading
@@ -15,7 +16,16 @@ from torch import Tensor
 
 from detkit.config.model import InputConfig
 from detkit.data.images.bands import Picture, UnreadableBands, picture_of_array
-from detkit.data.images.decoding import DECODE_ERRORS, has_16_bits, picture_of, read_content, read_picture, render
+from detkit.data.images.decoding import (
+    DECODE_ERRORS,
+    has_16_bits,
+    picture_of,
+    read_content,
+    read_picture,
+    reason,
+    render,
+)
+from detkit.data.images.pages import pages_of
 from detkit.data.images.pixel_range import OVERSHOOT, TWELVE_BITS, Span, is_white_below_1
 from detkit.data.interop.tensor_lists import channels_last
 from detkit.errors import DataError, DetkitError, printable
@@ -32,6 +42,7 @@ def as_pixels(image: ImageLike, config: InputConfig) -> np.ndarray:
     """A file, Pillow image, array or tensor as uint8 [H, W, bands], or else a DataError."""
     if isinstance(image, str | os.PathLike):
         path = Path(os.fsdecode(image)).expanduser()
+        _refuse_pages(path, config)
         return checked(read_picture(path, config), config, path)
 
     fix = FIX.format(bands=config.bands)
@@ -78,10 +89,21 @@ def checked(picture: Picture, config: InputConfig, path: Path | None = None) -> 
     return render(picture, config)
 
 
+def _refuse_pages(path: Path, config: InputConfig) -> None:
+    try:
+        has_pages = bool(pages_of(io.BytesIO(read_content(path)), config))
+    except DECODE_ERRORS as error:
+        raise DataError(f"the image cannot be read: {reason(error)}", path, "replace the file") from None
+    if has_pages:
+        fix = "run detkit predict on it, or give its pages: PIL.ImageSequence.all_frames(PIL.Image.open(path))"
+        raise DataError("this file has several pages, and one image is needed", path, fix)
+
+
 def _from_array(image: np.ndarray | Tensor, config: InputConfig, fix: str) -> Picture:
-    array = image
     if isinstance(image, Tensor):
         array = channels_last(image) if image.ndim == 3 else np.empty(0)
+    else:
+        array = image
     if array.ndim not in (2, 3) or array.dtype.kind not in "uif" or array.size == 0:
         raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=fix)
     if array.ndim == 3 and array.shape[0] <= 4 < array.shape[2] != config.bands:

@@ -5,6 +5,7 @@ and times) only saves computing that hash again.
 """
 
 import hashlib
+import io
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -17,11 +18,12 @@ from detkit.config.model import InputConfig
 from detkit.data.copies import perceptual_hash
 from detkit.data.images.bands import Picture, UnknownBands
 from detkit.data.images.decoding import decode, read_content, render
+from detkit.data.images.pages import pages_of
 from detkit.data.images.pixel_range import PixelFacts, Span
 from detkit.files import atomic_write
 from detkit.structures.masks import Size
 
-VERSION = 4  # changes with the decoder or the facts
+VERSION = 5  # changes with the decoder or the facts
 # A file this young could be written again within its file system's tick, and keep its stamp.
 SETTLED_NS = 2_000_000_000
 
@@ -34,6 +36,7 @@ class Facts(msgspec.Struct, array_like=True, frozen=True):
     mode: str  # Pillow's name for its pixel format
     pixels: PixelFacts
     perceptual_hash: bytes
+    has_pages: bool  # of which only the first is read
 
 
 class _Record(msgspec.Struct, array_like=True):
@@ -114,6 +117,7 @@ def _decode_facts(content: bytes, config: InputConfig) -> Facts:
         with suppress(ValueError):
             whole = with_bands(picture.stored_bands)
 
+    as_read = config.model_copy(update={"channels": picture.pixels.shape[2]}) if picture is whole else config
     span = Span.of((whole or picture).pixels)
     return Facts(
         size=picture.pixels.shape[:2],
@@ -121,4 +125,5 @@ def _decode_facts(content: bytes, config: InputConfig) -> Facts:
         mode=picture.mode,
         pixels=PixelFacts(span, picture.stored_bands, finding, can_read_all=not finding or whole is not None),
         perceptual_hash=perceptual_hash(render(picture, config)),
+        has_pages=config.extra_bands != "ignore" and bool(pages_of(io.BytesIO(content), as_read)),
     )

@@ -188,7 +188,9 @@ def check_images(images: list[ImageEntry], labels: LabelFiles, config: InputConf
                 continue
 
             digest, facts = result
-            if _check_size(image, facts, config, findings):
+            if facts.has_pages:
+                findings.add_image("several_pages", image, "only the first would be read")
+            elif _check_size(image, facts, config, findings):
                 image.digest = digest
                 image.perceptual_hash = facts.perceptual_hash
                 image.pixels = facts.pixels

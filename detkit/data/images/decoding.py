@@ -147,11 +147,6 @@ def picture_of(
     return picture._replace(orientation=orientation, mode=image.mode if deep is None else f"{image.mode};16")
 
 
-def pixels_of(image: Image.Image, config: InputConfig) -> np.ndarray:
-    """Convert a PIL image to uint8 [H, W, bands], as `read_image` would read its file."""
-    return render(picture_of(image, config), config)
-
-
 def reason(error: Exception) -> str:
     """Say why an image could not be decoded, given one of `DECODE_ERRORS`."""
     if isinstance(error, Image.DecompressionBombError):
@@ -167,7 +162,7 @@ def _needs_tifffile(content: bytes, config: InputConfig) -> bool:
         return False
     try:
         with open_image(content) as image:
-            is_one_page, in_pillow = not image.is_animated, len(image.getbands())
+            is_one_page, in_pillow = not getattr(image, "is_animated", False), len(image.getbands())
     except UnidentifiedImageError:
         return True
 

@@ -84,7 +84,7 @@ class Span(NamedTuple):
 
         span = cls(float(values.min()), float(median), float(values.max()), pixels.dtype.kind == "f")
         is_above = (sample > span.high) & (sample < 1e30)
-        rows, columns = is_above.any(2).nonzero()
+        rows, columns = np.nonzero(is_above.any(2))
         if not len(rows):
             return span
         place = (step * int(columns[len(rows) // 2]), step * int(rows[len(rows) // 2]))
