@@ -194,7 +194,8 @@ def with_dataset_categories(results: list[CocoResult], truth: Annotations, path:
     written = {id: id for id in truth.categories} | truth.merged_ids
     listed = classes | {id: truth.categories[into] for id, into in truth.merged_ids.items()}
     countings = _countings(listed, by_name=not truth.states_category_ids)
-    mappings = [written, *({number: written[id] for number, id in counting.items()} for counting in countings)]
+    mappings: list[dict[Id, Id]] = [written]
+    mappings += [{number: written[id] for number, id in counting.items()} for counting in countings]
     best = max(mappings, key=lambda mapping: (agreeing(mapping).total(), -strays(mapping)))
     wins, losses = (agreeing(best) - agreeing(written)).total(), (agreeing(written) - agreeing(best)).total()
     is_tighter = strays(best) < strays(written) and wins >= ODDS * losses
@@ -216,13 +217,13 @@ def with_dataset_categories(results: list[CocoResult], truth: Annotations, path:
     return [replace(result, category=best.get(result.category, f"{result.category} ")) for result in results]
 
 
-def _countings(classes: Mapping[Id, str], by_name: bool) -> list[dict[Id, Id]]:
+def _countings(classes: Mapping[Id, str], by_name: bool) -> list[Mapping[int, Id]]:
     """The usual other ways to number the classes, as their ids in the labels by those numbers."""
     numbers = sorted(id for id in classes if isinstance(id, int))
     orders: list[Sequence[Id]] = [numbers, list(classes)]
     if by_name:
         orders.append(sorted(classes, key=classes.__getitem__))
-    shifted: list[dict[Id, Id]] = [{id + shift: id for id in numbers} for shift in (1, -1)]
+    shifted = [{id + shift: id for id in numbers} for shift in (1, -1)]
     return [*shifted, *(dict(enumerate(order, first)) for order in orders for first in (0, 1))]
 
 
