@@ -174,7 +174,7 @@ def test_sixteen_bits_are_scaled_not_cut(tmp_path, shape, suffix):
     document, path = coco(), tmp_path / f"deep{suffix}"
     document["images"][0]["file_name"] = path.name
     cv2.imwrite(str(path), np.full(shape, 2048, np.uint16))
-    assert "2048" in findings(write_dataset(tmp_path, document))["deep_pixels"]["examples"][0]
+    assert "white_level=4095" in findings(write_dataset(tmp_path, document))["pixel_levels"]["examples"][0]
     assert (read_image(path, InputConfig()) == 8).all() and (
         read_image(path, InputConfig(white_level=4095)) == 128
     ).all()
