@@ -1,11 +1,13 @@
 import io
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageSequence
 
+import detkit
 from detkit.config.model import InputConfig
 from detkit.data.images.pages import pages_of
 
@@ -88,3 +90,27 @@ def test_a_stack_that_is_cut_short_says_so(name):
     with pytest.raises((ValueError, OSError)):
         for page in pages_of(io.BytesIO(content[: len(content) * 6 // 10]), InputConfig()):
             page()
+
+
+def test_a_detector_refuses_a_stack_and_takes_its_pages(run):
+    detector = detkit.load(run.checkpoint)
+    with pytest.raises(detkit.DetkitError, match=r"(?s)several pages.*ImageSequence.all_frames"):
+        detector(save("stack.tif", RGB[:2]))
+    assert len(detector(ImageSequence.all_frames(Image.open("stack.tif")))) == 2
+
+
+def test_a_labelled_image_with_several_pages_is_an_error_until_the_first_is_chosen():
+    Path("data").mkdir()
+    save("data/a.tif", RGB[:2])
+    document = {
+        "images": [{"id": 1, "file_name": "a.tif", "height": 64, "width": 80}],
+        "categories": [{"id": 1, "name": "cell"}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [9, 9, 30, 30]}],
+    }
+    Path("data/train.json").write_text(json.dumps(document))
+
+    def errors(*overrides):
+        findings = detkit.check("data", overrides=overrides)["findings"]
+        return [finding["code"] for finding in findings if finding["level"] == "error"]
+
+    assert errors() == ["several_pages"] and errors("model.input.extra_bands=ignore") == []

@@ -13,6 +13,7 @@ from PIL import Image
 from detkit.cli.main import main
 from detkit.config.model import InputConfig
 from detkit.data.images.decoding import read_image
+from detkit.results import ExtraFiles, Place, ResultsFolder
 from tests.results.videos import numbered, write_video
 
 STILL, UNREADABLE, NO_PICTURE = "still", "unreadable", "no picture"
@@ -142,3 +143,10 @@ def test_each_page_gives_what_it_gives_as_an_image_and_a_dark_one_is_just_dark(r
     still, page = ([row["bbox"] for row in rows if row.get("frame") == frame] for frame in (None, 1))
     counts = [int(row["count"]) for row in table("images.csv")]
     assert still and page == still and counts == [len(still), len(rows) - 2 * len(still), len(still)]
+
+
+def test_the_frames_of_a_model_with_other_bands_keep_them_in_the_dataset():
+    pixels = np.dstack([numbered(1), numbered(2)])[..., :5]
+    folder = ResultsFolder(Path("out"), "predict", {}, ExtraFiles(coco=True))
+    folder.add_to_dataset(Place(1, "stack.tif", 3, ".tif"), pixels)
+    assert np.array_equal(read_image(Path("out/images/stack.tif/stack_000003.tif"), InputConfig(channels=5)), pixels)
