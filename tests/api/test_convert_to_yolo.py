@@ -115,9 +115,9 @@ def one_box(x=8):
 
 
 def test_ultralytics_finds_the_labels_of_names_that_repeat(tmp_path):
-    for x, folder in enumerate(["train/day", "train/night", "valid"]):
-        write_text(tmp_path / f"set/{folder}/labels/1.txt", one_box(16 * x))
-        save(tmp_path / f"set/{folder}/images/1.png", patch(16 * x))
+    for x, folder in [(0, "train/day"), (12, "train/night"), (24, "valid")]:
+        write_text(tmp_path / f"set/{folder}/labels/1.txt", one_box(x))
+        save(tmp_path / f"set/{folder}/images/1.png", patch(x))
     (settings,) = detkit.convert(tmp_path / "set", tmp_path / "images/out", to="yolo")
     train, val = (as_ultralytics_reads(settings, split) for split in ("train", "val"))
     assert (len(train), len(val)) == (2, 1) and (settings.parent / "images/val/1.png").is_file()
@@ -147,6 +147,7 @@ def test_ultralytics_sees_an_image_the_way_up_that_it_was_labelled(exif, suffix,
         ("a.gif", patch()),
         ("a.pgm", patch()),
         ("a.jfif", patch()),
+        ("12 bits.png", patch().astype(np.uint16) * 16),
         ("float.tif", patch().astype(np.float32) / 255),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
