@@ -28,15 +28,22 @@ Leaks = Iterator[tuple[ImageEntry, str, ImageEntry]]  # a training image, its re
 
 
 def leave_out_leaks(inspection: Inspection) -> None:
-    """Leave out of training what the validation or test split has too, or add an error if too little would stay."""
+    """Leave out of training what the validation or test split has too."""
+    if is_kept := check_leaks(inspection):
+        for splits in (inspection.written, inspection.repaired):
+            splits["train"] = splits["train"].with_images(is_kept)
+
+
+def check_leaks(inspection: Inspection) -> list[bool] | None:
+    """Which training images a run can keep, if that is not all. Adds an error instead if a class would be lost."""
     config = inspection.config.data
     findings = inspection.findings
     train = inspection.repaired.get("train")
     if config.allow_leaks or train is None or findings.errors():
-        return
+        return None
     scored = _scored_images(inspection)
     if not scored:
-        return
+        return None
 
     leaks: dict[int, tuple[str, str]] = {}  # by the identity of a training image: a finding's code and example
     contents = contents_of([*scored, *train.images], inspection.pixels)
@@ -56,11 +63,11 @@ def leave_out_leaks(inspection: Inspection) -> None:
         code, example = next(iter(leaks.values()))
         choice = "" if code == "image_in_two_splits" else "; if they are unrelated, set data.group_related=false"
         findings.add("nothing_apart", f"no training image of {names} would be left: {example}{choice}")
-    elif leaks:
-        for code, example in leaks.values():
-            findings.add(code, example)
-        for splits in (inspection.written, inspection.repaired):
-            splits["train"] = splits["train"].with_images(is_kept)
+        return None
+
+    for code, example in leaks.values():
+        findings.add(code, example)
+    return is_kept if leaks else None
 
 
 def without_learnt_images(scored: Annotations, is_learnt: np.ndarray, findings: Findings) -> Annotations:
