@@ -8,6 +8,7 @@ from typing import Any
 
 from detkit.api.evaluate import split_named
 from detkit.api.load import torch_detector
+from detkit.api.truth import truth_in_files
 from detkit.config.resolver import DataPaths
 from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
@@ -27,7 +28,7 @@ from detkit.report.audit_page import write_audit_page
 from detkit.report.page import check_destination
 from detkit.sharing import shareable_names
 from detkit.structures.threshold import FALLBACK_THRESHOLD
-from detkit.weights.build import restore
+from detkit.weights.build import restore, same_dataset
 from detkit.weights.file import require_dataset
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,11 @@ def audit(
 
     model, config, weights = restore(checkpoint, overrides, data=data)
     require_dataset(config.data, split, checkpoint)
-    truth = spelt_as(read_truth(config, split=split), model.classes)
+    if split == "val":  # the run may have held it out
+        truth = truth_in_files(checkpoint, config, weights.config.data, weights.seen, split)
+    else:
+        truth = read_truth(config, split=split, is_trained=same_dataset(config.data, weights.config.data))
+    truth = spelt_as(truth, model.classes)
     require_a_shared_class(model, truth)
     class_names = [category.name for category in model.classes]
     if unknown := [category.name for category in truth.classes() if category.name not in class_names]:
