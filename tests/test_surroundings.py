@@ -7,7 +7,6 @@ import sys
 import tempfile
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from detkit.cli.main import main
 from detkit.config.resolver import load_config
 from detkit.data import shapes as shapes_module
 from detkit.engine.writers import LogEntry, build_writers, read_rows
+from detkit.sharing import expanded_path
 from tests.engine.recipes import FEW_DETECTIONS
 from tests.helpers import write_dataset, write_image
 
@@ -87,7 +87,7 @@ def test_a_read_only_home_stops_neither_shapes_nor_archives(read_only_home, tmp_
     assert detkit.check(archive)["objects"] == 3
 
     (substitute,) = read_only_home.iterdir()
-    assert {"shapes-1", "archives", "images"} == {path.name for path in substitute.iterdir()}
+    assert {"shapes-1", "archives", "images", "copies"} == {path.name for path in substitute.iterdir()}
     assert sum("DETKIT_CACHE" in message for message in caplog.messages) == 1
 
 
@@ -135,7 +135,8 @@ def test_every_verb_takes_paths_that_are_not_utf8(shapes, tmp_path, capfd):
 
     assert load_config(run / "config.yaml").data.train == (str(data),)
     assert json.loads((top / "found/predictions.json").read_bytes())[0]["file_name"] == f"{LATIN}.png"
-    assert all(Path(row["file_name"]).is_file() for row in json.loads((run / "held_out.json").read_bytes())["images"])
+    held_out = json.loads((run / "held_out.json").read_bytes())["images"]
+    assert all((run / expanded_path(row["file_name"])).is_file() for row in held_out)
     assert "caf\\udce9" in (run / "report.html").read_text("utf-8")
 
 
