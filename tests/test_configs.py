@@ -54,6 +54,7 @@ def test_each_shipped_config_steps_evaluates_saves_and_reloads(name, posed_shape
     few = "{per_level: 20, per_image: 20}"
     small = ["model.input={short_side: 64, max_side: 96}", "model.box_head={samples: 8, max_detections: 2}"]
     small += [f"model.rpn={{train_proposals: {few}, test_proposals: {few}}}", "train={max_steps: 1, batch_size: 2}"]
+    small.append("data.allow_leaks=true")
     run = detkit.train(name, posed_shapes, tmp_path / "run", [*small, *stand_in_weights(name, tmp_path), "device=cpu"])
     (row,) = rows_of(run.folder)
     assert row["skipped"] == 0 and math.isfinite(row["val/loss"]) and ("loss_box_3" in row) == ("cascade" in name)
@@ -64,7 +65,7 @@ def test_each_shipped_config_steps_evaluates_saves_and_reloads(name, posed_shape
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "kind"), [(CASCADE, "segm"), (KEYPOINTS, "keypoints")])
 def test_each_family_overfits(family, kind, posed_shapes, tmp_path):
-    recipe = ["train={max_steps: 150, batch_size: 2, eval_every: 99}", "augment.flip=0"]
+    recipe = ["train={max_steps: 150, batch_size: 2, eval_every: 99}", "augment.flip=0", "data.allow_leaks=true"]
     metrics = detkit.train("quickstart", posed_shapes, tmp_path, [*family, *recipe]).metrics
     assert metrics["bbox"]["AP50"] >= 90 and metrics[kind]["AP50"] >= 90
     assert f"<b>{metrics[kind]['AP']:.1f}</b>" in (tmp_path / "report.html").read_text()

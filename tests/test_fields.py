@@ -76,7 +76,7 @@ class WeightedHead(BoxHead):
 
 def test_a_weight_goes_from_a_dataset_through_every_augmentation_into_a_heads_loss(tmp_path):
     head = f"model.box_head.type={__name__}:WeightedHead"
-    overrides = [*SMALL, EVERY_CHANGE, head, "train.max_steps=8", "train.eval_every=8"]
+    overrides = [*SMALL, EVERY_CHANGE, head, "train.max_steps=8", "train.eval_every=8", "data.allow_leaks=true"]
     detkit.train(
         "quickstart", squares(), tmp_path, [*overrides, "train.log_every=1", "train.batch_size=2"], val=squares()
     )

@@ -88,9 +88,9 @@ def test_keypoints_that_the_validation_split_names_otherwise_are_warned_of(name,
     write_dataset(tmp_path / "data", posed())
     other = json.loads(json.dumps(posed()).replace('"nose"', f'"{name}"'))
     write_dataset(tmp_path / "data", other, "val.json")
-    overrides = [*HEAD, "train.max_steps=1", "data.workers=0"]
+    overrides = [*HEAD, "train.max_steps=1", "data.workers=0", "data.allow_leaks=true"]
     detkit.train("quickstart", data=tmp_path / "data", out=tmp_path / "run", overrides=overrides)
-    detkit.evaluate(tmp_path / "run/best.safetensors", tmp_path / "data/val.json")
+    detkit.evaluate(tmp_path / "run/best.safetensors", tmp_path / "data/val.json", overrides=overrides[-1:])
     assert caplog.text.count("val.json lacks the model's keypoints nose,") == (0 if name == "nose" else 2)
 
 

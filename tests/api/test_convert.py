@@ -80,4 +80,4 @@ def test_the_shared_cases_convert_as_expected(case, tmp_path):
         names = {row["id"]: row["name"] for row in document["categories"]}
         assert sorted([names[row["category_id"]], *row["bbox"]] for row in document["annotations"]) == expected["boxes"]
         left = {code for code, finding in findings(tmp_path).items() if finding["level"] != "warning"}
-        assert left <= {"crowded_image", "left_right_classes"}  # these change a run's settings, not the labels
+        assert left <= {"crowded_image", "left_right_classes", "image_in_two_splits"}  # they change only a run

@@ -111,7 +111,7 @@ def test_a_mosaic_is_trained_on_scored_and_predicted_in_tiles(run, shapes, tmp_p
         "quickstart",
         path,
         tmp_path / "run",
-        [*tiles, f"data.val={path}", "train.max_steps=1", "train.optimizer.lr=1e-9"],
+        [*tiles, f"data.val={path}", "data.allow_leaks=true", "train.max_steps=1", "train.optimizer.lr=1e-9"],
     )
     assert tiled.metrics["segm"]["AP50"] > 30 and rows_of(tiled.folder)[-1]["val/loss"] > 0
     found = detkit.load(tiled.checkpoint)(mosaic, 0.05)

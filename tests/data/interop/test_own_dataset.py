@@ -159,8 +159,10 @@ def test_labels_keep_their_meaning_when_the_model_never_met_one(tmp_path):
         return target | {"labels": torch.where(target["labels"] == 2, 3, target["labels"])}
 
     dataset = Pairs(without_two)
-    run = detkit.train("quickstart", dataset, tmp_path, SHORT, val=dataset, classes=["a", "b", "c"])
-    per_class = detkit.evaluate(run.checkpoint, dataset)["bbox"]["per_class"]
+    run = detkit.train(
+        "quickstart", dataset, tmp_path, [*SHORT, "data.allow_leaks=true"], val=dataset, classes=["a", "b", "c"]
+    )
+    per_class = detkit.evaluate(run.checkpoint, dataset, overrides=["data.allow_leaks=true"])["bbox"]["per_class"]
     threes = sum(int((dataset[index][1]["labels"] == 3).sum()) for index in range(6))
     assert (per_class["a"]["objects"], per_class["c"]["objects"]) == (11 - threes, threes)
 
