@@ -151,7 +151,9 @@ def test_paths_in_settings_are_hidden_or_portable_and_class_names_stay(home):
 
 
 def test_every_setting_that_is_a_path_is_known_as_one():
-    paths = {key for key, field in all_keys().items() if "_as_path" in repr(field.annotation) + repr(field.metadata)} - {"allow_imports"}
+    paths = {
+        key for key, field in all_keys().items() if "_as_path" in repr(field.annotation) + repr(field.metadata)
+    } - {"allow_imports"}
     assert "data.train" in paths and [key for key in paths if not LOCATION_KEYS.fullmatch(key)] == []
 
 

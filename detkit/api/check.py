@@ -7,7 +7,7 @@ from typing import Any
 from detkit.config.resolver import ConfigResolver, DataPaths
 from detkit.data.checks.inspection import Inspection
 from detkit.data.discovery.sources import dataset_labels
-from detkit.data.leaks import leave_out_leaks
+from detkit.data.leaks import check_leaks
 from detkit.errors import ConfigError, DataError
 from detkit.public import DatasetLike, is_dataset, public
 from detkit.recipe.choices import Machine
@@ -37,8 +37,12 @@ def inspect(
     labels_only: bool = False,
     config: str | Path | None = None,
     overrides: Sequence[str] = (),
+    for_training: bool = True,
 ) -> Inspection:
-    """As `check`, but returns the labels that were read together with the findings."""
+    """As `check`, but returns the labels that were read together with the findings.
+
+    An image in two splits stays in both, and is a finding only `for_training`.
+    """
     resolver = ConfigResolver.of(config, overrides, () if is_dataset(path) else path)
     if images:
         if is_dataset(path):
@@ -53,24 +57,25 @@ def inspect(
 
         inspection = Inspection(settings)
         OwnDatasets(path, val=None, classes=None).read_into(inspection)
-        return _compared(inspection, resolver)
+        return _compared(inspection, resolver, for_training)
 
     if not settings.data.train and not settings.data.val:
         raise DataError("no dataset is named", "`path`", "give a dataset folder or an annotation file")
     inspection = Inspection(settings, labels_only)
     try:
         inspection.read(dataset_labels(settings, inspection.findings))
-        return _compared(inspection, resolver)
+        return _compared(inspection, resolver, for_training)
     except DataError as error:
         inspection.findings.add("no_dataset", f"{error.where}: {error.what}; {error.fix}")
         return inspection
 
 
-def _compared(inspection: Inspection, resolver: ConfigResolver) -> Inspection:
+def _compared(inspection: Inspection, resolver: ConfigResolver, for_training: bool) -> Inspection:
     """Finish with the settings that a run on a CPU would have. Only torch could say whether there is a GPU."""
     if "train" in inspection.repaired and not inspection.findings.errors():
         fitted, _ = fit_to_data(resolver, inspection, Machine(gpu_memory=None))
         inspection.config = fitted.resolve()
-    leave_out_leaks(inspection)
+    if for_training:
+        check_leaks(inspection)
     inspection.compare()
     return inspection
