@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from detkit.api.load import ONNX_PACKAGES, require_packages, threshold_for
 from detkit.api.truth import truth_in_files
 from detkit.config.resolver import DataPaths
+from detkit.config.source import read_overrides
 from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
 from detkit.distributed.world import World
@@ -17,6 +18,7 @@ from detkit.evaluation.evaluator import SplitEvaluator, require_a_shared_class
 from detkit.evaluation.metrics import KIND_NAMES, Metrics
 from detkit.inference.pixels import ImageLike
 from detkit.inference.predictor import assemble
+from detkit.models.crowds import Growth
 from detkit.outputs import Output, job_name
 from detkit.public import public
 from detkit.structures.threshold import checked_threshold
@@ -76,7 +78,8 @@ def export(
     output.claim([out])
     splits = _splits_for_int8(checkpoint, restored) if int8 else None
 
-    model = exported_model(restored, threshold, images, shape, half, for_tensorrt=bool(shape) and not int8)
+    adds_slots = Growth.unless_stated(read_overrides(overrides)).detections
+    model = exported_model(restored, threshold, images, shape, half, bool(shape) and not int8, adds_slots)
     if splits:
         model = _in_int8(model, *splits)
     output.write_bytes(out, serialised(model))

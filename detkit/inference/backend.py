@@ -26,6 +26,7 @@ from detkit.data.loading.loader import load
 from detkit.data.transforms.geometry import resize
 from detkit.inference.predictions import Prediction, predictions_of
 from detkit.inference.runner import Runner, RunnerSettings
+from detkit.models.crowds import NO_GROWTH, Growth
 from detkit.models.detector import Detector, DetectorLike
 from detkit.structures.batch import Batch
 from detkit.structures.instances import Instances, Sample
@@ -55,6 +56,7 @@ class ImageDetector(ABC):
     model: DetectorLike
     batch_size: int = 1  # the images in each of the batches that `in_split` is given
     is_training: bool = False  # whether it also computes the losses, from the samples' labels
+    growth: Growth = NO_GROWTH  # the caps that must not decide how many objects it finds
 
     @abstractmethod
     def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
@@ -97,6 +99,7 @@ class TorchBackend(ImageDetector):
     batch_size: int = 1
     is_training: bool = False
     free_memory: Callable[[], bool] | None = None
+    growth: Growth = NO_GROWTH
 
     def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
         for group in self._grouped_by_size(samples):
@@ -117,7 +120,7 @@ class TorchBackend(ImageDetector):
 
     @cached_property
     def _runner(self) -> Runner:
-        return Runner(self.model, self.settings, self.is_training, self.free_memory)
+        return Runner(self.model, self.settings, self.is_training, self.free_memory, self.growth)
 
     def _in_batch(self, batch: Batch, indices: Iterable[int], sizes: Sequence[Size], threshold: float) -> list[Found]:
         detections, loss_tensors = self._runner(batch, threshold)

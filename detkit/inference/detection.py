@@ -11,6 +11,7 @@ from torch import Tensor
 from detkit.fast.check import Results, compare, excerpt, passes_check
 from detkit.fast.graph import GraphPool, Shape, cudnn_benchmark
 from detkit.fast.precision import autocast
+from detkit.models.crowds import NO_GROWTH, Growth
 from detkit.models.detector import Detector
 from detkit.models.losses import named_losses
 from detkit.ops.cpu.onednn import fast_products
@@ -36,12 +37,13 @@ def detect(
     dtype: torch.dtype,
     static: bool = False,
     with_losses: bool = False,
+    growth: Growth = NO_GROWTH,
 ) -> Detected:
-    """As `model.detect`, under autocast. `static` is as for `model.detections`."""
+    """As `model.detect`, under autocast. `static` and `growth` are as for `model.detections`."""
     with fast_products(model.device), autocast(model.device, dtype):
         pyramid = model.features(batch)
         losses = named_losses(model.losses(pyramid, batch, static)) if with_losses else {}
-        detections = model.detections(pyramid, batch, threshold, static)
+        detections = model.detections(pyramid, batch, threshold, static, growth)
 
     if dtype != torch.float32:
         detections = replace(detections, is_finite=is_all_finite(pyramid, detections, *losses.values()))
@@ -68,10 +70,11 @@ def can_be_captured(model: Detector) -> bool:
 class DetectionGraphs:
     """Replays `detect` for each batch shape that passes its check, after `after` images of that shape."""
 
-    def __init__(self, model: Detector, dtype: torch.dtype, after: int) -> None:
+    def __init__(self, model: Detector, dtype: torch.dtype, after: int, growth: Growth = NO_GROWTH) -> None:
         self._model = model
         self._dtype = dtype
         self._after = after
+        self._growth = growth
         self._images_seen: Counter[Shape] = Counter()
         self._has_failed = False
         self._pool = GraphPool()
@@ -89,7 +92,7 @@ class DetectionGraphs:
         self._images_seen[shape] += len(batch.images)
         if self._images_seen[shape] <= self._after:
             return False
-        check = partial(_check_graph, self._model, self._dtype, batch)
+        check = partial(_check_graph, self._model, self._dtype, batch, self._growth)
         self._has_failed = not passes_check(check, self._model.device, f"batches of {shape[2]} x {shape[1]} px")
         return not self._has_failed
 
@@ -102,12 +105,13 @@ class DetectionGraphs:
         static.images.copy_(batch.images)
         static.sizes.copy_(batch.sizes)
         self._threshold.fill_(threshold)
+        work = partial(detect, self._model, static, self._threshold, self._dtype, static=True, growth=self._growth)
         with cudnn_benchmark(True):
-            return self._pool.run(shape, partial(detect, self._model, static, self._threshold, self._dtype, True))
+            return self._pool.run(shape, work)
 
 
-def _check_graph(model: Detector, dtype: torch.dtype, batch: Batch) -> None:
-    graphs = DetectionGraphs(model, dtype, after=0)
+def _check_graph(model: Detector, dtype: torch.dtype, batch: Batch, growth: Growth) -> None:
+    graphs = DetectionGraphs(model, dtype, after=0, growth=growth)
     # Capture other pixels and another threshold, so that a graph which keeps either gives wrong results.
     for _ in range(2):
         graphs(replace(batch, images=255 - batch.images), 0.5)
@@ -115,4 +119,5 @@ def _check_graph(model: Detector, dtype: torch.dtype, batch: Batch) -> None:
     def results(detected: Detected) -> Results:
         return {f"detections' {name}": excerpt(tensor) for name, tensor in detected.detections.tensors().items()}
 
-    compare(lambda: results(graphs(batch, 0.0)), lambda: results(detect(model, batch, 0.0, dtype, static=True)))
+    eager = partial(detect, model, batch, 0.0, dtype, static=True, growth=growth)
+    compare(lambda: results(graphs(batch, 0.0)), lambda: results(eager()))

@@ -84,6 +84,9 @@ class Prediction:
     keypoints: np.ndarray | None = None  # float32 [N, P, 3]: x, y and a confidence
     skeleton: Skeleton = field(default=Skeleton(), repr=False)  # the keypoints' names and edges
     read_image: Callable[[], np.ndarray] | None = field(default=None, repr=False)  # gives uint8 [H, W, bands]
+    input: InputConfig = field(default=InputConfig(), repr=False)  # how the model reads an image
+    # A cap has left out objects that score up to this. It is 0 if none has, and inf if the proposals ran out.
+    cut_score: float = field(default=0, repr=False)
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -209,7 +212,7 @@ class Prediction:
 
     def _pixels(self, image: ImageLike | None) -> np.ndarray:
         if image is not None:
-            pixels = as_pixels(image, InputConfig())
+            pixels = as_pixels(image, self.input)
         elif self.read_image:
             pixels = self.read_image()
         else:
@@ -291,6 +294,7 @@ def prediction_of(
         best_score=float(all_scores.max(initial=0)),
         keypoints=keypoints,
         skeleton=model.config.skeleton,
+        cut_score=0 if detections.cut_scores is None else float(detections.cut_scores[image]),
     )
 
 

@@ -1,5 +1,7 @@
 """A trained model as a function from images to Predictions."""
 
+import logging
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -21,8 +23,14 @@ from detkit.inference.pixels import ImageLike, RecentImages, as_pixels
 from detkit.inference.predictions import Prediction
 from detkit.inference.tiling import Tiled
 from detkit.inference.tta import Augmented, AugmentedInModel, TTASettings
+from detkit.models.crowds import MOST_DETECTIONS, MOST_PROPOSALS
+from detkit.models.detector import Detector
+from detkit.models.roi_heads.box_head import LOWEST_EXTRA_SCORE
 from detkit.structures.instances import Sample
 from detkit.structures.threshold import checked_threshold
+
+log = logging.getLogger(__name__)
+LARGEST_EXPORTED_CAP = 3800  # TensorRT ranks fewer than 3840 boxes
 
 
 def assemble(backend: ImageDetector, tta: TTASettings | None = None) -> ImageDetector:
@@ -32,6 +40,33 @@ def assemble(backend: ImageDetector, tta: TTASettings | None = None) -> ImageDet
         detector = AugmentedInModel(backend, tta) if isinstance(backend, TorchBackend) else Augmented(backend, tta)
     tiles = backend.model.config.input.tiles
     return Tiled(detector, tiles) if tiles else detector
+
+
+def warn_of_a_cut(detector: ImageDetector, cut_score: float, threshold: float, name: str) -> bool:
+    """Warn if a cap that the user has not set has cost an image objects above `threshold`, and say if it has."""
+    lacks_proposals = cut_score == math.inf
+    if cut_score <= threshold or not (detector.growth.proposals if lacks_proposals else detector.growth.detections):
+        return False
+
+    config = detector.model.config
+    caps = {f"model.rpn.test_proposals.{key}": cap for key, cap in config.rpn.test_proposals}
+    if isinstance(detector.model, Detector):
+        what = (
+            f"the limit of {MOST_PROPOSALS.per_image} proposals"
+            if lacks_proposals
+            else f"the limit of {MOST_DETECTIONS} detections"
+        )
+        fix = "detect in tiles, with a model.input.tiles.size that is smaller than the model's input"
+        if not lacks_proposals and cut_score <= LOWEST_EXTRA_SCORE:
+            what = f"the cap on detections that score under {LOWEST_EXTRA_SCORE}"
+            fix = f"add model.box_head.max_detections={MOST_DETECTIONS}"
+    else:
+        what = f"the ONNX file's cap on {'proposals' if lacks_proposals else 'detections'}"
+        caps["model.box_head.max_detections"] = config.box_head.max_detections
+        larger = " ".join(f"{key}={max(cap, min(4 * cap, LARGEST_EXPORTED_CAP))}" for key, cap in caps.items())
+        fix = f"use the .safetensors file, or export it again with {larger}"
+    log.warning("%s reaches %s, so objects are missing; later images are not reported\n  fix: %s", name, what, fix)
+    return True
 
 
 class Predictor:
@@ -46,6 +81,7 @@ class Predictor:
         self.model = detector.model
         self.threshold = threshold
         self._recent_images = RecentImages()
+        self._has_warned = False
 
     @property
     def classes(self) -> list[str]:
@@ -78,8 +114,12 @@ class Predictor:
                 readers.append(reader)
                 yield unlabelled(pixels)
 
-        results = self.detector.in_order(samples(), self._threshold(threshold))
-        predictions = [replace(found.prediction, read_image=readers[found.index]) for found in results]
+        threshold = self._threshold(threshold)
+        results = self.detector.in_order(samples(), threshold)
+        for found in results:
+            self._check_for_a_cut(found.prediction, threshold, "an image")
+        input = self.model.config.input
+        predictions = [replace(found.prediction, read_image=readers[found.index], input=input) for found in results]
         return predictions[0] if is_one else predictions
 
     def stream(self, samples: Iterable[Sample], threshold: float | None = None) -> Iterator[tuple[Sample, Prediction]]:
@@ -91,12 +131,20 @@ class Predictor:
                 waiting[index] = sample
                 yield sample
 
-        for found in self.detector(remembered(), self._threshold(threshold)):
+        threshold = self._threshold(threshold)
+        for found in self.detector(remembered(), threshold):
+            name = waiting[found.index].name
+            self._check_for_a_cut(found.prediction, threshold, f"frame {name}" if name.isdigit() else name)
             yield waiting.pop(found.index), found.prediction
 
     def pixels(self, image: ImageLike) -> np.ndarray:
         """Read or convert an image to uint8 [H, W, bands]. A gray image serves for RGB."""
         return as_pixels(image, self.model.config.input)
+
+    def _check_for_a_cut(self, prediction: Prediction, threshold: float, name: str) -> None:
+        # A threshold of 0 asks for the best `max_detections`, whatever they score.
+        if not self._has_warned:
+            self._has_warned = warn_of_a_cut(self.detector, prediction.cut_score, threshold or LOWEST_EXTRA_SCORE, name)
 
     def _threshold(self, given: float | None) -> float:
         return checked_threshold(self.threshold if given is None else given)

@@ -17,7 +17,9 @@ from detkit.fast.precision import DTYPES, choose_precision
 from detkit.inference.detection import Detected, DetectionGraphs, can_be_captured, detect
 from detkit.inference.fitting import MemoryFitter
 from detkit.memory import release_memory, unless_out_of_memory, using_device
+from detkit.models.crowds import NO_GROWTH, Growth
 from detkit.models.detector import Detector, folded_copy
+from detkit.models.roi_heads.box_head import LOWEST_EXTRA_SCORE
 from detkit.structures.batch import Batch, Detections
 
 log = logging.getLogger(__name__)
@@ -64,10 +66,12 @@ class Runner:
         settings: RunnerSettings,
         is_training: bool = False,
         free_memory: Callable[[], bool] | None = None,
+        growth: Growth = NO_GROWTH,
     ) -> None:
         self.model = model
         self.settings = settings
         self._is_training = is_training
+        self._growth = growth
         self._fitter = MemoryFitter(model, free_memory)
         self._has_overflowed = False
 
@@ -78,7 +82,7 @@ class Runner:
         self._graphs: DetectionGraphs | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self.model, self.settings)  # a lock and a graph cannot be pickled
+        return Runner, (self.model, self.settings, False, None, self._growth)  # a lock and a graph cannot be pickled
 
     def __call__(self, batch: Batch, threshold: float) -> Detected:
         """Find the objects that score above `threshold`. The detections are on the CPU."""
@@ -102,13 +106,13 @@ class Runner:
         if not self._has_overflowed:
             log.warning(OVERFLOW_WARNING)
             self._has_overflowed = True
-        return _on_cpu(detect(self.model, batch, threshold, torch.float32, with_losses=self._is_training))
+        return self._detect_eagerly(self.model, batch, threshold, torch.float32)
 
     def _detect(self, batch: Batch, threshold: float, dtype: torch.dtype) -> Detected:
         wants_graphs = self.settings.fast_paths != "off" and can_be_captured(self.model)
         weights_change = self._is_training or self.model.training
         if weights_change or (dtype == torch.float32 and not wants_graphs):
-            return _on_cpu(detect(self.model, batch, threshold, dtype, with_losses=self._is_training))
+            return self._detect_eagerly(self.model, batch, threshold, dtype)
 
         # Outside inference mode, or the graphs' inputs could be filled only inside it.
         with self._lock, torch.inference_mode(False):
@@ -124,8 +128,20 @@ class Runner:
 
     def _detect_folded(self, batch: Batch, threshold: float, dtype: torch.dtype) -> Detected:
         if self._graphs and self._graphs.accepts(batch):
-            return _on_cpu(self._graphs(batch, threshold))
-        return _on_cpu(detect(self._folded, batch, threshold, dtype))
+            detected = _on_cpu(self._graphs(batch, threshold))
+            if not self._needs_larger_caps(detected.detections):
+                return detected
+        return self._detect_eagerly(self._folded, batch, threshold, dtype)
+
+    def _needs_larger_caps(self, detections: Detections) -> bool:
+        """A graph's shapes are fixed, so a batch with a crowded image is done again in eager mode."""
+        if detections.cut_scores is None:
+            return False
+        cut_score = float(detections.cut_scores.max())
+        return cut_score == torch.inf or (self._growth.detections and cut_score > LOWEST_EXTRA_SCORE)
+
+    def _detect_eagerly(self, model: Detector, batch: Batch, threshold: float, dtype: torch.dtype) -> Detected:
+        return _on_cpu(detect(model, batch, threshold, dtype, with_losses=self._is_training, growth=self._growth))
 
     def _update_folded_copy(self, dtype: torch.dtype, wants_graphs: bool) -> None:
         version = [_version_of(tensor) for tensor in self._tensors]
@@ -135,7 +151,7 @@ class Runner:
         self._folded = folded_copy(self.model, dtype)
         if wants_graphs:
             after = 0 if self.settings.fast_paths == "always" else GRAPH_AFTER
-            self._graphs = DetectionGraphs(self._folded, dtype, after)
+            self._graphs = DetectionGraphs(self._folded, dtype, after, self._growth)
         self._folded_version = version
 
 

@@ -34,6 +34,7 @@ class Tiled(ImageDetector):
     def __init__(self, detector: ImageDetector, config: TilesConfig) -> None:
         self.model = detector.model
         self.is_training = detector.is_training
+        self.growth = detector.growth
         self._detector = detector
         self._config = config
 
@@ -141,6 +142,7 @@ def _concatenate(parts: Sequence[Prediction]) -> Prediction:
         best_score=max(part.best_score for part in parts),
         keypoints=np.concatenate(keypoints) if keypoints else None,
         skeleton=parts[0].skeleton,
+        cut_score=max(part.cut_score for part in parts),
     )
 
 

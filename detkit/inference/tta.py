@@ -27,8 +27,9 @@ from detkit.inference.paste import GridMask, mean_mask
 from detkit.inference.predictions import Masks, Prediction, predictions_of
 from detkit.inference.runner import OVERFLOW_WARNING
 from detkit.memory import using_device
+from detkit.models.crowds import in_parts
 from detkit.models.detector import Detector
-from detkit.models.roi_heads.box_head import select_detections
+from detkit.models.roi_heads.box_head import LOWEST_EXTRA_SCORE, select_detections
 from detkit.models.roi_heads.foreground import compact
 from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import MaskHead, rescore
@@ -147,6 +148,7 @@ class Augmented(ImageDetector):
     def __init__(self, backend: ImageDetector, settings: TTASettings) -> None:
         self.model = backend.model
         self.is_training = backend.is_training
+        self.growth = backend.growth
         self.settings = settings
         self._backend = backend
 
@@ -176,7 +178,10 @@ class Augmented(ImageDetector):
         by_view = [self._mapped_back(found.prediction, view, size) for found, view in zip(results, views, strict=True)]
 
         fused = _fused(by_view, [category.name for category in self.model.classes]).above(threshold)
-        return after_nms(fused, config.box_head.nms_iou, config.box_head.agnostic_nms)[: config.box_head.max_detections]
+        fused = after_nms(fused, config.box_head.nms_iou, config.box_head.agnostic_nms)
+        fused = replace(fused, cut_score=max(found.cut_score for found in by_view))
+        extra = len(fused.above(LOWEST_EXTRA_SCORE)) if self.growth.detections else 0
+        return fused[: max(config.box_head.max_detections, extra)]
 
     def _mapped_back(self, found: Prediction, view: View, size: Size) -> Prediction:
         """A view's objects in the pixels of the image, with left and right swapped back. Their names are not."""
@@ -289,7 +294,7 @@ class AugmentedInModel(Augmented):
         passes = []
         for view, batch in zip(views, batches, strict=True):
             pyramid = model.features(batch)
-            found = model.box_detections(pyramid, batch, threshold)
+            found = model.box_detections(pyramid, batch, threshold, static=False, growth=self.growth)
             mapping = ViewMapping.of(view, batch.sizes[0], batches[0].sizes[0], self.settings.swap_sides)
             found = replace(found, boxes=mapping.boxes_from_view(found.boxes), labels=mapping.labels(found.labels))
             passes.append(_Pass(batch, mapping, pyramid, found))
@@ -303,12 +308,19 @@ class AugmentedInModel(Augmented):
         votes = match_views([predictions_of(model, one.detections, first, [(height, width)])[0] for one in passes])
         # Without any vote, the first view's empty slots still show how near the model has come.
         detections = self._select(votes, threshold) if len(votes.labels) else passes[0].detections
+        if detections.cut_scores is not None:
+            cuts = [detections.cut_scores, *(cast(Tensor, one.detections.cut_scores) for one in passes)]
+            detections = replace(detections, cut_scores=torch.stack(cuts).amax(0))
 
-        image, slot = compact(detections.valid)
-        if model.mask_head:
-            detections = _with_mean_masks(model.mask_head, passes, detections, image, slot)
-        if model.keypoint_head:
-            detections = _with_mean_keypoints(model.keypoint_head, passes, detections, image, slot)
+        def with_heads(part: Detections) -> Detections:
+            image, slot = compact(part.valid)
+            if model.mask_head:
+                part = _with_mean_masks(model.mask_head, passes, part, image, slot)
+            if model.keypoint_head:
+                part = _with_mean_keypoints(model.keypoint_head, passes, part, image, slot)
+            return part
+
+        detections = in_parts(with_heads, detections)
         return rescore(detections, threshold) if model.config.rescores else detections
 
     def _select(self, votes: Votes, threshold: float) -> Detections:
@@ -321,7 +333,8 @@ class AugmentedInModel(Augmented):
 
         class_boxes = boxes[None, :, None].expand(-1, -1, classes, -1)
         class_scores = scores[None, :, None] * F.one_hot(labels, classes)
-        return select_detections(class_boxes, class_scores, threshold, model.config.box_head, model.ops)
+        most = self.growth.most_detections(model.config.box_head)
+        return select_detections(class_boxes, class_scores, threshold, model.config.box_head, model.ops, most)
 
 
 def _with_mean_masks(

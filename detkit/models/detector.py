@@ -10,9 +10,19 @@ from torch import Tensor, nn
 from detkit.config.features import PYRAMID_STRIDES
 from detkit.config.model import ModelConfig
 from detkit.models.backbone.build import build_backbone, build_neck
+from detkit.models.crowds import (
+    NO_GROWTH,
+    Growth,
+    confident_count,
+    in_parts,
+    is_crowded,
+    lacks_proposals,
+    more_proposals,
+    noting_lack,
+)
 from detkit.models.custom_parts import BaseHead, build_head
 from detkit.models.gradient_checkpointing import checkpoint_block, residual_blocks
-from detkit.models.layers import ConvNorm, Normalise, ParameterGroup, parameter_groups
+from detkit.models.layers import ConvNorm, Normalise, ParameterGroup, parameter_groups, unstride_narrow_convolutions
 from detkit.models.losses import add_losses
 from detkit.models.roi_heads.box_head import BoxHead
 from detkit.models.roi_heads.cascade import Cascade
@@ -74,6 +84,7 @@ class Detector(nn.Module):
         if config.keypoint_head:
             self.keypoint_head = build_head(KeypointHead, config.keypoint_head, config.roi_align, channels, ops)
         self.to(memory_format=torch.channels_last)
+        unstride_narrow_convolutions(self)
 
     def forward(self, batch: Batch, static: bool = False) -> dict[str, Tensor]:
         """Compute the scalar losses, by name. The names are the same for every batch."""
@@ -114,30 +125,62 @@ class Detector(nn.Module):
         return losses
 
     def detections(
-        self, pyramid: Pyramid, batch: Batch, threshold: float | Tensor | None = None, static: bool = False
+        self,
+        pyramid: Pyramid,
+        batch: Batch,
+        threshold: float | Tensor | None = None,
+        static: bool = False,
+        growth: Growth = NO_GROWTH,
     ) -> Detections:
         """Compute the detections from the batch's `features`.
 
         If `static`, the mask and keypoint heads also run on the slots that hold no detection.
+        `growth` is as for `box_detections`.
         """
         if threshold is None:
             threshold = self.config.box_head.score_threshold
 
-        detections = self.box_detections(pyramid, batch, threshold)
+        detections = self.box_detections(pyramid, batch, threshold, static, growth)
         if not self.object_heads:
             return detections
 
-        image, slot = every_slot(detections.valid) if static else compact(detections.valid)
-        for head in self.object_heads:
-            detections = head.detect(pyramid, detections, image, slot)
-        if self.config.rescores:
-            detections = rescore(detections, threshold)
-        return detections
+        def with_heads(part: Detections) -> Detections:
+            image, slot = every_slot(part.valid) if static else compact(part.valid)
+            for head in self.object_heads:
+                part = head.detect(pyramid, part, image, slot)
+            return part
 
-    def box_detections(self, pyramid: Pyramid, batch: Batch, threshold: float | Tensor) -> Detections:
-        """Compute the detections' boxes, class scores and labels alone."""
-        proposals = self.rpn.propose(pyramid, batch)
-        return self.box_head.detect(pyramid, proposals, batch.sizes, threshold)
+        is_whole = static or torch.compiler.is_exporting()
+        detections = with_heads(detections) if is_whole else in_parts(with_heads, detections)
+        return rescore(detections, threshold) if self.config.rescores else detections
+
+    def box_detections(
+        self, pyramid: Pyramid, batch: Batch, threshold: float | Tensor, static: bool, growth: Growth
+    ) -> Detections:
+        """Compute the detections' boxes, class scores and labels alone.
+
+        The caps in `growth` grow for the images that need it. Where they cannot, as when all shapes
+        are `static`, the result's `cut_scores` say so.
+        """
+        most = growth.most_detections(self.config.box_head, static)
+        anchors = self.rpn.score(pyramid, batch.sizes)
+        proposals = self.rpn.propose(anchors, self.config.rpn.test_proposals)
+        found = self.box_head.detect(pyramid, proposals, batch.sizes, threshold, most)
+        if not growth.proposals:
+            return found
+        if static or torch.compiler.is_exporting():
+            return noting_lack(found, anchors, proposals)
+        if not is_crowded(found).any():
+            return found
+
+        by_image = [found.of_image(image) for image in range(pyramid.images)]
+        for image in lacks_proposals(found, anchors, proposals).nonzero()[:, 0].tolist():
+            alone = anchors._replace(outputs=anchors.outputs[image, None], sizes=batch.sizes[image, None])
+            more = more_proposals(self.rpn, alone)
+            again = self.box_head.detect(pyramid.of_image(image), more, alone.sizes, threshold, most)
+            if confident_count(again) > confident_count(by_image[image]):
+                by_image[image] = noting_lack(again, alone, more)
+        return Detections.joined(by_image)
 
     @property
     def device(self) -> torch.device:

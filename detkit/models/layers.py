@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -17,6 +18,7 @@ from detkit.structures.instances import LUMA_WEIGHTS
 DEFAULT_EPS = 1e-5
 # In any part, a custom one too. A resume state holds what each group needs, so the groups must not change.
 OUTPUT_WEIGHTS = ("classifier.weight", "regressor.weight", "predictor.weight")
+VECTOR_CHANNELS = 16  # in one AVX-512 register
 
 
 class ParameterGroup(NamedTuple):
@@ -147,6 +149,24 @@ class ConvStack(nn.ModuleList):
         for conv in cast(Iterable[ConvNorm], self):
             features = conv.relu(features)
         return features
+
+
+def unstride_narrow_convolutions(model: nn.Module) -> None:
+    """Make each strided 1x1 convolution of few channels slice its input instead, which gives the same.
+
+    In channels last, oneDNN's backward pass of such a layer writes past its buffer if the input
+    channels do not fill a vector register. It then crashes, hangs or gives wrong gradients:
+    https://github.com/uxlfoundation/oneDNN/issues/6035. A hook also reaches timm's and a user's layers.
+    """
+    for conv in (module for module in model.modules() if isinstance(module, nn.Conv2d)):
+        is_pointwise = conv.kernel_size == (1, 1) and conv.padding in ((0, 0), "valid")
+        if is_pointwise and conv.stride != (1, 1) and conv.in_channels < VECTOR_CHANNELS:
+            conv.register_forward_pre_hook(partial(_sliced_input, *conv.stride))
+            conv.stride = (1, 1)
+
+
+def _sliced_input(row_step: int, column_step: int, _conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][..., ::row_step, ::column_step]
 
 
 def predictor(inputs: int, outputs: int, std: float) -> nn.Linear:

@@ -145,6 +145,15 @@ class Proposals(NamedTuple):
     valid: Tensor  # bool [B, P]
 
 
+class ScoredAnchors(NamedTuple):
+    """What the RPN predicts for every anchor of a batch."""
+
+    outputs: Tensor  # [B, N, 5]: the logit and the deltas
+    boxes: Tensor  # float32 [N, 4]
+    counts: list[int]  # how many anchors each level has
+    sizes: Tensor  # int64 [B, 2]: the images' heights and widths
+
+
 def select_proposals(
     outputs: Tensor,
     anchors: Tensor,
@@ -221,14 +230,16 @@ class RPN(BaseHead):
         all_outputs, sampled_outputs = self._run_head(pyramid, sampled.samples.index)
         losses = self.checked(self.losses(sampled_outputs, sampled, batch))
 
-        proposals = self._select(all_outputs, anchors, pyramid, batch, self.config.train_proposals)
-        return proposals, losses
+        scored = ScoredAnchors(all_outputs, anchors, self._counts(pyramid), batch.sizes)
+        return self.propose(scored, self.config.train_proposals), losses
 
-    def propose(self, pyramid: Pyramid, batch: Batch) -> Proposals:
-        """Return the proposals to detect from."""
-        anchors = self.anchors(pyramid.levels)
-        outputs = self.head(pyramid.maps)
-        return self._select(outputs, anchors, pyramid, batch, self.config.test_proposals)
+    def score(self, pyramid: Pyramid, sizes: Tensor) -> ScoredAnchors:
+        """Run the head on every anchor, in images of `sizes` [B, 2]."""
+        return ScoredAnchors(self.head(pyramid.maps), self.anchors(pyramid.levels), self._counts(pyramid), sizes)
+
+    def propose(self, anchors: ScoredAnchors, limits: ProposalConfig) -> Proposals:
+        """Turn the best anchors into proposals."""
+        return select_proposals(*anchors, limits, self.config.nms_iou, self.ops)
 
     def sample(self, anchors: Tensor, batch: Batch) -> SampledBoxes:
         """Match the anchors [N, 4] to the ground truth, and draw `config.samples` for each image.
@@ -274,8 +285,5 @@ class RPN(BaseHead):
         deltas = sampled[..., 1:].float()
         return outputs.detach(), RpnOutputs(logits, deltas)
 
-    def _select(
-        self, outputs: Tensor, anchors: Tensor, pyramid: Pyramid, batch: Batch, limits: ProposalConfig
-    ) -> Proposals:
-        counts = [level.height * level.width * self.anchors.per_cell for level in pyramid.levels]
-        return select_proposals(outputs, anchors, counts, batch.sizes, limits, self.config.nms_iou, self.ops)
+    def _counts(self, pyramid: Pyramid) -> list[int]:
+        return [level.height * level.width * self.anchors.per_cell for level in pyramid.levels]

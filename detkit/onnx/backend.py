@@ -1,5 +1,6 @@
 """The ONNX back end, and the runtimes that it can use: each is a function from named arrays to named arrays."""
 
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,15 +13,18 @@ import onnx
 import torch
 
 from detkit.config.model import InputConfig
+from detkit.data.images.scaling import resized_size
 from detkit.data.transforms.geometry import resize
 from detkit.errors import RunError
 from detkit.inference.backend import Found, ImageDetector, batched, unlabelled
 from detkit.inference.predictions import prediction_of
-from detkit.onnx.file import THRESHOLD, ExportedModel
+from detkit.models.crowds import NO_GROWTH, Growth
+from detkit.onnx.file import CUT_SCORES, THRESHOLD, ExportedModel
 from detkit.structures.batch import Detections
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size
 
+log = logging.getLogger(__name__)
 Arrays = dict[str, np.ndarray]
 CPU = torch.device("cpu")
 LONGEST_CAUSE = 600  # characters; a runtime may describe a whole node
@@ -173,16 +177,54 @@ class OnnxBackend(ImageDetector):
 
     model: ExportedModel
 
-    def __init__(self, model: ExportedModel, runtime: Runtime) -> None:
+    def __init__(
+        self, model: ExportedModel, runtime: Runtime, growth: Growth = NO_GROWTH, checks_scale: bool = True
+    ) -> None:
         self.model = model
+        self.growth = growth
         self._runtime = runtime
+        self._checks_scale = checks_scale  # until it has warned
 
     def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
         for batch in batched(enumerate(samples), self.model.images_per_run):
             inputs, sizes_in_outputs = graph_inputs(self.model, [sample.image for _, sample in batch], threshold)
-            detections = _as_detections(self._runtime(inputs))
+            detections = self._as_detections(self._runtime(inputs))
             for row, (index, sample) in enumerate(batch):
+                self._warn_of_another_scale(sample.size)
                 yield Found(index, prediction_of(self.model, detections, row, sample.size, sizes_in_outputs[row]))
+
+    def _warn_of_another_scale(self, size: Size) -> None:
+        """The export has checked the images that it knew of. This one may have another shape."""
+        shape, config = self.model.shape, self.model.config.input
+        fault = shape and shape.scale_fault(f"images of {size[0]} x {size[1]}", size, config)
+        if fault and self._checks_scale:
+            height, width = resized_size(size, config)
+            log.warning("%s\n  fix: export a file for any size, or one with --input-size %d %d", fault, height, width)
+            self._checks_scale = False
+
+    def _as_detections(self, outputs: Arrays) -> Detections:
+        tensors = {name: torch.from_numpy(array) for name, array in outputs.items()}
+        cut_scores = tensors.pop(CUT_SCORES, None)
+        if "counts" not in tensors:  # an any-size file's outputs are [N, ...], for one image
+            tensors = {name: rows[None] for name, rows in tensors.items()} | {
+                "counts": torch.tensor([len(tensors["scores"])])
+            }
+        scores, counts = tensors["scores"], tensors["counts"]
+
+        cap = self.model.config.box_head.max_detections
+        if cut_scores is None:  # then the file is full if it has used every slot
+            cut_scores = torch.where(counts == cap, scores[:, cap - 1], 0) if scores.shape[1] == cap else None
+        elif not self.growth.detections:
+            counts = counts.clamp(max=cap)
+        return Detections(
+            boxes=tensors["boxes"],
+            scores=scores,
+            labels=tensors["labels"].long(),
+            valid=torch.arange(scores.shape[1]) < counts[:, None],
+            masks=tensors.get("masks"),
+            keypoints=tensors.get("keypoints"),
+            cut_scores=cut_scores,
+        )
 
 
 def graph_inputs(model: ExportedModel, images: Sequence[np.ndarray], threshold: float) -> tuple[Arrays, list[Size]]:
@@ -211,18 +253,3 @@ def _on_a_square(tile: Sample, config: InputConfig) -> np.ndarray:
     height, width = tile.size
     square[:height, :width] = tile.image
     return square
-
-
-def _as_detections(outputs: Arrays) -> Detections:
-    if "counts" not in outputs:  # an any-size file's outputs are [N, ...], for one image
-        outputs = {name: rows[None] for name, rows in outputs.items()} | {"counts": np.array([len(outputs["scores"])])}
-    tensors = {name: torch.from_numpy(array) for name, array in outputs.items()}
-    slots = torch.arange(tensors["scores"].shape[1])
-    return Detections(
-        boxes=tensors["boxes"],
-        scores=tensors["scores"],
-        labels=tensors["labels"].long(),
-        valid=slots < tensors["counts"][:, None],
-        masks=tensors.get("masks"),
-        keypoints=tensors.get("keypoints"),
-    )

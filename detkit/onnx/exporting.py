@@ -47,22 +47,27 @@ def exported_model(
     shape: FixedShape | None,
     half: bool,
     for_tensorrt: bool,
+    adds_slots: bool,
 ) -> ExportedModel:
     """Export weights that are on the CPU.
 
     Raises a RunError unless onnxruntime agrees with PyTorch, on drawn images and on `images`.
     The model's keypoint head is left with `decode="exact"`, which is what the file does.
+    `adds_slots` is as for `trace_any_size`.
     """
     model = restored.model
+    test_images = {_name_of(image, index): as_pixels(image, model.config.input) for index, image in enumerate(images)}
     if shape:
         shape.require_room_for_tiles(model.config.input)
+        shape.require_trained_scale(
+            model.config.input, {name: pixels.shape[:2] for name, pixels in test_images.items()}
+        )
         _require_few_slots(model.config)
     _use_exact_keypoint_decoding(model)
 
-    test_images = {_name_of(image, index): as_pixels(image, model.config.input) for index, image in enumerate(images)}
     test_images |= drawn_images(model.config.input)
 
-    graph = _trace(model, shape, half)
+    graph = _trace(model, shape, half, adds_slots)
     trained_on = without_paths(restored.checkpoint.config.data)
     augment, seen = restored.config.augment, restored.checkpoint.seen
     exported = ExportedModel(graph, model.config, model.classes, threshold, trained_on, augment, seen=seen)
@@ -70,8 +75,6 @@ def exported_model(
 
     if for_tensorrt and (faults := tensorrt_faults(graph)):
         log.warning("TensorRT may refuse this file, which goes beyond what it documents: %s", abridge(faults))
-    if shape:
-        shape.warn_of_another_scale(model.config.input)
     if model.config.input.tiles:
         log.warning("the file takes one tile at a time: `detkit predict` cuts them, and your own code has to")
     return exported
@@ -104,10 +107,10 @@ def _use_exact_keypoint_decoding(model: Detector) -> None:
     model.config = model.config.model_copy(update={"keypoint_head": head.config})
 
 
-def _trace(model: Detector, shape: FixedShape | None, half: bool) -> onnx.ModelProto:
+def _trace(model: Detector, shape: FixedShape | None, half: bool, adds_slots: bool) -> onnx.ModelProto:
     log.info("tracing the model, which takes up to a minute or two")
     try:
-        return trace_fixed(model, shape, half) if shape else trace_any_size(model)
+        return trace_fixed(model, shape, half) if shape else trace_any_size(model, adds_slots)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip()
         first_line = cause.partition("\n")[0]
@@ -206,7 +209,7 @@ def _count_agreeing(
     """Count the detections that agree with PyTorch's. Raises a RunError if too few do in any image."""
     total = 0
     for threshold, in_pytorch in by_threshold.items():
-        for found in OnnxBackend(model, runtime)(samples, threshold):
+        for found in OnnxBackend(model, runtime, checks_scale=False)(samples, threshold):
             sample, exported, expected = samples[found.index], found.prediction, in_pytorch[found.index].prediction
             agreeing = sum(_has_match(exported, expected, row, model.is_half) for row in range(len(expected)))
             total += agreeing

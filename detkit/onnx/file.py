@@ -1,7 +1,8 @@
 """detkit's ONNX file: writing it, and opening it with those of the user's settings that its graph can follow.
 
 It holds a graph, and metadata in JSON. In memory the score threshold is an input of the graph, so
-that any can be used. In the file it is a constant.
+that any can be used. In the file it is a constant. Likewise, only in memory is CUT_SCORES an output,
+so a program that unpacks all of the file's outputs gets just the objects.
 """
 
 import hashlib
@@ -36,6 +37,7 @@ from detkit.weights.sources import locate
 ANY_SIZE_FORMAT = 1
 FIXED_FORMAT = 2
 THRESHOLD = "threshold"
+CUT_SCORES = "cut_scores"  # the field of Detections. Older files lack it
 RELEASED_THRESHOLD = "preprocessing/threshold"  # a Constant node, in a file without `config`
 FLIP_KEYS = {"flip", "swap_classes", "swap_keypoints"}  # what test-time augmentation needs to know
 WITHHELD = "withheld"  # stands for a path. People share the file, so it holds none
@@ -116,6 +118,8 @@ def serialised(model: ExportedModel) -> bytes:
     stored.CopyFrom(model.graph)
     (threshold_input,) = (value for value in stored.graph.input if value.name == THRESHOLD)
     stored.graph.input.remove(threshold_input)
+    for output in [value for value in stored.graph.output if value.name == CUT_SCORES]:
+        stored.graph.output.remove(output)
     stored.graph.initializer.append(numpy_helper.from_array(np.array(model.threshold, np.float32), THRESHOLD))
 
     stored.producer_name = "detkit"
@@ -149,6 +153,8 @@ def read_onnx(path: Path) -> ExportedModel:
         raise WeightsError(f"the file's metadata is damaged: {error!r}", path, "export it again") from None
 
     _make_threshold_an_input(graph.graph, path)
+    if any(CUT_SCORES in node.output for node in graph.graph.node):
+        graph.graph.output.append(helper.make_tensor_value_info(CUT_SCORES, TensorProto.FLOAT, [None]))
     augment = config.augment if has_augment else None
     return ExportedModel(graph, config.model, classes, threshold, config.data, augment, seen=seen)
 

@@ -1,7 +1,6 @@
 """The shape of a fixed file's input, and how images are fitted into it."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,11 +14,11 @@ from detkit.structures.batch import Batch
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size, Window
 
-log = logging.getLogger(__name__)
-
 # With more, the features that RoiAlign reads would have 2 ** 31 values, where int32 indices end.
 MOST_PIXELS = 64_000_000
-USUAL_SCALING = 1.35  # a model usually copes with images that are this many times larger or smaller
+# A model copes with images that are scaled by these factors. Shrinking costs it more than enlarging.
+LEAST_SCALING = 0.8
+MOST_SCALING = 1.35
 
 
 class FixedShape(NamedTuple):
@@ -52,20 +51,53 @@ class FixedShape(NamedTuple):
             fix = f"export with --input-size {config.tiles.size} {config.tiles.size}, or make the tiles smaller"
             raise ConfigError(what, "model.input.tiles.size", fix)
 
-    def warn_of_another_scale(self, config: InputConfig) -> None:
-        """A model finds little in images that are much larger or smaller than those it was trained on."""
+    def require_trained_scale(self, config: InputConfig, examples: Mapping[str, Size]) -> None:
+        """Refuse a shape at which the model would see images much larger or smaller than in training.
+
+        `examples` are the sizes of the user's images, by name. Without any, images may have any
+        shape that the model's input size allows for. Padding instead of scaling would not do, since
+        much of it changes what GroupNorm and attention compute.
+        """
+        short, long = sorted((self.height, self.width))
         if config.tiles:
+            size = config.tiles.size
+            if long > MOST_SCALING * size:
+                what = f"a tile of {size} pixels would leave much of the input empty, which changes what is found"
+                raise ConfigError(what, "--input-size", f"export with --input-size {size} {size}")
             return
+
         # A square input is usually meant for photos that lie either way.
-        shapes = [(self.height, self.width), *([(3, 4)] if self.height == self.width else [])]
-        factors = [self._scale_to_fit(size) / input_scale(size, config) for size in shapes]
-        if all(not 1 / USUAL_SCALING <= factor <= USUAL_SCALING for factor in factors):
-            log.warning(
-                "images will be scaled to %.2g times the size that the model is used to, which can cost most of its "
-                "AP: score the file with `detkit eval`, or export with --input-size %d %d",
-                factors[0],
-                *resized_size((self.height, self.width), config),
-            )
+        filling = (3, 4) if short == long else (self.height, self.width)
+        if self._magnification(filling, config) > MOST_SCALING:
+            examples = {"images": filling}
+        elif not examples and short < LEAST_SCALING * config.short_side:
+            wide = (config.short_side, config.max_side)
+            examples = {"images": wide if self.height <= self.width else wide[::-1]}
+
+        for name, example in examples.items():
+            if fault := self.scale_fault(name, example, config):
+                height, width = (max(side, PAD_TO) for side in resized_size(example, config))
+                short_side = round(min(example) * self._scale_to_fit(example))
+                fix = (
+                    f"export with --input-size {height} {width}, or give an --image of the shape that yours have. To "
+                    f"choose this scale, add model.input.short_side={short_side} model.input.max_side={long}, "
+                    "and see what it costs with `detkit eval`"
+                )
+                raise ConfigError(fault, "--input-size", fix)
+
+    def scale_fault(self, name: str, size: Size, config: InputConfig) -> str | None:
+        """Describe what goes wrong for an image of `size`, if it would be far from the trained scale."""
+        factor = self._magnification(size, config)
+        if config.tiles or LEAST_SCALING <= factor <= MOST_SCALING:
+            return None
+        return (
+            f"an input of {self.height} x {self.width} shows {name} at {factor:.2g} times the size that the model "
+            "was trained on, which can cost most of its AP"
+        )
+
+    def _magnification(self, size: Size, config: InputConfig) -> float:
+        """How many times larger than in training the model sees an image of `size`."""
+        return self._scale_to_fit(size) / input_scale(size, config)
 
     def batch_of(self, images: Sequence[np.ndarray], config: InputConfig) -> Batch:
         """Scale at most `batch` images to fit, each into the top left of its canvas. Spare canvases are black."""

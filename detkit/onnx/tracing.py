@@ -18,7 +18,9 @@ from torch.nn import functional as F
 
 from detkit.data.loading.collate import PAD_TO, collate, padded
 from detkit.inference.backend import unlabelled
+from detkit.models.crowds import Growth
 from detkit.models.detector import Detector, folded_copy
+from detkit.onnx.file import CUT_SCORES
 from detkit.onnx.ops import OPSET, TRANSLATIONS, BicubicAsProducts, OnnxOps
 from detkit.onnx.preprocessing import Preprocessing
 from detkit.onnx.rewrites import fold_constants, rewrite
@@ -29,9 +31,10 @@ PREPARED = ["padded", "resized", "size"]  # what the preprocessing hands to the 
 
 
 class _Network(nn.Module):
-    def __init__(self, model: Detector) -> None:
+    def __init__(self, model: Detector, adds_slots: bool = False) -> None:
         super().__init__()
         self.model = model
+        self.growth = Growth(detections=adds_slots, proposals=True)  # a graph only notes that the proposals ran out
         # Detection takes a Batch, but reads only its images and sizes. This supplies the rest.
         self.blank_batch = collate([unlabelled(np.zeros((1, 1, 3), np.uint8))], classes=0)
 
@@ -49,7 +52,7 @@ class _Network(nn.Module):
         batch = replace(self.blank_batch, images=images, sizes=sizes)
         with BicubicAsProducts():
             pyramid = self.model.features(batch)
-        return self.model.detections(pyramid, batch, threshold, static)
+        return self.model.detections(pyramid, batch, threshold, static, self.growth)
 
 
 class AnySizeNetwork(_Network):
@@ -60,6 +63,7 @@ class AnySizeNetwork(_Network):
 
         The first three arguments come from `Preprocessing`. The outputs are boxes [N, 4], scores [N]
         and labels [N], and if the model has those heads, masks [N, M, M] and keypoints [N, P, 3].
+        The last output is `Detections.cut_scores`.
         """
         detections = self.detect(padded, resized[None], threshold, static=False)
 
@@ -71,7 +75,8 @@ class AnySizeNetwork(_Network):
             detections = replace(detections, keypoints=detections.keypoints * keypoint_scale)
 
         rows = _is_object(detections)[0].nonzero()[:, 0]
-        return tuple(getattr(detections, name)[0].index_select(0, rows) for name in self.object_outputs)
+        outputs = [getattr(detections, name)[0].index_select(0, rows) for name in self.object_outputs]
+        return *outputs, getattr(detections, CUT_SCORES)
 
 
 class FixedNetwork(_Network):
@@ -98,7 +103,7 @@ class FixedNetwork(_Network):
         is_counted = slots < counts[:, None]
 
         outputs = [_in_order(getattr(detections, name), order, is_counted) for name in self.object_outputs]
-        return counts.int(), *outputs
+        return counts.int(), *outputs, getattr(detections, CUT_SCORES)
 
 
 def _is_object(detections: Detections) -> Tensor:
@@ -114,17 +119,20 @@ def _in_order(values: Tensor, order: Tensor, is_counted: Tensor) -> Tensor:
     return torch.where(is_counted.view(*order.shape, *inner_dimensions), values[image, order], 0)
 
 
-def trace_any_size(model: Detector) -> onnx.ModelProto:
-    """The graph from an `image` of any size and a `threshold` to the outputs of `AnySizeNetwork`."""
-    network = AnySizeNetwork(_exportable(model))
+def trace_any_size(model: Detector, adds_slots: bool) -> onnx.ModelProto:
+    """The graph from an `image` of any size and a `threshold` to the outputs of `AnySizeNetwork`.
+
+    If it `adds_slots`, a crowded image gets more than `max_detections` objects.
+    """
+    network = AnySizeNetwork(_exportable(model), adds_slots)
     size = torch.tensor([11 * PAD_TO, 13 * PAD_TO])
     pixels = torch.zeros(1, *size.tolist(), model.config.input.bands)
     example = dict(zip(PREPARED, (pixels, size, size.clone()), strict=True), threshold=torch.tensor(0.5))
 
     rows = PAD_TO * torch.export.Dim("rows", min=1, max=4096)
     columns = PAD_TO * torch.export.Dim("columns", min=1, max=4096)
-    back = trace(network, example, network.object_outputs, ({1: rows, 2: columns}, None, None, None))
-    for output in back.graph.output:
+    back = trace(network, example, [*network.object_outputs, CUT_SCORES], ({1: rows, 2: columns}, None, None, None))
+    for output in back.graph.output[:-1]:
         output.type.tensor_type.shape.dim[0].dim_param = "objects"
 
     prefix = "preprocessing/"
@@ -152,7 +160,7 @@ def trace_fixed(model: Detector, shape: FixedShape, half: bool) -> onnx.ModelPro
         "sizes": torch.ones(shape.batch, 2, dtype=torch.int32),
         "threshold": torch.tensor(0.5),
     }
-    return fold_constants(trace(network, example, ["counts", *network.object_outputs]))
+    return fold_constants(trace(network, example, ["counts", *network.object_outputs, CUT_SCORES]))
 
 
 def _exportable(model: Detector) -> Detector:

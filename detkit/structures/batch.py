@@ -15,6 +15,7 @@ from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from detkit.errors import DataError
 
@@ -142,11 +143,26 @@ class Detections(_Tensors):
     masks: Tensor | None = None  # float32 [B, D, M, M]: probabilities on a grid over each box
     keypoints: Tensor | None = None  # float32 [B, D, P, 3]: x, y and a confidence
     is_finite: Tensor | None = None  # bool []: false if a score was NaN, and so was passed over
+    # float32 [B]: a cap has left out objects that score up to this. 0 if none, and inf if the proposals ran out
+    cut_scores: Tensor | None = None
+
+    def of_image(self, image: int) -> Detections:
+        """Those of one image, as a batch of one."""
+        return self.apply(lambda tensor: tensor[image, None] if tensor.dim() else tensor)
+
+    def apply_to_slots(self, change: Callable[[Tensor], Tensor]) -> Detections:
+        """A copy with `change` applied to each tensor [B, D, ...]."""
+        return self.apply(lambda tensor: change(tensor) if tensor.dim() > 1 else tensor)
 
     @classmethod
     def joined(cls, parts: Sequence[Detections]) -> Detections:
-        """The detections of a batch, from those of its consecutive parts."""
-        by_part = [part.tensors() for part in parts]
+        """The detections of a batch, from those of its consecutive parts, which may differ in D."""
+        slots = max(part.valid.shape[1] for part in parts)
+
+        def padded(tensor: Tensor) -> Tensor:
+            return F.pad(tensor, (0, 0) * (tensor.dim() - 2) + (0, slots - tensor.shape[1]))
+
+        by_part = [part.apply_to_slots(padded).tensors() for part in parts]
         by_name = {name: [tensors[name] for tensors in by_part] for name in by_part[0]}
         is_finite = torch.stack(by_name.pop("is_finite")).all()
         return cls(**{name: torch.cat(tensors) for name, tensors in by_name.items()}, is_finite=is_finite)

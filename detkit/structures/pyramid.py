@@ -63,6 +63,10 @@ class Pyramid:
             maps.append(channels_last.permute(0, 3, 1, 2))
         return Pyramid(pixels, self.levels, self.images, tuple(maps))
 
+    def of_image(self, image: int) -> Pyramid:
+        """The maps of one image, as a batch of one."""
+        return Pyramid.of([feature[image, None] for feature in self.maps], [level.scale for level in self.levels])
+
     def describe(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The start, height, width and scale of the level at each index in `level`, all [...]."""
         starts, heights, widths, scales = zip(*self.levels, strict=True)

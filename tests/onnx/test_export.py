@@ -16,6 +16,7 @@ from PIL import Image
 import detkit
 from detkit.cli.main import main
 from detkit.config.model import InputConfig
+from detkit.data.images.scaling import resized_size
 from detkit.inference.predictor import Predictor
 from detkit.inference.tta import Augmented
 from detkit.onnx.exporting import reference_for, verify
@@ -48,6 +49,9 @@ def test_a_file_is_not_overwritten(run, tmp_path):
         ({"input_size": (4000, 4000), "batch": 5}, "limit of 64,000,000"),
         ({"input_size": (128, 160), "overrides": ["model.input.tiles.size=160"]}, "--input-size 160 160"),
         ({"input_size": (128, 160), "overrides": ["model.rpn.test_proposals.per_level=3840"]}, "per_level=3839"),
+        ({"input_size": (640, 640)}, "--input-size 120 160"),
+        ({"input_size": (64, 96)}, "--input-size 128 160"),
+        ({"input_size": (512, 512), "overrides": ["model.input.tiles.size=128"]}, "--input-size 128 128"),
         ({"threshold": 2}, "score from 0 to 1"),
         ({"int8": True, "data": "nowhere"}, "nowhere"),
     ],
@@ -64,13 +68,32 @@ def test_int8_asks_for_a_dataset_if_the_weights_name_none(tmp_path):
         detkit.export(detkit.save(tiny_model(), tmp_path / "w.safetensors"), tmp_path / "a.onnx", int8=True)
 
 
+PHOTOS = InputConfig(short_side=480, max_side=704)
+
+
 @pytest.mark.parametrize(
-    ("size", "advice"),
-    [((480, 640), None), ((704, 704), None), ((400, 640), None), ((1080, 1920), "396 704"), ((256, 256), "480 480")],
+    ("size", "images"),
+    [((480, 640), []), ((704, 704), [(900, 600)]), ((400, 640), []), ((704, 480), []), ((224, 704), [(375, 1242)])],
 )
-def test_an_input_size_far_from_the_models_own_is_warned_of(size, advice, caplog):
-    FixedShape(1, *size).warn_of_another_scale(InputConfig(short_side=480, max_side=704))
-    assert re.findall(r"--input-size (.*)", caplog.text) == ([advice] if advice else [])
+def test_an_input_size_near_the_trained_one_is_accepted(size, images):
+    shape = FixedShape(1, *size)
+    shape.require_trained_scale(PHOTOS, dict(enumerate(images)))
+    for image in images or [size]:
+        seen = shape.batch_of([np.zeros((*image, 3), np.uint8)], PHOTOS).sizes[0]
+        assert 0.8 <= seen.max() / max(resized_size(image, PHOTOS)) <= 1.35
+
+
+@pytest.mark.parametrize(
+    ("size", "images"),
+    [((1080, 1920), []), ((256, 256), []), ((480, 1920), []), ((704, 224), []), ((480, 640), [(800, 600)])],
+)
+def test_an_input_size_far_from_the_trained_one_is_refused_with_two_ways_out(size, images):
+    examples = dict(enumerate(images))
+    with pytest.raises(detkit.DetkitError, match="times the size that the model was trained on") as refusal:
+        FixedShape(1, *size).require_trained_scale(PHOTOS, examples)
+    height, width, short_side, max_side = map(int, re.findall(r"\d+", refusal.value.fix))
+    FixedShape(1, height, width).require_trained_scale(PHOTOS, examples)
+    FixedShape(1, *size).require_trained_scale(InputConfig(short_side=short_side, max_side=max_side), examples)
 
 
 CASCADE = [
@@ -188,7 +211,7 @@ def assert_the_manual_finds_the_same(path, image, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_fixed_file_gives_each_image_its_own_results(run, shapes, tmp_path, monkeypatch):
+def test_a_fixed_file_gives_each_image_its_own_results(run, shapes, tmp_path, monkeypatch, caplog):
     path = tmp_path / "fixed.onnx"
     arguments = ["--checkpoint", run.checkpoint, "--out", path, "--input-size", 128, 160, "--batch", 3]
     assert main(["export", *map(str, arguments), "--threshold", "0.2", "model.box_head.max_detections=30"]) == 0
@@ -230,6 +253,13 @@ def test_a_fixed_file_gives_each_image_its_own_results(run, shapes, tmp_path, mo
     with pytest.raises(detkit.DetkitError, match="its input has a fixed size"):
         detkit.load(path, ["inference.scales=[1, 2]"])
     assert_the_manual_finds_the_same(path, first, monkeypatch)
+
+    caplog.clear()
+    detkit.load(path)(first)
+    assert not caplog.text
+    assert len(detkit.load(path)(np.tile(first, (2, 2, 1)), 0.001)) == 30 and "max_detections=120" in caplog.text
+    detkit.load(path)(np.tile(first, (3, 1, 1)))
+    assert "--input-size 160 67" in caplog.text
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """The RoI head that classifies proposals and refines their boxes, and the NMS that makes detections of them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from detkit.ops.matching import IGNORED, Matcher
 from detkit.structures.batch import Batch, Detections
 from detkit.structures.boxes import clip, decode, of_class, sides, take
 from detkit.structures.pyramid import Pyramid
+
+# Nearly every proposal passes a lower threshold, in some class. So only higher scores go beyond `max_detections`.
+LOWEST_EXTRA_SCORE = 0.05
 
 
 class BoxOutputs(NamedTuple):
@@ -65,13 +68,15 @@ class BoxHead(RoiHead):
         outputs = self.predict(pyramid, rois.boxes)
         return rois, self.checked(self.losses(outputs, rois, batch))
 
-    def detect(self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, threshold: float | Tensor) -> Detections:
-        """Turn proposals into detections above `threshold`, in images of `sizes` [B, 2]."""
+    def detect(
+        self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, threshold: float | Tensor, most: int | None = None
+    ) -> Detections:
+        """Turn proposals into detections above `threshold`, in images of `sizes` [B, 2]. See `select_detections`."""
         outputs = self.predict(pyramid, proposals.boxes)
         class_scores = outputs.logits.softmax(-1)[..., :-1]
         scores = torch.where(proposals.valid[..., None], class_scores, 0)
         boxes = self.moved(outputs, proposals.boxes, sizes)
-        return select_detections(boxes, scores, threshold, self.config, self.ops)
+        return select_detections(boxes, scores, threshold, self.config, self.ops, most)
 
     def sample(self, proposals: Proposals, batch: Batch) -> SampledBoxes:
         """Match the proposals to the ground truth, and draw `config.samples` RoIs for each image.
@@ -160,9 +165,12 @@ class BoxHead(RoiHead):
 
 
 def select_detections(
-    boxes: Tensor, scores: Tensor, threshold: float | Tensor, config: BoxHeadConfig, ops: Ops
+    boxes: Tensor, scores: Tensor, threshold: float | Tensor, config: BoxHeadConfig, ops: Ops, most: int | None = None
 ) -> Detections:
     """Run class-wise NMS on boxes [B, R, K, 4] with scores [B, R, K], and keep each image's best.
+
+    With `most`, the slots grow from `config.max_detections` up to that many as an image needs them,
+    and the result has `cut_scores`.
 
     An RoI's row, a class and a position in the class-by-rank table are three different indices.
     Mixing them up reads out of bounds, so each has its own name.
@@ -188,7 +196,20 @@ def select_detections(
     # Survivors rank above all others. Those still rank by score, to show how near a model has come.
     priority = torch.where(keep, scores, scores - 2)
     slots = min(config.max_detections, classes * rois)
+    if most is not None and most > config.max_detections:
+        needed: Any = (keep & (scores > LOWEST_EXTRA_SCORE)).long().sum(1).amax(0).clamp(max=most).item()
+        slots = torch.sym_max(slots, needed)
     table_position = priority.topk(slots).indices
+    best_scores = scores.gather(1, table_position)
+    is_detection = keep.gather(1, table_position)
+
+    cut_scores = None
+    if most is not None:
+        # An image gets no more for being in a batch with a crowded one.
+        is_usual_slot = torch.arange(slots, device=scores.device) < config.max_detections
+        is_detection = is_detection & (is_usual_slot | (best_scores > LOWEST_EXTRA_SCORE))
+        is_returned = torch.zeros_like(scores).scatter(1, table_position, is_detection.float())
+        cut_scores = torch.where(keep, scores * (1 - is_returned), 0).amax(1)
 
     if config.agnostic_nms:
         detected_row = roi_row[:, 0].gather(1, table_position)
@@ -198,8 +219,9 @@ def select_detections(
 
     return Detections(
         boxes=take(boxes, table_position),
-        scores=scores.gather(1, table_position),
+        scores=best_scores,
         labels=labels,
-        valid=keep.gather(1, table_position),
+        valid=is_detection,
         is_finite=is_finite,
+        cut_scores=cut_scores,
     )

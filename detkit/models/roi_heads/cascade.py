@@ -54,7 +54,9 @@ class Cascade(nn.Module):
             losses = add_losses(losses, weighted, head.CONFIG_KEY)
         return first_rois, losses
 
-    def detect(self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, threshold: float | Tensor) -> Detections:
+    def detect(
+        self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, threshold: float | Tensor, most: int | None = None
+    ) -> Detections:
         """Detect with the last stage's boxes and the mean of all stages' scores."""
         *earlier, last = self._stages()
         stage_logits = []
@@ -68,7 +70,7 @@ class Cascade(nn.Module):
         class_scores = torch.stack(stage_logits).softmax(-1).mean(0)[..., :-1]
         scores = torch.where(proposals.valid[..., None], class_scores, 0)
         boxes = last.moved(outputs, proposals.boxes, sizes)
-        return select_detections(boxes, scores, threshold, self.config, self.ops)
+        return select_detections(boxes, scores, threshold, self.config, self.ops, most)
 
     def _stages(self) -> list[BoxHead]:
         return list(cast(Iterable[BoxHead], self.stages))

@@ -176,6 +176,5 @@ def rescore(detections: Detections, threshold: float | Tensor) -> Detections:
 
     order = scores.argsort(dim=1, descending=True, stable=True)
     image = torch.arange(len(order), device=order.device)[:, None]
-    rescored = replace(detections, scores=scores, valid=scores > threshold, is_finite=None)
-    in_order = rescored.apply(lambda tensor: tensor[image, order])
-    return replace(in_order, is_finite=detections.is_finite)
+    rescored = replace(detections, scores=scores, valid=scores > threshold)
+    return rescored.apply_to_slots(lambda tensor: tensor[image, order])
