@@ -100,10 +100,9 @@ def _refuse_pages(path: Path, config: InputConfig) -> None:
 
 
 def _from_array(image: np.ndarray | Tensor, config: InputConfig, fix: str) -> Picture:
-    if isinstance(image, Tensor):
-        array = channels_last(image) if image.ndim == 3 else np.empty(0)
-    else:
-        array = image
+    if isinstance(image, Tensor) and image.ndim != 3:
+        raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=fix)
+    array = channels_last(image) if isinstance(image, Tensor) else image
     if array.ndim not in (2, 3) or array.dtype.kind not in "uif" or array.size == 0:
         raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=fix)
     if array.ndim == 3 and array.shape[0] <= 4 < array.shape[2] != config.bands:
