@@ -26,8 +26,8 @@ from detkit.data.images.decoding import (
     render,
 )
 from detkit.data.images.pages import pages_of
-from detkit.data.images.pixel_range import OVERSHOOT, TWELVE_BITS, Span, is_white_below_1
 from detkit.data.interop.tensor_lists import channels_last
+from detkit.data.pixel_range import OVERSHOOT, TWELVE_BITS, Span, is_white_below_1
 from detkit.errors import DataError, DetkitError, printable
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import numpy as np
 from detkit.config.model import InputConfig
 from detkit.data.annotations import Annotations
 from detkit.data.checks.pixels import labelled_spans
-from detkit.data.images.pixel_range import DIM, Levels, Span, stated_levels
+from detkit.data.pixel_range import DIM, Levels, Span, stated_levels
 
 if TYPE_CHECKING:
     from detkit.recipe.safety import Repairs

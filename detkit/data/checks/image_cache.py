@@ -19,7 +19,7 @@ from detkit.data.copies import perceptual_hash
 from detkit.data.images.bands import Picture, UnknownBands
 from detkit.data.images.decoding import decode, read_content, render
 from detkit.data.images.pages import pages_of
-from detkit.data.images.pixel_range import PixelFacts, Span
+from detkit.data.pixel_range import PixelFacts, Span
 from detkit.files import atomic_write
 from detkit.structures.masks import Size
 

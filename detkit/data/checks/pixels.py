@@ -8,7 +8,7 @@ from detkit.config.model import InputConfig
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.findings import Findings
 from detkit.data.images.bands import takes_stored_bands
-from detkit.data.images.pixel_range import Levels, Span
+from detkit.data.pixel_range import Levels, Span
 
 
 def labelled_spans(splits: Collection[Annotations]) -> list[tuple[ImageEntry, Span]]:

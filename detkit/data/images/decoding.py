@@ -15,8 +15,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from detkit.config.model import InputConfig
 from detkit.data.images.bands import Picture, UnreadableBands, choose_bands, on_a_background, takes_stored_bands
-from detkit.data.images.pixel_range import to_uint8
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
+from detkit.data.pixel_range import to_uint8
 from detkit.errors import DataError
 from detkit.files import read_text
 from detkit.structures.masks import Size

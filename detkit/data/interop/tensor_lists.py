@@ -20,7 +20,7 @@ from detkit.config.model import InputConfig
 from detkit.data.checks.targets import Rule, box_rules, refuse_first
 from detkit.data.images.bands import Picture, UnknownBands, UnreadableBands, picture_of_array
 from detkit.data.images.decoding import picture_of, render
-from detkit.data.images.pixel_range import is_white_below_1
+from detkit.data.pixel_range import is_white_below_1
 from detkit.errors import DataError
 from detkit.structures.instances import Instances, Sample
 from detkit.structures.masks import Bitmap, Size
