@@ -10,7 +10,7 @@ import numpy as np
 
 from detkit.api.load import onnx_backend, open_onnx
 from detkit.api.truth import truth_in_files, without_learnt
-from detkit.config.resolver import DataPaths, load_config
+from detkit.config.resolver import ConfigResolver, DataPaths, load_config
 from detkit.config.schema import Config, DataConfig
 from detkit.config.source import read_overrides
 from detkit.data.annotations import Annotations
@@ -27,11 +27,12 @@ from detkit.engine.device import describe_device, move_to_device, warn_of_unseen
 from detkit.engine.writers import read_rows
 from detkit.errors import DetkitError, abridge, suggest
 from detkit.evaluation.evaluation import Evaluation
-from detkit.evaluation.evaluator import Evaluator, SplitEvaluator
+from detkit.evaluation.evaluator import Evaluator, SplitEvaluator, growth_for
 from detkit.evaluation.metrics import Metrics
 from detkit.evaluation.results_file import score_results_file
 from detkit.inference.predictor import assemble
 from detkit.inference.tta import TTASettings
+from detkit.models.crowds import Growth
 from detkit.models.detector import Detector, DetectorLike
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.outputs import Output, job_name
@@ -154,7 +155,8 @@ def _score_model(
     move_to_device(model, settings.device, world)
     images = custom_images or Dataset(truth, (), settings.model.input)
     with sharing_the_cores(model.device):
-        evaluator = Evaluator(model, truth, images, settings, world)
+        growth = Growth.unless_stated(ConfigResolver.of(config, overrides).merged())
+        evaluator = Evaluator(model, truth, images, settings, world, growth=growth)
         log.info("detecting on %s in %s", describe_device(model.device), evaluator.settings.precision)
         return _Scored(evaluator(), truth, settings, custom_images)
 
@@ -173,7 +175,8 @@ def _score_onnx(
     custom_images = _custom_images(data, truth, settings)
     world.begin("the evaluation")
     images = custom_images or Dataset(truth, (), settings.model.input)
-    detector = assemble(onnx_backend(model, settings, world), TTASettings.of(settings, model.classes))
+    growth = growth_for(truth, model, Growth.unless_stated(ConfigResolver.of(config, overrides).merged()))
+    detector = assemble(onnx_backend(model, settings, growth, world), TTASettings.of(settings, model.classes))
     evaluator = SplitEvaluator(detector, truth, images, world)
     return _Scored(evaluator(), truth, settings, custom_images)
 

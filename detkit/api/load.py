@@ -20,6 +20,7 @@ from detkit.inference.backend import ImageDetector, TorchBackend, inference_batc
 from detkit.inference.predictor import Predictor, assemble
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.tta import TTASettings
+from detkit.models.crowds import NO_GROWTH, Growth
 from detkit.models.detector import Detector
 from detkit.public import public
 from detkit.weights.build import restore
@@ -56,13 +57,14 @@ def open_predictor(
     With `as_its_framework`, imported weights keep that framework's low threshold, and so give its detections.
     """
     chosen_at: tuple[float, ...] = (1.0,)  # the scales
+    growth = Growth.unless_stated(read_overrides(overrides))
     if is_onnx(path):
         exported, config, _ = open_onnx(path, overrides)
-        backend = onnx_backend(exported, config)
+        backend = onnx_backend(exported, config, growth)
         stored = exported.threshold
     else:
         model, config, checkpoint = restore(path, overrides)
-        backend = torch_backend(model, config)
+        backend = torch_backend(model, config, growth)
         stored = stored_threshold(checkpoint, config)
         if as_its_framework and is_imported(checkpoint):
             stored = config.model.box_head.score_threshold
@@ -95,16 +97,18 @@ def threshold_for(checkpoint: Checkpoint, config: Config, overrides: Sequence[st
     return stored_threshold(checkpoint, config)
 
 
-def torch_detector(model: Detector, config: Config, tta: TTASettings | None) -> ImageDetector:
+def torch_detector(
+    model: Detector, config: Config, tta: TTASettings | None, growth: Growth = NO_GROWTH
+) -> ImageDetector:
     """Move a model to the config's device, ready to detect."""
-    return assemble(torch_backend(model, config), tta)
+    return assemble(torch_backend(model, config, growth), tta)
 
 
-def torch_backend(model: Detector, config: Config) -> TorchBackend:
+def torch_backend(model: Detector, config: Config, growth: Growth) -> TorchBackend:
     """As `torch_detector`, without tiles or other views."""
     warn_of_unseen_gpu(config.device)
     move_to_device(model, config.device)
-    return TorchBackend(model, RunnerSettings.of(config), inference_batch_size(config, model.device))
+    return TorchBackend(model, RunnerSettings.of(config), inference_batch_size(config, model.device), growth=growth)
 
 
 def open_onnx(
@@ -117,7 +121,7 @@ def open_onnx(
     return restore_onnx(path, overrides, config, data)
 
 
-def onnx_backend(model: "ExportedModel", config: Config, world: World | None = None) -> ImageDetector:
+def onnx_backend(model: "ExportedModel", config: Config, growth: Growth, world: World | None = None) -> ImageDetector:
     """Start the config's runtime for an exported model."""
     from detkit.onnx.backend import CPU, RUNTIMES, OnnxBackend, TensorRt
 
@@ -136,7 +140,7 @@ def onnx_backend(model: "ExportedModel", config: Config, world: World | None = N
     elif config.device not in ("auto", "cpu"):
         fix = "leave it out, or set inference.runtime=tensorrt"
         raise ConfigError(f"detkit runs {runtime.NAME} on the CPU only", "device", fix)
-    return OnnxBackend(model, runtime(model.graph, device))
+    return OnnxBackend(model, runtime(model.graph, device), growth)
 
 
 def require_packages(names: Sequence[str], purpose: str) -> None:

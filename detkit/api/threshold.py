@@ -58,6 +58,7 @@ class Calibrated(ImageDetector):
 
     def __init__(self, detector: ImageDetector, reference: ImageDetector, threshold: float, always: bool) -> None:
         self.model = detector.model
+        self.growth = detector.growth
         self._detector = detector
         self._always = always
         self._reference = reference

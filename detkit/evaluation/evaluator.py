@@ -16,8 +16,8 @@ from detkit.data.loading.dataset import Source
 from detkit.distributed.world import World
 from detkit.errors import DataError, abridge
 from detkit.evaluation.evaluation import Evaluation
-from detkit.evaluation.metrics import Kind
-from detkit.evaluation.scoring import CocoResult, score
+from detkit.evaluation.metrics import COCO_CAP, Kind
+from detkit.evaluation.scoring import CocoResult, exceeds_cap, score
 from detkit.inference.backend import (
     Found,
     ImageDetector,
@@ -30,15 +30,18 @@ from detkit.inference.backend import (
 )
 from detkit.inference.paste import GridMask
 from detkit.inference.predictions import Prediction
-from detkit.inference.predictor import assemble
+from detkit.inference.predictor import assemble, warn_of_a_cut
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.tta import TTASettings
 from detkit.memory import using_device
+from detkit.models.crowds import CONFIDENT_SCORE, CROWD, Growth
 from detkit.models.detector import Detector, DetectorLike
 from detkit.models.roi_heads.mask_head import mask_quality
 from detkit.progress import progress_bar
 
 log = logging.getLogger(__name__)
+# A run's `max_detections` comes from its data or its user. How many proposals it needs depends on the model too.
+IN_VALIDATION = Growth(proposals=True)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class ImageResults:
     best_score: float
     losses: Losses
     mask_qualities: list[tuple[float, float]]  # each detection's score, and its mask's quality
+    cut_score: float
 
 
 class SplitEvaluator:
@@ -120,7 +124,8 @@ class SplitEvaluator:
                 shapes = row["bbox"], row.get("segmentation"), row.get("keypoints")
                 results.append(CocoResult(image_id, self._category_ids[name], row["score"], *shapes))
         qualities = _mask_qualities(prediction)
-        return ImageResults(image.index, results, bool(prediction), prediction.best_score, image.losses, qualities)
+        best_score, cut_score = prediction.best_score, prediction.cut_score
+        return ImageResults(image.index, results, bool(prediction), best_score, image.losses, qualities, cut_score)
 
     def _score(self, images: list[ImageResults]) -> Evaluation:
         images = sorted(images, key=lambda image: image.index)
@@ -130,6 +135,8 @@ class SplitEvaluator:
         results = [result for image in images for result in image.results]
         if not results:
             _warn_of_no_detections(images)
+        fullest = max(images, key=lambda image: image.cut_score)
+        warn_of_a_cut(self._detector, fullest.cut_score, CONFIDENT_SCORE, self._truth.images[fullest.index].file_name)
 
         model = self._detector.model
         evaluation = Evaluation.of(self._truth, results, self._kinds, model.config)
@@ -145,6 +152,7 @@ class Evaluator(SplitEvaluator):
 
     For a model that is still training, pass the precision that it is `trained_in`. Its validation
     losses are then computed too. `free_memory` is called if a single image does not fit.
+    The caps in `growth` grow if the split is crowded.
     """
 
     def __init__(
@@ -156,6 +164,7 @@ class Evaluator(SplitEvaluator):
         world: World,
         trained_in: str | None = None,
         free_memory: Callable[[], bool] | None = None,
+        growth: Growth = IN_VALIDATION,
     ) -> None:
         settings = RunnerSettings.of(config)
         if trained_in:
@@ -164,9 +173,9 @@ class Evaluator(SplitEvaluator):
         self.model = model
         self._is_compiled = bool(trained_in and config.train.compile)
 
-        backend = TorchBackend(
-            model, self.settings, inference_batch_size(config, model.device), bool(trained_in), free_memory
-        )
+        batch_size = inference_batch_size(config, model.device)
+        growth = growth_for(truth, model, growth)
+        backend = TorchBackend(model, self.settings, batch_size, bool(trained_in), free_memory, growth)
         detector = assemble(backend, TTASettings.of(config, model.classes))
         super().__init__(detector, truth, images, world, config.data.workers)
 
@@ -228,6 +237,16 @@ def _quality_at(threshold: float | None, scores: np.ndarray, qualities: np.ndarr
     other_scores = scores / qualities.clip(min=1e-6) if is_rescored else scores * qualities
     other_threshold = float(np.r_[np.sort(other_scores)[::-1], 0][kept - 1 : kept + 1].mean())
     return min(threshold / other_threshold if is_rescored else other_threshold / threshold, 1)
+
+
+def growth_for(truth: Annotations, model: DetectorLike, allowed: Growth) -> Growth:
+    """The `allowed` caps that a split is too crowded for. One like COCO's is scored with the caps that others use."""
+    counts = np.bincount(truth.objects.image[~truth.objects.crowd], minlength=len(truth.images))
+    config = model.config
+    has_more_objects = exceeds_cap(truth, config.box_head.max_detections)
+    has_few_proposals = CROWD * counts.max() > min(CROWD * COCO_CAP, config.rpn.test_proposals.per_image)
+    is_crowded = has_few_proposals or counts.mean() >= CROWD
+    return Growth(allowed.detections and has_more_objects, allowed.proposals and bool(is_crowded))
 
 
 def _warn_of_no_detections(images: Sequence[ImageResults]) -> None:

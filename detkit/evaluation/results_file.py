@@ -29,7 +29,7 @@ from detkit.errors import DataError, abridge
 from detkit.evaluation.conventions import Reading, choose_reading, with_dataset_categories
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.metrics import Kind
-from detkit.evaluation.scoring import CocoResult, is_crowded
+from detkit.evaluation.scoring import CocoResult, exceeds_cap
 from detkit.results import Place, copy_name
 from detkit.structures.category import Id, match_names
 from detkit.structures.masks import Mask, Polygons, Rle
@@ -293,7 +293,7 @@ def score_results_file(path: Path, truth: Annotations, config: Config) -> Evalua
 def _beyond_the_cap(rows: Sequence[Row], truth: Annotations, model: ModelConfig) -> Iterator[int]:
     """The positions of `predict`'s rows that the model's own evaluation would not have: it caps each image."""
     cap = model.box_head.max_detections
-    if model.input.tiles or is_crowded(truth, cap):
+    if model.input.tiles or exceeds_cap(truth, cap):
         return
     own = [position for position, row in enumerate(rows) if is_from_predict(row)]
     for positions in group_by(own, lambda at: (rows[at]["file_name"], _id(rows[at], "frame"))).values():

@@ -84,10 +84,10 @@ def score(
     return Scores(metrics, matches)
 
 
-def is_crowded(truth: Annotations, cap: int) -> bool:
-    """Whether an image has more objects than both COCO and a model's `cap` allow detections."""
+def exceeds_cap(truth: Annotations, cap: int) -> bool:
+    """Whether an image has more objects than a model's `cap` on detections."""
     counts = np.bincount(truth.objects.image[~truth.objects.crowd])
-    return bool(counts.max(initial=0) > max(COCO_CAP, cap))
+    return bool(counts.max(initial=0) > cap)
 
 
 def _score_kind(

@@ -3,7 +3,8 @@ import json
 import pytest
 
 import detkit
-from tests.helpers import coco, write_dataset
+from detkit.cli.main import main
+from tests.helpers import coco, liven, write_dataset
 
 
 @pytest.fixture
@@ -111,3 +112,13 @@ def test_the_rows_of_predict_are_capped_in_each_image_as_in_the_models_evaluatio
     zebras = [rows[0] | {"category": "zebra", "score": 0.9}] * 99
     assert score(zebras + rows) == pytest.approx(50)
     assert score(zebras + rows, overrides=["model.box_head.max_detections=101"]) == pytest.approx(100)
+
+
+def test_a_file_with_more_detections_than_the_cap_scores_as_its_model_does(shapes, tmp_path):
+    model = liven(detkit.build_model("quickstart", ["triangle", "square", "circle"], ["model.mask_head=null"]))
+    weights, out = detkit.save(model, tmp_path / "lively.safetensors"), tmp_path / "out"
+    arguments = ["--checkpoint", weights, shapes / "images/val_*", "--threshold", "0.05", "--out", out, "--no-overlays"]
+    assert main(["predict", *map(str, arguments), "model.box_head.nms_iou=0.9"]) == 0
+    assert len(json.loads((out / "predictions.json").read_text())) > 4 * 100
+    own = detkit.evaluate(weights, shapes, overrides=["model.box_head.nms_iou=0.9"])
+    assert own["bbox"]["AP"] > 0 and detkit.evaluate(detections=out / "predictions.json", data=shapes) == own
