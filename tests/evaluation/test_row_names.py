@@ -118,7 +118,9 @@ def test_a_file_with_more_detections_than_the_cap_scores_as_its_model_does(shape
     model = liven(detkit.build_model("quickstart", ["triangle", "square", "circle"], ["model.mask_head=null"]))
     weights, out = detkit.save(model, tmp_path / "lively.safetensors"), tmp_path / "out"
     arguments = ["--checkpoint", weights, shapes / "images/val_*", "--threshold", "0.05", "--out", out, "--no-overlays"]
-    assert main(["predict", *map(str, arguments), "model.box_head.nms_iou=0.9"]) == 0
+    # To an untrained model every image is a crowd, for which only `predict` would take more proposals.
+    settings = ["model.box_head.nms_iou=0.9", "model.rpn.test_proposals.per_image=100"]
+    assert main(["predict", *map(str, arguments), *settings]) == 0
     assert len(json.loads((out / "predictions.json").read_text())) > 4 * 100
-    own = detkit.evaluate(weights, shapes, overrides=["model.box_head.nms_iou=0.9"])
+    own = detkit.evaluate(weights, shapes, overrides=settings)
     assert own["bbox"]["AP"] > 0 and detkit.evaluate(detections=out / "predictions.json", data=shapes) == own
