@@ -123,7 +123,7 @@ def test_held_out_images_stay_partly_labelled(two):
 
 def test_kept_classes_are_unlabelled_even_if_the_data_lists_them(tmp_path):
     folder = write_dataset(tmp_path, only("cat", lists_all=True))
-    write_dataset(folder, coco(), "val.json")
+    write_dataset(folder / "val", coco(), "val.json", seed=10)
     config = config_for(folder, "model.weights=unread", "model.keep_weights_classes=true")
     inspection = read_training_data(config)
     data = TrainingData.of(accept_training_data(inspection, config, [Category(1, "dog"), Category(2, "cow")]), config)
