@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detkit.data.images.pixel_range import PixelFacts
 from detkit.data.mask_table import MaskTable
+from detkit.data.pixel_range import PixelFacts
 from detkit.structures.category import Category, Id
 from detkit.structures.keypoints import Skeleton, rearranged
 from detkit.structures.masks import Mask, Size

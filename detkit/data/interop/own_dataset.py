@@ -22,9 +22,9 @@ from detkit.data.annotations import Annotations, ImageEntry, UnlabelledClasses
 from detkit.data.checks.inspection import Inspection
 from detkit.data.copies import perceptual_hash
 from detkit.data.formats.common.builder import Builder, Coverage, Entry
-from detkit.data.images.pixel_range import PixelFacts, Span
 from detkit.data.interop.tensor_lists import as_image_tensor, as_sample
 from detkit.data.loading.dataset import Source
+from detkit.data.pixel_range import PixelFacts, Span
 from detkit.errors import DataError, abridge
 from detkit.progress import progress_bar
 from detkit.structures.category import Category, is_background
