@@ -1,3 +1,0 @@
-from detkit.data.pixel_range import PixelFacts, Span
-
-__all__ = ["PixelFacts", "Span"]
