@@ -114,6 +114,7 @@ def test_the_rows_of_predict_are_capped_in_each_image_as_in_the_models_evaluatio
     assert score(zebras + rows, overrides=["model.box_head.max_detections=101"]) == pytest.approx(100)
 
 
+@pytest.mark.slow
 def test_a_file_with_more_detections_than_the_cap_scores_as_its_model_does(shapes, tmp_path):
     model = liven(detkit.build_model("quickstart", ["triangle", "square", "circle"], ["model.mask_head=null"]))
     weights, out = detkit.save(model, tmp_path / "lively.safetensors"), tmp_path / "out"
