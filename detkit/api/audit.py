@@ -10,6 +10,7 @@ from detkit.api.evaluate import split_named
 from detkit.api.load import torch_detector
 from detkit.api.truth import truth_in_files
 from detkit.config.resolver import DataPaths
+from detkit.config.source import read_overrides
 from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
 from detkit.data.merge import spelt_as
@@ -20,6 +21,7 @@ from detkit.evaluation.outcomes import rows_by_value
 from detkit.files import new_run_folder
 from detkit.inference.backend import ImageDetector, unlabelled
 from detkit.labelling.suspects import LOWEST_SCORE, Evidence, Suspect, audit_views, find_suspects
+from detkit.models.crowds import Growth
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.outputs import Output, job_name
 from detkit.progress import progress_bar
@@ -69,7 +71,8 @@ def audit(
     if unknown := [category.name for category in truth.classes() if category.name not in class_names]:
         log.warning("the model does not know these classes, so only their duplicates are found: %s", abridge(unknown))
 
-    detector = torch_detector(model, config, audit_views(config, model.classes))
+    growth = Growth.unless_stated(read_overrides(overrides))
+    detector = torch_detector(model, config, audit_views(config, model.classes), growth)
     images = Dataset(truth, (), config.model.input)
     with sharing_the_cores(model.device):
         evidence = list(_evidence(detector, truth, images, weights.threshold or FALLBACK_THRESHOLD))
