@@ -52,11 +52,16 @@ def test_it_is_refused_if_a_class_would_not_be_trained(scored, lost, tmp_path):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_hold_out_parts_no_copies_and_no_video_and_has_each_class(seed, tmp_path):
-    splits = splits_of(write_every_leak(tmp_path), f"data.split_seed={seed}", "data.val_fraction=0.3")
+    overrides = ["model.mask_head=null", f"data.split_seed={seed}", "data.val_fraction=0.3"]
+    config = load_config("quickstart", overrides, write_every_leak(tmp_path))
+    splits = check_training_data(config)
     held = names(splits.val)
     assert "7.bmp" not in held | names(splits.train) and len(splits.val.classes()) == len(splits.classes) == 2
     assert all((f"{number}.bmp" in held) == (f"copy{number}.ppm" in held) for number in range(6))
     assert sum(name.startswith("clip") for name in held) in (0, 6)
+
+    resumed = accept_training_data(read_training_data(config), config, (), splits.seen)
+    assert (resumed.fingerprints, resumed.seen) == (splits.fingerprints, splits.seen)
 
 
 def test_a_dataset_loses_the_copies_of_its_validation_items():
