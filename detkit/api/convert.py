@@ -50,7 +50,7 @@ def convert(
     output.claim([])  # the folder itself
     output.require_own(present, "overwrite or mix with")  # other files would be read as part of the dataset
 
-    inspection = inspect(path, images, labels_only, config, overrides)
+    inspection = inspect(path, images, labels_only, config, overrides, for_training=False)
     inspection.log_sources()
     inspection.accept()
     splits = inspection.repaired

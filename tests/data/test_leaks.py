@@ -90,3 +90,10 @@ def test_fine_tuning_scores_nothing_that_the_first_weights_have_learnt(tmp_path)
     write_split(other, "val", pictures([0, 1]))
     with pytest.raises(detkit.DetkitError, match="have learnt from every image"):
         tuned(other, second.seen)
+
+
+def test_convert_keeps_an_image_that_is_in_two_splits(tmp_path):
+    data = write_split(tmp_path / "data", "train", pictures(range(2)))
+    write_split(data, "val", pictures(range(2), "{}.jpg"))
+    detkit.convert(data, tmp_path / "out")
+    assert [split["images"] for split in detkit.check(tmp_path / "out")["splits"].values()] == [2, 2]
