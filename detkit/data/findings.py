@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.finding_kinds import BAD_RECORDS, ERRORS, REPAIRS, WARNINGS
 from detkit.data.grouping import group_by
-from detkit.errors import DataError, abridge, printable
+from detkit.errors import DataError, abridge, printable, without_secrets
 from detkit.structures.masks import Mask
 
 Level = Literal["error", "repaired", "warning"]
@@ -86,7 +86,7 @@ class Findings:
         finding = self._by_code[code]
         finding.count += 1
         if len(finding.examples) < MAX_EXAMPLES:
-            finding.examples.append(example)
+            finding.examples.append(without_secrets(example))  # labels may name images by signed URLs
         if self._is_dropped(code):
             self.dropped.append(f"{code}: {example}")
 
