@@ -46,6 +46,7 @@ LAYERS = [
     "models.backbone",
     "models.rpn",
     "models.roi_heads",
+    "models.crowds",
     "models.detector",
     "weights",
     "fast",
