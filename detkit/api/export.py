@@ -78,7 +78,7 @@ def export(
     output.claim([out])
     splits = _splits_for_int8(checkpoint, restored) if int8 else None
 
-    adds_slots = Growth.unless_stated(read_overrides(overrides)).detections
+    adds_slots = Growth.unless_stated(read_overrides(overrides)).for_weights(restored.config.model.box_head).detections
     model = exported_model(restored, threshold, images, shape, half, bool(shape) and not int8, adds_slots)
     if splits:
         model = _in_int8(model, *splits)

@@ -101,6 +101,9 @@ class TorchBackend(ImageDetector):
     free_memory: Callable[[], bool] | None = None
     growth: Growth = NO_GROWTH
 
+    def __post_init__(self) -> None:
+        self.growth = self.growth.for_weights(self.model.config.box_head)
+
     def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
         for group in self._grouped_by_size(samples):
             positions, sizes, resized = zip(*group, strict=True)

@@ -40,8 +40,12 @@ class Growth(NamedTuple):
 
     @classmethod
     def unless_stated(cls, user: ConfigSource) -> Self:
-        """Every cap that the `user` has not set for this call. One that is stored with weights does not count."""
+        """Every cap that the `user` has not set for this call."""
         return cls(user.get("model.box_head.max_detections") is None, user.get("model.rpn.test_proposals") is None)
+
+    def for_weights(self, config: BoxHeadConfig) -> Self:
+        """detkit never lowers `max_detections`, so one under the default is the user's choice, and stays."""
+        return self._replace(detections=self.detections and config.max_detections >= BoxHeadConfig().max_detections)
 
     def most_detections(self, config: BoxHeadConfig, static: bool = False) -> int | None:
         """The `most` for `select_detections`."""

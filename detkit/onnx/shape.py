@@ -76,7 +76,7 @@ class FixedShape(NamedTuple):
 
         for name, example in examples.items():
             if fault := self.scale_fault(name, example, config):
-                height, width = (max(side, PAD_TO) for side in resized_size(example, config))
+                height, width = (max(side, config.short_side) for side in resized_size(example, config))
                 short_side = round(min(example) * self._scale_to_fit(example))
                 fix = (
                     f"export with --input-size {height} {width}, or give an --image of the shape that yours have. To "

@@ -102,6 +102,7 @@ def test_a_mosaic_is_trained_on_scored_and_predicted_in_tiles(run, shapes, tmp_p
         shift = np.array([(row["image_id"] - 1) % 2 * 160, (row["image_id"] - 1) // 2 * 128])
         outline = (np.reshape(row["segmentation"], (-1, 2)) + shift).reshape(1, -1).tolist()
         row.update(image_id=1, bbox=[*(row["bbox"][:2] + shift), *row["bbox"][2:]], segmentation=outline)
+        del row["keypoints"]
     document["images"] = [{"id": 1, "file_name": "mosaic.png", "width": 320, "height": 256}]
     mosaic.save(tmp_path / "mosaic.png")
     (path := tmp_path / "mosaic.json").write_text(json.dumps(document))

@@ -49,7 +49,7 @@ def test_a_file_is_not_overwritten(run, tmp_path):
         ({"input_size": (4000, 4000), "batch": 5}, "limit of 64,000,000"),
         ({"input_size": (128, 160), "overrides": ["model.input.tiles.size=160"]}, "--input-size 160 160"),
         ({"input_size": (128, 160), "overrides": ["model.rpn.test_proposals.per_level=3840"]}, "per_level=3839"),
-        ({"input_size": (640, 640)}, "--input-size 120 160"),
+        ({"input_size": (640, 640)}, "--input-size 128 160"),
         ({"input_size": (64, 96)}, "--input-size 128 160"),
         ({"input_size": (512, 512), "overrides": ["model.input.tiles.size=128"]}, "--input-size 128 128"),
         ({"threshold": 2}, "score from 0 to 1"),
