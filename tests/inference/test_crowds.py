@@ -16,8 +16,7 @@ from tests.helpers import match_as_sets
 
 COPIES = 6
 SIZE = [f"model.input.short_side={128 * COPIES}", f"model.input.max_side={160 * COPIES}"]
-FEW_SLOTS = "model.box_head.max_detections=40"
-STORED_CAPS = ["model.rpn.test_proposals={per_level: 200, per_image: 100}", FEW_SLOTS]
+STORED_CAPS = ["model.rpn.test_proposals={per_level: 200, per_image: 100}", "model.box_head.max_detections=100"]
 AMPLE_PROPOSALS = "model.rpn.test_proposals={per_level: 1500, per_image: 1500}"
 
 
@@ -40,11 +39,12 @@ def crowd(run, shapes, tmp_path_factory):
     ]
     pixels = np.tile(Image.open(next(shapes.rglob(entry["file_name"]))), (COPIES, COPIES, 1))
     Image.fromarray(pixels).save(folder / "crowd.png")
-    objects = [row | {"id": id} for id, row in enumerate(rows, 1)]
+    specks = [rows[0] | {"bbox": [8 * x, 0, 6, 6]} for x in range(40)]  # so that there are over 100 labels
+    objects = [row | {"id": id} for id, row in enumerate(rows + specks, 1)]
     document = labels | {"images": [{"id": 1, "file_name": "crowd.png"}], "annotations": objects}
     (folder / "labels.json").write_text(json.dumps(document))
 
-    model = detkit.load(run.checkpoint, [*SIZE, FEW_SLOTS, "model.mask_head.rescore=true"]).model
+    model = detkit.load(run.checkpoint, [*SIZE, "model.mask_head.rescore=true"]).model
     weights = detkit.save(model, folder / "crowd.safetensors", threshold=0.1)
     boxes = np.array([row["bbox"] for row in rows])
     return weights, pixels, np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
@@ -68,7 +68,7 @@ def as_set(found):
 def test_a_crowd_is_found_whole_unless_the_user_states_the_caps(overrides, crowd, caplog):
     weights, pixels, boxes = crowd
     found, capped = (detkit.load(weights, [*overrides, *caps])(pixels, 0.1) for caps in ([], STORED_CAPS))
-    assert len(boxes) > 40 and recalled(boxes, found) >= 0.95 * len(boxes) > recalled(boxes, capped)
+    assert len(found) > 100 and recalled(boxes, found) >= 0.95 * len(boxes) > recalled(boxes, capped)
     assert len(found.masks) == len(found) and "are missing" not in caplog.text
 
 
@@ -78,7 +78,7 @@ def test_the_added_slots_hold_what_a_larger_cap_would(crowd, monkeypatch):
     monkeypatch.setattr(crowds, "SLOTS_AT_ONCE", 64)
     found = detkit.load(weights, [AMPLE_PROPOSALS])(pixels, 0.1)
     partners = match_as_sets(as_set(found), as_set(expected))
-    assert len(found) > 64 and np.abs(found.areas - expected.areas[partners]).max() <= 1
+    assert len(found) > 100 and np.abs(found.areas - expected.areas[partners]).max() <= 1
 
 
 def test_an_ordinary_image_keeps_its_results_even_beside_a_crowd(crowd):
@@ -88,13 +88,19 @@ def test_an_ordinary_image_keeps_its_results_even_beside_a_crowd(crowd):
     expected = detkit.load(weights, STORED_CAPS)(sparse, 0.0)
     found, beside = detkit.load(weights, ["inference.batch_size=2"])([sparse, pixels], 0.0)
     match_as_sets(as_set(found), as_set(expected))
-    assert len(beside) > 40
+    assert len(beside) > 100
+
+
+def test_a_stored_cap_under_the_default_is_kept(crowd, tmp_path):
+    weights, pixels, _ = crowd
+    model = detkit.load(weights, ["model.box_head.max_detections=1"]).model
+    assert len(detkit.load(detkit.save(model, tmp_path / "one.safetensors"))(pixels, 0.1)) == 1
 
 
 def test_a_limit_that_is_reached_is_named_once(crowd, monkeypatch, caplog):
     weights, pixels, _ = crowd
-    monkeypatch.setattr(crowds, "MOST_DETECTIONS", 50)
-    assert [len(found) for found in detkit.load(weights)([pixels, pixels])] == [50, 50]
+    monkeypatch.setattr(crowds, "MOST_DETECTIONS", 120)
+    assert [len(found) for found in detkit.load(weights)([pixels, pixels])] == [120, 120]
     assert caplog.text.count("detections, so objects are missing") == 1
 
 
@@ -104,23 +110,23 @@ def test_eval_finds_a_crowd_and_keeps_cocos_cap_for_ap(crowd):
         detkit.evaluate(weights, weights.parent / "labels.json", overrides=caps)["bbox"] for caps in ([], STORED_CAPS)
     )
     detections = [sum(row["detections"] for row in one["per_class"].values()) for one in (found, capped)]
-    assert detections[0] > 100 and detections[1] <= 40 and found["AR100"] > capped["AR100"]
+    assert detections[0] > 100 >= detections[1] and "AR100" in found
 
 
 @pytest.mark.gpu
 def test_a_graph_leaves_a_crowd_to_eager_mode(crowd):
     weights, pixels, _ = crowd
     model = detkit.load(weights, device="cuda").model
-    image = torch.from_numpy(pixels[:512, :640].copy()).permute(2, 0, 1) / 255
+    image = torch.from_numpy(pixels[:640, :640].copy()).permute(2, 0, 1) / 255
     target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
     graphs, eager = (
         Runner(model, RunnerSettings(paths, "fp32"), growth=Growth(True, True)) for paths in ("always", "off")
     )
-    for shown in (0 * image, 0 * image, image):
-        batch = detkit.make_batch([shown], [target], num_classes=4)
+    for shown in (image, 0 * image, image):
+        batch = detkit.make_batch([shown], [target], num_classes=4, seed=0)
         found, expected = (int(runner(batch, 0.06).detections.valid.sum()) for runner in (graphs, eager))
         assert found == pytest.approx(expected, abs=2)
-    assert found > 40
+    assert found > 100 and graphs._graphs.inputs
 
 
 @pytest.mark.slow
