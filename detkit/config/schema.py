@@ -97,6 +97,8 @@ class DataConfig(Section):
     box_format: Literal["xywh", "xyxy", "cxcywh", "yxyx"] | None = None
     """The meaning of a box's four numbers in a COCO file, or in a table whose column names do not show
     it. Unset: detkit checks that they are COCO's `xywh`."""
+    results_box_format: Literal["xywh", "xyxy", "cxcywh", "yxyx"] | None = None
+    """Like `box_format`, for the results file of `eval --detections`."""
     coordinates: Literal["pixels", "fractions"] | None = None
     """The unit of a COCO file's or a table's coordinates. Unset: detkit checks that a COCO file is
     in pixels, and detects a table's unit from the size of its numbers."""
