@@ -79,7 +79,7 @@ def predict(
     folder = ResultsFolder(path, job, find_inputs(inputs), ExtraFiles(overlays, coco, csv))
     if tile is not None:
         overrides = [*overrides, f"model.input.tiles.size={tile}"]
-    predictor = open_predictor(checkpoint, overrides, filters_later=threshold is None)
+    predictor = open_predictor(checkpoint, overrides, threshold)
     path.mkdir(parents=True, exist_ok=True)
 
     result = PredictedFiles(path, predictor.threshold if threshold is None else threshold, list(folder.files))
