@@ -117,7 +117,10 @@ def _check_graph(model: Detector, dtype: torch.dtype, batch: Batch, growth: Grow
         graphs(replace(batch, images=255 - batch.images), 0.5)
 
     def results(detected: Detected) -> Results:
-        return {f"detections' {name}": excerpt(tensor) for name, tensor in detected.detections.tensors().items()}
+        tensors = detected.detections.tensors()
+        if "cut_scores" in tensors:  # the only one that may be infinite
+            tensors["cut_scores"] = tensors["cut_scores"].clamp(max=1)
+        return {f"detections' {name}": excerpt(tensor) for name, tensor in tensors.items()}
 
     eager = partial(detect, model, batch, 0.0, dtype, static=True, growth=growth)
     compare(lambda: results(graphs(batch, 0.0)), lambda: results(eager()))

@@ -161,12 +161,12 @@ def unstride_narrow_convolutions(model: nn.Module) -> None:
     for conv in (module for module in model.modules() if isinstance(module, nn.Conv2d)):
         is_pointwise = conv.kernel_size == (1, 1) and conv.padding in ((0, 0), "valid")
         if is_pointwise and conv.stride != (1, 1) and conv.in_channels < VECTOR_CHANNELS:
-            conv.register_forward_pre_hook(partial(_sliced_input, *conv.stride))
+            conv.register_forward_pre_hook(partial(_sliced_input, conv.stride))
             conv.stride = (1, 1)
 
 
-def _sliced_input(row_step: int, column_step: int, _conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return inputs[0][..., ::row_step, ::column_step]
+def _sliced_input(stride: tuple[int, ...], _conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 def predictor(inputs: int, outputs: int, std: float) -> nn.Linear:
