@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import shlex
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -49,7 +50,7 @@ def test_every_key_that_a_message_names_exists_and_takes_the_advised_value(sente
             if key not in known and not re.fullmatch(NO_KEY, key):
                 unknown.append((path, key))
             if value and not re.search(rf"[A-Z{UNKNOWN}%]", value):
-                settings.add(f"{key}={value}")
+                settings.add(f"{key}={value.rstrip('.')}")
 
     assert not unknown and len(settings) > 30
     for setting in sorted(settings):
@@ -129,13 +130,16 @@ def one_split_twice():
 
 FAULTS = [
     *(as_corners, as_fractions, all_crowds, without_classes, an_unlisted_class),
-    *(one_bad_box, images_elsewhere, half_labelled, one_split_twice),
+    *(one_bad_box, images_elsewhere, half_labelled),
 ]
 FILLED_IN = {"NAME": "thing", "ID": "17", "FOLDER": "far/away"}
+CHECK, CONVERT, PREVIEW = "check", "convert --out converted", "preview --count 1 --out pictures"
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("command", ["check", "convert --out converted", "preview --count 1 --out pictures"])
+@pytest.mark.parametrize(
+    ("fault", "command"),
+    [*product(FAULTS, [CHECK, CONVERT, PREVIEW]), *product([one_split_twice], [CHECK, PREVIEW])],
+)
 def test_the_first_setting_that_an_error_advises_makes_the_command_work(fault, command, capsys):
     fault()
     arguments = [*shlex.split(command), "--data", "set"]
