@@ -71,7 +71,7 @@ def require_trained_size(stated: ConfigSource, trained: ConfigSource) -> None:
         raise ConfigError(
             f"the trained model has {has}, and cannot become {size}",
             f"{SIZE} ({stated.origin(SIZE)}), {trained.origin(SIZE)}",
-            f"leave {SIZE} out to go on with that model, or start a new run without it to train a {size} one",
+            f"name no size to go on with that model; to train a {size} one, start a new run without those weights",
         )
 
 

@@ -104,6 +104,10 @@ ERRORS = {
         "images are both learnt from and scored, and without them a split would be empty or a class untrained",
         "give other images as data.val, or set data.allow_leaks=true and accept an AP that is too high",
     ),
+    "ambiguous_mask_values": Kind(
+        "it is not clear whether the values in the masks are objects or classes",
+        "if each value is one object, set data.mask_values=ids; if each blob is one, set data.mask_values=classes",
+    ),
 }
 
 # Errors in single images or objects. `data.drop_bad_records` leaves these records out.
@@ -342,8 +346,8 @@ WARNINGS = {
         "check which of them is right",
     ),
     "low_detection_cap": Kind(
-        "an image has more objects than the config lets the model detect in one image, so AP cannot reach 100",
-        "raise model.box_head.max_detections, or leave it out",
+        "an image has more objects than AP counts detections, so even a perfect model cannot reach AP 100",
+        "set model.box_head.max_detections above that number; in training, leaving it out does too",
     ),
     "unsafe_flip": Kind(
         "the config asks for flips that may make labels wrong",
