@@ -194,23 +194,22 @@ def read_truth(config: Config, labels_only: bool = False, split: str = "val", is
         files = named_split(split, config, inspection.findings)
 
     inspection.read(DatasetLabels({"val": files}))
-    accept_truth(inspection, is_trained)
-    return inspection.written["val"]
+    return accept_truth(inspection, "val", is_trained)
 
 
 def read_own_truth(config: Config, own: OwnDatasets) -> Annotations:
     """As `read_truth`, from the user's validation Dataset."""
     inspection = Inspection(config)
     own.read_into(inspection)
-    accept_truth(inspection, is_trained=False)
-    return inspection.written["val"]
+    return accept_truth(inspection, "val", is_trained=False)
 
 
-def accept_truth(inspection: Inspection, is_trained: bool) -> None:
-    """Check the splits that were read against the settings of the model to score, and raise any errors."""
+def accept_truth(inspection: Inspection, split: str, is_trained: bool) -> Annotations:
+    """Check what was read against the settings of the model to score, raise any errors, and return the `split`."""
     inspection.check_cap()
     check_pixels(inspection.written.values(), inspection.config.model.input, inspection.findings, is_trained)
     inspection.accept()
+    return inspection.written[split]
 
 
 def _separate_splits(inspection: Inspection, seen: SeenImages) -> None:

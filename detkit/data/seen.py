@@ -36,6 +36,16 @@ class SeenImages(NamedTuple):
         is_held_out = val is not None and val.is_held_out
         return SeenImages(b64encode(learnt[firsts].tobytes()).decode(), b64encode(scored).decode(), is_held_out)
 
+    def recognises(self, split: Annotations, with_boxes: bool) -> bool:
+        """Whether a split is mostly the learnt or the scored files, or has most of them, maybe `with_boxes` as then."""
+        marks = _marks(split)
+        for known in (_decoded(self.learnt), _decoded(self.scored)):
+            _, own, theirs = np.intersect1d(marks["digest"], known["digest"], return_indices=True)
+            same = _are_near(marks["boxes"][own], known["boxes"][theirs]).sum() if with_boxes else len(own)
+            if 2 * same > min(len(marks), len(known)):
+                return True
+        return False
+
     def were_scored(self, split: Annotations) -> np.ndarray:
         """Which of a split's images are files of the validation split, bool [images]."""
         return np.isin(_marks(split)["digest"], _decoded(self.scored)["digest"])
@@ -51,7 +61,7 @@ class SeenImages(NamedTuple):
         for index in np.flatnonzero(~found & ~self.were_scored(split) & (marks["pixels"] != 0)):
             mark = marks[index]
             alike = learnt[np.bitwise_count(pixels ^ mark["pixels"]) <= MAX_CHANGED_BITS]
-            same = alike[(alike["boxes"] - mark["boxes"] + 1 <= 2).all(1)]  # within one step, modulo 256
+            same = alike[_are_near(alike["boxes"], mark["boxes"])]
             # The learnt pixels are not here to compare. So among images that look alike, the name must agree too.
             found[index] = len(same) == 1 and (len(alike) == 1 or same["name"][0] == mark["name"])
         return found
@@ -73,6 +83,11 @@ def _marks(split: Annotations) -> np.ndarray:
     np.add.at(sums, split.objects.image, (split.objects.corners / np.tile(split.limits(), 2)).clip(0, 1))
     marks["boxes"] = (sums * BOX_STEPS).round() % 256
     return marks
+
+
+def _are_near(sums: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Which sums of boxes, uint8 [N, 4], are within one step of the `others`, modulo 256."""
+    return (sums - others + 1 <= 2).all(1)
 
 
 def _decoded(text: str) -> np.ndarray:

@@ -186,7 +186,10 @@ def restore(
 
 
 def settings_over(trained: Config, resolver: ConfigResolver, path: str | Path) -> Config:
-    """What the user states, over the settings that the model at `path` was `trained` with."""
+    """What the user states, over the settings that the model at `path` was `trained` with.
+
+    For data in another place, only the CLASS_RULES stay. `truth_in_files` adds the rest if it recognises the images.
+    """
     stored = trained.model_dump(mode="json", exclude=MACHINE_KEYS)
     settings = resolver.with_weights(ConfigSource.of(stored, f"the weights {path}")).resolve()
     if same_dataset(settings.data, trained.data):
@@ -196,8 +199,9 @@ def settings_over(trained: Config, resolver: ConfigResolver, path: str | Path) -
 
 
 def same_dataset(this: DataConfig, that: DataConfig) -> bool:
-    """Whether both name the same training files or folders."""
-    return _training_paths(this) == _training_paths(that)
+    """Whether both name the same training files or folders, in any order."""
+    own, other = ({Path(path).expanduser().resolve() for path in config.train} for config in (this, that))
+    return own == other
 
 
 def model_file(name: str | Path, suffix: str, flag: str = "--out") -> Path:
@@ -206,7 +210,3 @@ def model_file(name: str | Path, suffix: str, flag: str = "--out") -> Path:
     if path.suffix != suffix:
         raise WeightsError(f"the file's name must end in {suffix}", path, f"choose another {flag}")
     return path
-
-
-def _training_paths(config: DataConfig) -> list[Path]:
-    return [Path(path).expanduser().resolve() for path in config.train]

@@ -79,6 +79,39 @@ def test_compare_takes_the_same_images_in_any_order(moved):
     assert detkit.compare(runs)["images"] == 4
 
 
+@pytest.mark.parametrize("has_val", [True, False])
+def test_a_moved_dataset_is_read_as_the_run_read_it_and_no_other_is(has_val, tmp_path):
+    def write(folder, split, seeds, box_format="xyxy"):
+        file = write_split(tmp_path / folder, split, pictures(seeds)) / f"{split}.json"
+        document = json.loads(file.read_text())
+        for row in document["annotations"]:
+            x, y, width, height = row["bbox"]
+            row["iscrowd"] = int(row["image_id"] % 2 == 0)
+            row["bbox"] = [x, y, x + width, y + height] if box_format == "xyxy" else row["bbox"]
+        file.write_text(json.dumps(document))
+        return tmp_path / folder
+
+    def objects(data, *overrides, split="val"):
+        return model_and_truth(weights, data, None, overrides, split)[2].objects
+
+    write("data", "test", [30, 31])
+    if has_val:
+        write("data", "val", range(20, 24))
+    data = write("data", "train", range(8))
+    run = detkit.train("quickstart", data, "run", [*QUICK, "data.box_format=xyxy", "data.crowds=learn"])
+    weights = run.checkpoint
+    before = {split: objects(data, split=split) for split in ("train", "val", "test")}
+    detkit.convert(data, "converted", overrides=["data.box_format=xyxy"])
+
+    weights, data = shutil.copy(weights, tmp_path), data.rename(tmp_path / "moved")
+    for split, expected in before.items():
+        after = objects(data, split=split)
+        assert after.boxes.tolist() == expected.boxes.tolist() and not after.crowd.any()
+    assert objects(data, "data.crowds=ignore", split="test").crowd.any()
+    assert objects("converted").boxes == pytest.approx(before["val"].boxes, abs=0.01)
+    assert objects(write("other", "val", range(40, 44), "xywh")).crowd.sum() == 2
+
+
 def as_format_1(folder):
     """Take out of a run's files what that format lacks."""
 
