@@ -6,7 +6,7 @@ well, or from one in which a small object has moved. So the pixels of each pair 
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import cv2
@@ -23,13 +23,13 @@ from detkit.progress import progress_bar
 PixelReader = Callable[[ImageEntry], np.ndarray]
 Pair = tuple[str, str]  # two images' digests
 
-VERSION = 1  # changes with the rules
+VERSION = 2  # changes with the rules
 FREQUENCIES = 8  # of the perceptual hash, along each side
 MAX_DISTANCE = 0.25  # between the hashes of two copies
 NEIGHBOURS = 12  # enough to link an image's eight flips and rotations with the next copy
 KD_TREE = 4  # FLANN's FLANN_INDEX_KDTREE_SINGLE, which needs no random numbers
 MAX_MISSES = 2000  # pairs that prove to be no copies. On one fixed background, every pair is a candidate
-MAX_SIDE = 1024  # at which pixels are compared
+SIDES = (512, 2048)  # at which pixels are compared: the first is quick, and the second shows small objects
 WINDOW = (9, 9)
 # In each window, the mean squared difference of two copies is under a floor plus a share of their variance.
 # JPEG keeps colours less exactly than brightness, so each has a value for Y, Cr and Cb.
@@ -91,19 +91,20 @@ def _find_copies(images: Sequence[ImageEntry], read: PixelReader) -> list[Pair]:
     return pairs
 
 
-def hash_distance(first: ImageEntry, second: ImageEntry) -> float:
-    """How far apart two images' perceptual hashes are, from 0 to 2, in the orientation that fits best."""
-    return min(distance for distance, _ in _orientations(first, second))
+def orientations(first: ImageEntry, second: ImageEntry, max_distance: float) -> list[tuple[bool, int, int]]:
+    """The ways to rotate and flip `second` that bring its hash near to that of `first`, the nearest first.
 
-
-def _orientations(first: ImageEntry, second: ImageEntry) -> Iterator[tuple[float, tuple[bool, int, int]]]:
-    """The hashes' distance for each way to rotate and flip `second`: a transposition, then a step along y and x."""
+    Each is whether to transpose it, and then a step along y and x. A distance is from 0 to 2.
+    """
+    if not first.perceptual_hash or not second.perceptual_hash:
+        return []
     own, other = spectra_of([first, second])
     powers = np.arange(FREQUENCIES)
+    distances = {}
     for transposes, y, x in itertools.product((False, True), (1, -1), (1, -1)):
         view = (other.T if transposes else other) * np.outer(y**powers, x**powers)  # a flip negates odd frequencies
-        distance = float(np.linalg.norm(own - view)) if own.any() and other.any() else 2.0
-        yield distance, (transposes, y, x)
+        distances[transposes, y, x] = float(np.linalg.norm(own - view))
+    return [way for way in sorted(distances, key=distances.__getitem__) if distances[way] <= max_distance]
 
 
 def _candidates(spectra: np.ndarray) -> list[tuple[int, int]]:
@@ -124,20 +125,19 @@ def _candidates(spectra: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _are_copies(first: ImageEntry, second: ImageEntry, read: PixelReader) -> bool:
-    likeliest = sorted(_orientations(first, second))[:2]  # the hash of a symmetric image fits more than one
-    orientations = [orientation for distance, orientation in likeliest if distance <= MAX_DISTANCE]
-    if not orientations:
+    likeliest = orientations(first, second, MAX_DISTANCE)[:2]  # the hash of a symmetric image fits more than one
+    if not likeliest:
         return False
 
     own, other = _as_8_bits(read(first)), _as_8_bits(read(second))
-    views = ((other.swapaxes(0, 1) if transposes else other)[::y, ::x] for transposes, y, x in orientations)
-    return any(_have_same_pixels(own, view) for view in views)
+    views = ((other.swapaxes(0, 1) if transposes else other)[::y, ::x] for transposes, y, x in likeliest)
+    return any(all(_have_same_pixels(own, view, side) for side in SIDES) for view in views)
 
 
-def _have_same_pixels(first: np.ndarray, second: np.ndarray) -> bool:
+def _have_same_pixels(first: np.ndarray, second: np.ndarray, max_side: int) -> bool:
     """Whether two images, uint8 [H, W, bands], differ nowhere by more than compression and resizing explain."""
     sides = np.minimum(first.shape[:2], second.shape[:2])
-    height, width = np.ceil(sides * min(1, MAX_SIDE / sides.max())).astype(int).tolist()
+    height, width = np.ceil(sides * min(1, max_side / sides.max())).astype(int).tolist()
     own, other = _smoothed(first, width, height), _smoothed(second, width, height)
 
     variance = sum(cv2.blur(image**2, WINDOW) - cv2.blur(image, WINDOW) ** 2 for image in (own, other))

@@ -5,13 +5,13 @@ Otherwise the model would be scored on what it has learnt, and AP would be too h
 """
 
 import hashlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain
 
 import numpy as np
 
 from detkit.config.schema import DataConfig
-from detkit.data.annotations import Annotations, ImageEntry
+from detkit.data.annotations import Annotations
 from detkit.data.copies import PixelReader, contents_of
 from detkit.data.findings import Findings
 from detkit.data.grouping import Links, group_by, rows_by_value
@@ -39,11 +39,11 @@ def choose_held_out(
         return np.zeros(len(images), bool)
 
     is_current = config.split_version > 1
-    identical = list(group_by(range(len(images)), lambda index: _content(images[index])).values())
-    if is_current:
-        identical = _joined(identical, [content or None for content in contents_of(images, read)])
+    contents = contents_of(images, read) if is_current else [image.digest for image in images]
+    identical = list(group_by(range(len(images)), contents.__getitem__).values())
     origins = origins_of(images, config.split_version)
-    photos = _joined(identical, [origin.photo for origin in origins])
+    links = Links((content, origin.photo) for content, origin in zip(contents, origins, strict=True) if origin.photo)
+    photos = list(group_by(range(len(images)), lambda index: links.leader_of(contents[index])).values())
     videos = _by_video(photos, origins)
     has_related = config.group_related and len(videos) < len(identical)
 
@@ -52,13 +52,14 @@ def choose_held_out(
         selection.take_each_class([_flat(video) for video in videos] if has_related else identical)
     if has_related:
         _take_related(selection, videos, findings)
-    else:
-        selection.fill(identical)
+    elif is_current:
+        selection.fill(identical, selection.limit)
 
-    if has_related and not selection.has_objects and not is_current:
+    # The first rules would rather part a photo's copies than hold nothing out.
+    if not selection.has_objects and not (has_related and is_current):
         selection = _Selection(annotations, config, seen)
         selection.fill(identical)
-        if selection.has_objects:
+        if has_related and selection.has_objects:
             findings.add("related_images_parted", f"{annotations.path}: single images are held out")
     return selection.held_out & selection.has_objects
 
@@ -70,7 +71,7 @@ class _Selection:
         self.images = annotations.images
         self.held_out = np.zeros(len(self.images), bool)
         self.wanted = max(1, round(config.val_fraction * len(self.images)))
-        self.limit = min(RATHER_THAN_CUT * self.wanted, len(self.images) / 2)  # for whole videos
+        self.limit = min(RATHER_THAN_CUT * self.wanted, len(self.images) / 2)  # for whole videos, and for many copies
         self.count = 0
         self.has_objects = False
 
@@ -133,8 +134,8 @@ class _Selection:
         """
 
         def rank(group: Group) -> bytes:
-            content = min(_content(self.images[index]) for index in group)
-            return hashlib.sha256(f"{self._seed} {content}".encode(errors="replace")).digest()
+            content = min(self.images[index].digest for index in group)
+            return hashlib.sha256(f"{self._seed} {content}".encode()).digest()
 
         return sorted(groups, key=rank)
 
@@ -182,15 +183,6 @@ def _take_stretches(selection: _Selection, videos: list[list[Group]], findings: 
                 break
 
 
-def _joined(groups: list[Group], keys: Sequence[Hashable | None]) -> list[Group]:
-    """Merge the groups in which images share a key. `keys` has one for each image, or None."""
-    first_with: dict[Hashable, int] = {}
-    keyed = ((number, keys[index]) for number, group in enumerate(groups) for index in group)
-    links = Links((number, first_with.setdefault(key, number)) for number, key in keyed if key is not None)
-    merged = group_by(range(len(groups)), links.leader_of)
-    return [_flat(groups[number] for number in numbers) for numbers in merged.values()]
-
-
 def _by_video(photos: list[Group], origins: list[Origin]) -> list[list[Group]]:
     """Each video's photos, in the order of their frames. Any other photo is a video of its own.
 
@@ -213,7 +205,3 @@ def _by_video(photos: list[Group], origins: list[Origin]) -> list[list[Group]]:
 
 def _flat(groups: Iterable[Group]) -> Group:
     return list(chain.from_iterable(groups))
-
-
-def _content(image: ImageEntry) -> str:
-    return image.digest or image.file_name

@@ -1,13 +1,14 @@
 """Keeps a run from learning the images that it is scored on, their copies, or other frames of their videos."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.checks.inspection import Inspection
-from detkit.data.copies import contents_of, hash_distance
+from detkit.data.copies import PixelReader, contents_of, orientations
 from detkit.data.discovery.sources import DatasetLabels
 from detkit.data.findings import Findings
 from detkit.data.grouping import group_by
@@ -15,6 +16,7 @@ from detkit.data.images.naming import split_of
 from detkit.data.related import UNRELATED, Origin, origins_of
 from detkit.errors import abridge
 
+COUNTER = re.compile(r"\d{1,6}(_[a-z]+)*", re.I)  # as in 0001_jpg. Each camera, class or split may count from 1
 MAX_AUGMENTED_DISTANCE = 0.6  # between the perceptual hashes of two of Roboflow's copies of a photo
 REPORT_HEADINGS = {
     "image_in_two_splits": "Copies left out of training",
@@ -24,7 +26,7 @@ REPORT_HEADINGS = {
 }
 
 Related = list[tuple[ImageEntry, Origin]]  # images whose names show a photo or a video that they come from
-Leaks = Iterator[tuple[ImageEntry, str, ImageEntry]]  # a training image, its relation, and a scored image
+Leaks = dict[int, str]  # for the `id()` of each training image that is scored too: an example for the finding
 
 
 def leave_out_leaks(inspection: Inspection) -> None:
@@ -35,39 +37,29 @@ def leave_out_leaks(inspection: Inspection) -> None:
 
 
 def check_leaks(inspection: Inspection) -> list[bool] | None:
-    """Which training images a run can keep, if that is not all. Adds an error instead if a class would be lost."""
+    """Which training images a run can keep, if that is not all. Adds an error instead if too few would stay."""
     config = inspection.config.data
     findings = inspection.findings
     train = inspection.repaired.get("train")
-    if config.allow_leaks or train is None or findings.errors():
-        return None
-    scored = _scored_images(inspection)
-    if not scored:
+    if config.allow_leaks or train is None or findings.errors() or not (splits := _scored_splits(inspection)):
         return None
 
-    leaks: dict[int, tuple[str, str]] = {}  # by the identity of a training image: a finding's code and example
-    contents = contents_of([*scored, *train.images], inspection.pixels)
-    twins = dict(zip(contents, scored, strict=False))
-    for image, content in zip(train.images, contents[len(scored) :], strict=True):
-        if content and (twin := twins.get(content)):
-            leaks[id(image)] = "image_in_two_splits", f"{image.place()} is {twin.file_name} of {twin.source.name}"
+    copies = _copies(train.images, splits, inspection.pixels)
+    related: Leaks = {}
     if config.group_related:
-        related = _related(train.images), _related(scored)
-        for image, relation, other in [*_shared_photos(*related), *_shared_videos(*related)]:
-            example = f"{image.place()} is {relation} as {other.file_name} of {other.source.name}"
-            leaks.setdefault(id(image), ("related_images_in_two_splits", example))
+        trained, scored = _related(train.images), _related([image for split in splits for image in split.images])
+        related = _photos(trained, scored) | _frames(train, trained, scored, findings)
+    related = {key: example for key, example in related.items() if key not in copies}
 
-    is_kept = [id(image) not in leaks for image in train.images]
-    if lost := set(train.classes()) - set(train.with_images(is_kept).classes()):
-        names = abridge(sorted(repr(category.name) for category in lost))
-        code, example = next(iter(leaks.values()))
-        choice = "" if code == "image_in_two_splits" else "; if they are unrelated, set data.group_related=false"
-        findings.add("nothing_apart", f"no training image of {names} would be left: {example}{choice}")
+    leaks = copies | related
+    if loss := _too_few_left(train, related) or _lost_classes(train, leaks):
+        choice = "; if they are unrelated, set data.group_related=false" if related else ""
+        findings.add("nothing_apart", f"{loss}: {next(iter((related or copies).values()))}{choice}")
         return None
 
-    for code, example in leaks.values():
-        findings.add(code, example)
-    return is_kept if leaks else None
+    for key, example in leaks.items():
+        findings.add("image_in_two_splits" if key in copies else "related_images_in_two_splits", example)
+    return [id(image) not in leaks for image in train.images] if leaks else None
 
 
 def without_learnt_images(scored: Annotations, is_learnt: np.ndarray, findings: Findings) -> Annotations:
@@ -85,38 +77,88 @@ def leaks_described(findings: Findings) -> dict[str, str]:
     return {REPORT_HEADINGS[leak.code]: f"{leak.count} ({leak.what}). First: {leak.examples[0]}" for leak in leaks}
 
 
-def _scored_images(inspection: Inspection) -> list[ImageEntry]:
-    """Those of the validation split, and of a test split that has labels."""
+def _scored_splits(inspection: Inspection) -> list[Annotations]:
+    """The validation split, and a test split that has labels."""
     splits = [split for name, split in inspection.repaired.items() if name != "train"]
     if inspection.unread_test:
         test = Inspection(inspection.config)  # a fault in that split does not concern a run
         test.read(DatasetLabels({"test": inspection.unread_test}))
         splits += test.written.values()
-    return [image for split in splits if len(split.objects) for image in split.images]
+    return [split for split in splits if len(split.objects)]
+
+
+def _lost_classes(train: Annotations, leaks: Leaks) -> str:
+    """For a message, the classes that only these images have. Empty if there are none."""
+    kept = train.with_images([id(image) not in leaks for image in train.images])
+    lost = sorted(repr(category.name) for category in set(train.classes()) - set(kept.classes()))
+    return f"no training image of {abridge(lost)} would be left" if lost else ""
+
+
+def _too_few_left(train: Annotations, related: Leaks) -> str:
+    """As `_lost_classes`, but names alone must not cost most of the training images either."""
+    if 2 * len(related) > len(train.images):
+        return f"{len(related)} of the {len(train.images)} training images would be left out"
+    return _lost_classes(train, related)
+
+
+def _copies(trained: Sequence[ImageEntry], splits: Sequence[Annotations], read: PixelReader) -> Leaks:
+    """A fixed camera's empty frames look like copies. So a scored image without objects must be the very same file."""
+    scored = [image for split in splits for image in split.images]
+    with_objects = {split.images[index].digest for split in splits for index in np.unique(split.objects.image)}
+    contents = contents_of([*scored, *trained], read)
+    files = {image.digest: image for image in scored if image.digest}
+    twins = {content: image for content, image in zip(contents, scored, strict=False) if image.digest in with_objects}
+
+    leaks = {}
+    for image, content in zip(trained, contents[len(scored) :], strict=True):
+        if content and (twin := files.get(image.digest) or twins.get(content)):
+            leaks[id(image)] = _example(image, "is", twin)
+    return leaks
 
 
 def _related(images: Sequence[ImageEntry]) -> Related:
     return [(image, origin) for image, origin in zip(images, origins_of(images), strict=True) if origin != UNRELATED]
 
 
-def _shared_photos(trained: Related, scored: Related) -> Leaks:
-    copies = group_by(((image, origin) for image, origin in scored if origin.photo), lambda pair: pair[1].photo)
+def _photos(trained: Related, scored: Related) -> Leaks:
+    """Roboflow's augmented copies of a scored photo."""
+    copies = group_by(scored, lambda pair: pair[1].photo)
+    leaks = {}
     for image, origin in trained:
-        for other, _ in copies.get(origin.photo, []):
-            # A name like `image` or `1` proves nothing, so there the pixels must agree too.
-            if not origin.is_common_name or hash_distance(image, other) <= MAX_AUGMENTED_DISTANCE:
-                yield image, "a copy of the same photo", other
-                break
+        if origin.photo:
+            # A name like `image` or `0001` proves nothing, so there the pixels must look alike too.
+            is_unique = not origin.is_common_name and not COUNTER.fullmatch(origin.photo)
+            for other, _ in copies.get(origin.photo, []):
+                if is_unique or orientations(image, other, MAX_AUGMENTED_DISTANCE):
+                    leaks[id(image)] = _example(image, "is a copy of the same photo as", other)
+    return leaks
 
 
-def _shared_videos(trained: Related, scored: Related) -> Leaks:
+def _frames(train: Annotations, trained: Related, scored: Related, findings: Findings) -> Leaks:
+    """The other frames of the scored videos.
+
+    If training needs them, and each video's scored frames are one stretch, they stay with a
+    warning. detkit's own hold-out cuts a single video in the same way.
+    """
     scored_videos = _by_video(scored)
+    leaks = {}
+    are_stretches = True
     for key, frames in _by_video(trained).items():
         others = scored_videos.get(key)
         if others and _are_one_video(frames, others):
-            other, _ = others[0]
-            for image, _ in frames:
-                yield image, "a frame of the same video", other
+            leaks |= {id(image): _example(image, "is from the same video as", others[0][0]) for image, _ in frames}
+            numbers = [origin.frame for _, origin in others]
+            first, last = min(numbers), max(numbers)
+            are_stretches &= not any(first <= origin.frame <= last for _, origin in frames)
+
+    if leaks and are_stretches and _too_few_left(train, leaks):
+        findings.add("related_images_parted", next(iter(leaks.values())))
+        return {}
+    return leaks
+
+
+def _example(image: ImageEntry, relation: str, scored: ImageEntry) -> str:
+    return f"{image.place()} {relation} {scored.file_name} of {scored.source.name}"
 
 
 def _by_video(related: Related) -> dict[tuple[str, ...], Related]:

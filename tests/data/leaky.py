@@ -15,8 +15,8 @@ def pictures(seeds, name="{}.bmp"):
     return {name.format(seed): picture(seed) for seed in seeds}
 
 
-def write_split(folder, split, images, rare=()):
-    """Each image gets one box, which depends on its file's stem. Those named in `rare` have a second class."""
+def write_split(folder, split, images, rare=(), empty=()):
+    """Each image but the `empty` ones gets a box, which depends on its file's stem. `rare` ones have a second class."""
     rows, objects = [], []
     for id, (name, image) in enumerate(images.items()):
         path = folder / split / name
@@ -25,7 +25,8 @@ def write_split(folder, split, images, rare=()):
         rows.append({"id": id, "file_name": f"{split}/{name}", "width": image.width, "height": image.height})
         fractions = np.random.default_rng(list(path.stem.encode())).integers(10, 50, 4) / 100
         box = (fractions * (image.size * 2)).tolist()
-        objects.append({"id": id, "image_id": id, "category_id": 1 + (name in rare), "bbox": box})
+        if name not in empty:
+            objects.append({"id": id, "image_id": id, "category_id": 1 + (name in rare), "bbox": box})
     categories = [{"id": 1, "name": "cat"}, {"id": 2, "name": "rare"}][: 1 + bool(rare)]
     (folder / f"{split}.json").write_text(
         json.dumps({"images": rows, "annotations": objects, "categories": categories})

@@ -35,10 +35,41 @@ def test_copies_of_validation_and_test_images_are_left_out_of_training(tmp_path,
 
 
 def test_the_other_frames_of_a_scored_video_are_left_out(tmp_path):
-    write_split(tmp_path, "train", pictures(range(3), "a_frame{}.bmp") | pictures([3, 4], "b_frame{}.bmp"))
+    write_split(tmp_path, "train", pictures(range(2), "a_frame{}.bmp") | pictures([3, 4], "b_frame{}.bmp"))
     write_split(tmp_path, "val", pictures([7], "a_frame{}.bmp"))
     assert names(splits_of(tmp_path).train) == {"b_frame3.bmp", "b_frame4.bmp"}
-    assert len(splits_of(tmp_path, "data.group_related=false").train.images) == 5
+    assert len(splits_of(tmp_path, "data.group_related=false").train.images) == 4
+
+
+@pytest.mark.parametrize("name", ["frame_{:04}.bmp", "clip_mp4-{0}_jpg.rf.{0}a.bmp"])
+def test_a_single_video_may_be_cut_in_two_but_not_split_at_random(name, tmp_path, caplog):
+    write_split(tmp_path, "train", pictures(range(8), name) | pictures([50]))
+    write_split(tmp_path, "val", pictures([8, 9], name))
+    assert len(splits_of(tmp_path).train.images) == 9 and "related_images_parted" in caplog.text
+
+    write_split(tmp_path, "train", pictures([0, 1, 3, 4, 5, 6, 8, 9], name) | pictures([50]))
+    write_split(tmp_path, "val", pictures([2, 7], name))
+    with pytest.raises(detkit.DetkitError, match=r"(?s)8 of the 9 training images.*data.group_related=false"):
+        splits_of(tmp_path)
+
+
+def camera_frames(seeds):
+    """One textured scene with a sensor's noise. Frames with an odd seed show a small object."""
+    frames = {}
+    for seed in seeds:
+        pixels = np.asarray(picture(0)) * 0.5 + np.random.default_rng(seed).normal(20, 1, (48, 64, 3))
+        pixels[20:24, 2 * seed : 2 * seed + 4] += 60 * (seed % 2)
+        frames[f"{seed}.bmp"] = Image.fromarray(pixels.astype(np.uint8))
+    return frames
+
+
+def test_a_fixed_camera_loses_no_frames_and_holds_out_a_usual_share(tmp_path):
+    train, val = camera_frames(range(20)), camera_frames(range(20, 24))
+    empty = [f"{seed}.bmp" for seed in range(0, 24, 2)]
+    write_split(tmp_path, "train", train, empty=empty)
+    assert {len(splits_of(tmp_path, f"data.split_seed={seed}").val.images) for seed in range(6)} == {3}
+    write_split(tmp_path, "val", val, empty=empty)
+    assert names(splits_of(tmp_path).train) == set(train)
 
 
 @pytest.mark.parametrize(("scored", "lost"), [(range(4), "'cat', 'rare'"), ([0], "'rare'")])

@@ -122,14 +122,13 @@ def test_an_image_under_two_ids_has_the_objects_of_both_once(name, tmp_path):
     assert detkit.check(labels, overrides=["data.merge_repeated_images=false"])["images"] == 3
 
 
-@pytest.mark.parametrize("name", ["1.jpg", "copy.jpg"])
 @pytest.mark.parametrize("ids", [[1], [9], [1, 9]])
-def test_results_may_use_either_id_of_an_image_or_both(ids, name, tmp_path):
-    labels, objects = listed_twice(tmp_path, name)
+def test_results_may_use_either_id_of_an_image_or_both(ids, tmp_path):
+    labels, objects = listed_twice(tmp_path, "1.jpg")
     rows = [row | {"image_id": id} for row in objects for id in ([2] if row["image_id"] == 2 else ids)]
     assert average_precision(labels, rows) == pytest.approx(100)
 
-    files = {1: "1.jpg", 2: "2.jpg", 9: name}
+    files = {1: "1.jpg", 2: "2.jpg", 9: "1.jpg"}
     names = {3: "cat", 17: "dog"}
     rows = [row | {"file_name": files[row["image_id"]], "category": names[row["category_id"]]} for row in rows]
     assert average_precision(labels, rows) == pytest.approx(100)

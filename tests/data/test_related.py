@@ -140,6 +140,7 @@ def write_split(folder, split, names, image_folder=None, **fields):
         ("cat_jpg.rf.1a.jpg", "cat_jpg.rf.2b.jpg", True),
         ("cat_jpg.rf.1a.jpg", "dog_jpg.rf.2b.jpg", False),
         ("image_jpg.rf.1a.jpg", "image_jpg.rf.2b.jpg", False),
+        ("0001_jpg.rf.1a.jpg", "0001_jpg.rf.2b.jpg", False),
         ("a_mp4-1_jpg.rf.1a.jpg", "a_mp4-2_jpg.rf.2b.jpg", True),
         ("a_mp4-1_jpg.rf.1a.jpg", "b_mp4-2_jpg.rf.2b.jpg", False),
         ("a/frame_1.jpg", "a/frame_2.jpg", True),
@@ -168,7 +169,7 @@ def test_a_common_name_counts_if_the_pixels_agree(tmp_path):
 def test_a_video_id_is_shared_only_within_a_folder(image_folder, tmp_path):
     write_split(tmp_path, "train", ["1.jpg"], image_folder, video_id=1)
     write_split(tmp_path, "val", ["2.jpg"], image_folder, video_id=1)
-    assert ("nothing_apart" in findings(tmp_path)) == bool(image_folder)
+    assert ("related_images_parted" in findings(tmp_path)) == bool(image_folder)
     assert not findings(tmp_path, overrides=["data.group_related=false"])
 
 

@@ -3,11 +3,8 @@
 Each entry would teach that the other's objects are background, and count their detections as false.
 """
 
-import hashlib
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from pycocotools import mask as coco_mask
@@ -15,20 +12,20 @@ from pycocotools import mask as coco_mask
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.findings import Findings
 from detkit.data.grouping import group_by, rows_by_value
-from detkit.data.images.decoding import DECODE_ERRORS, open_image, read_content
 
 SAME_OBJECT_IOU = 0.5  # as in scoring: two people's outlines of one object differ
 
 
 def with_repeats_merged(split: Annotations, findings: Findings) -> Annotations:
     """Give each image's first entry the objects of all its entries, each object once."""
-    contents = _contents(split.images)
-    groups = [group for group in group_by(range(len(contents)), contents.__getitem__).values() if len(group) > 1]
-    groups = [group for group in groups if not _are_placeholders([split.images[position] for position in group])]
+    images = list(split.images)
+    # Without the files their names must do, unless those are mere placeholders.
+    has_real_names = len({image.file_name for image in images}) >= max(2, len(images) / 2)
+    by_identity = group_by(range(len(images)), lambda position: _identity(images[position], has_real_names))
+    groups = [group for group in by_identity.values() if len(group) > 1]
     if not groups:
         return split
 
-    images = list(split.images)
     firsts = np.arange(len(images), dtype=np.int32)
     rows = rows_by_value(split.objects.image, len(images))
     is_kept = np.ones(len(split.objects), bool)
@@ -44,40 +41,11 @@ def with_repeats_merged(split: Annotations, findings: Findings) -> Annotations:
     return replace(split, images=images, objects=objects).with_images(firsts == np.arange(len(images)))
 
 
-def _contents(images: Sequence[ImageEntry]) -> list[Hashable]:
-    """A key for each entry, which is the same for those of one image."""
-    # If only the labels are checked, no file has a digest. Few have the length of another, so few are read.
-    unread = [image.path for image in images if image.path and not image.digest]
-    lengths = {path: path.stat().st_size for path in unread if path.is_file()}
-    suspects = [path for paths in group_by(lengths, lengths.get).values() if len(paths) > 1 for path in paths]
-    hashes = {path: _hash_of(path) for path in suspects}
-    # Without the files their names must do, unless those are mere placeholders.
-    has_real_names = len({image.file_name for image in images}) >= max(2, len(images) / 2)
-
-    def key(image: ImageEntry) -> Hashable:
-        if image.path:
-            return image.size, image.digest or hashes.get(image.path, image.path)
-        return (image.source, image.file_name, image.size, image.video) if has_real_names else image.id
-
-    return list(map(key, images))
-
-
-def _hash_of(path: Path) -> Hashable:
-    try:
-        return hashlib.sha256(read_content(path)).digest()
-    except DECODE_ERRORS:
-        return path
-
-
-def _are_placeholders(entries: Sequence[ImageEntry]) -> bool:
-    """Whether they are different files of one plain colour. Those stand in for images, and show no objects."""
-    paths = {entry.path for entry in entries if entry.path}
-    with suppress(*DECODE_ERRORS):
-        if len(paths) > 1:
-            with open_image(read_content(paths.pop())) as image:
-                image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
-                return image.getcolors(1) is not None
-    return False
+def _identity(image: ImageEntry, has_real_names: bool) -> Hashable:
+    """What the entries for one image share. Files of one plain colour only stand in for images, so they stay apart."""
+    if image.path:
+        return image.size, image.digest if image.perceptual_hash else image.path
+    return (image.source, image.file_name, image.size, image.video) if has_real_names else image.id
 
 
 def _labelled_in_any(entries: Sequence[ImageEntry]) -> frozenset[str] | None:
