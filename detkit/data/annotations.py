@@ -124,7 +124,7 @@ class Annotations:
     masks: MaskTable
     skeleton: Skeleton = field(default_factory=Skeleton)
     is_held_out: bool = False  # detkit took this split out of the training data
-    left_out: tuple[ImageEntry, ...] = ()  # listed but not labelled yet, so results for them are not scored
+    left_out: tuple[ImageEntry, ...] = ()  # not labelled yet, or learnt by the weights. They are not scored
     merged_ids: dict[Id, Id] = field(default_factory=dict)  # for each category that was merged into another, that one
     # Whether the labels state these ids. If not, detkit has made them up, and no other program knows them.
     states_image_ids: bool = False

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -21,7 +22,7 @@ MAX_AUGMENTED_DISTANCE = 0.6  # between the perceptual hashes of two of Roboflow
 REPORT_HEADINGS = {
     "image_in_two_splits": "Copies left out of training",
     "related_images_in_two_splits": "Related images left out of training",
-    "image_already_learnt": "Left out of scoring",
+    "unlabelled_image": "Unlabelled images left out",
     "related_images_parted": "Videos in both splits",
 }
 
@@ -68,7 +69,7 @@ def without_learnt_images(scored: Annotations, is_learnt: np.ndarray, findings: 
         findings.add("nothing_apart", f"{scored.path}: the weights have learnt from every image that has an object")
         return scored
     findings.add_each("image_already_learnt", is_learnt, lambda index: scored.images[index].place())
-    return scored.with_images(~is_learnt)
+    return replace(scored.with_images(~is_learnt), left_out=(*scored.left_out, *scored.with_images(is_learnt).images))
 
 
 def leaks_described(findings: Findings) -> dict[str, str]:

@@ -40,6 +40,7 @@ def merge(sources: Sequence[Annotations]) -> Annotations:
         objects=Objects.join(tables),
         masks=MaskTable.join([source.masks for source in sources]),
         skeleton=skeleton,
+        left_out=tuple(image for source in sources for image in source.left_out),
     )
 
 
