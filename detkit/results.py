@@ -186,9 +186,9 @@ def write_ranking(records: Iterable[Record], path: Path) -> None:
 
 
 def _shape(box: list[float], parts: list[np.ndarray] | None) -> Row:
-    """With a mask, the box is the one around it, as in COCO. An empty mask becomes its box."""
+    """The box is the predicted one, as in predictions.json. An empty mask becomes its box."""
     outline = Polygons(tuple(parts)) if parts else Polygons.of_box(*box)
-    x0, y0, x1, y1 = outline.extent()
+    x0, y0, x1, y1 = box
     return {
         "bbox": [x0, y0, round(x1 - x0, 2), round(y1 - y0, 2)],
         "area": round(outline.area(), 2),
@@ -259,7 +259,11 @@ class ResultsFolder:
         self._drawn.add(path)
 
     @contextmanager
-    def overlay_video(self, name: str, rate: Fraction) -> Iterator[VideoWriter]:
+    def overlay_video(self, name: str, rate: Fraction) -> Iterator[VideoWriter | None]:
+        """None if no overlays are asked for."""
+        if not self.extras.overlays:
+            yield None
+            return
         with closing(VideoWriter(self._overlays[name], rate, self._output.atomic_write)) as writer:
             try:
                 yield writer

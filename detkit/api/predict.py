@@ -4,17 +4,15 @@ import logging
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from detkit.api.load import open_predictor
-from detkit.data.images.bands import Picture
-from detkit.data.images.decoding import DECODE_ERRORS, reason, render
-from detkit.data.images.pages import Page, pages_of
+from detkit.data.images.bands import Picture, choose_bands, picture_of_array
+from detkit.data.images.decoding import DECODE_ERRORS, Page, pages_of, reading, render
 from detkit.errors import DataError, abridge, printable
 from detkit.files import new_run_folder
 from detkit.inference.backend import helper_threads, map_ahead, unlabelled
@@ -22,7 +20,7 @@ from detkit.inference.inputs import find_inputs, is_video, require_readable
 from detkit.inference.pixels import checked
 from detkit.inference.predictions import Prediction
 from detkit.inference.predictor import Predictor
-from detkit.inference.video import COPY_AGAIN, Video, open_video
+from detkit.inference.video import COPY_AGAIN, Video, VideoWriter, open_video
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.outputs import job_name
 from detkit.progress import progress_bar
@@ -108,7 +106,7 @@ class _Job:
             if images := [name for name in names if not has_frames[name]]:
                 self._predict_images(images)
             for name in filter(has_frames.get, names):
-                self._try_frames(name)
+                self._predict_frames(name)
         finally:
             if self._records:
                 self._folder.write_lists(self._records, self._predictor.model)
@@ -119,7 +117,7 @@ class _Job:
         with suppress(DataError, *DECODE_ERRORS):  # reading it as an image says why
             require_readable(path)
             with path.open("rb") as file:
-                return is_video(path) or bool(pages_of(file, self._config))
+                return is_video(path) or len(list(pages_of(file, self._config, splits_channels=True))) > 1
         return False
 
     def _predict_images(self, names: list[str]) -> None:
@@ -127,20 +125,7 @@ class _Job:
         self._last_id = len(names)
         samples = map_ahead(self._read_image, names, self._threads)
         progress = progress_bar("predicting", samples, total=len(names), unit="image")
-        self._predict_pictures(filter(None, progress), places.__getitem__)
-
-    def _predict_pictures(self, samples: Iterator[Sample], place_of: Callable[[str], Place]) -> None:
-        """Images or pages, which each get an overlay of their own."""
-
-        def finish(found: tuple[Sample, Prediction]) -> Record:
-            sample, prediction = found
-            place = place_of(sample.name)
-            if self._folder.extras.overlays:
-                self._folder.write_overlay(place, self._kept(prediction).draw(sample.image))
-            return self._record(place, sample, prediction)
-
-        for record in map_ahead(finish, self._detect(samples), self._threads):
-            self._add(record)
+        self._predict(filter(None, progress), places.__getitem__)
 
     def _read_image(self, name: str) -> Sample | None:
         try:
@@ -150,95 +135,92 @@ class _Job:
             self._leave_out(name, error)
             return None
 
-    def _try_frames(self, name: str) -> None:
+    def _predict_frames(self, name: str) -> None:
+        """A video, a stack or an animation. Its samples are named by their numbers."""
         path = self._folder.files[name]
+        first_id = self._last_id + 1
+        suffix = ".jpg" if self._config.bands == 3 else ".tif"
+
+        def place_of(number: str) -> Place:
+            return Place(first_id + int(number), name, int(number), suffix)
+
         try:
             if is_video(path):
-                with open_video(path) as video:
-                    self._predict_video(name, video)
+                with open_video(path) as video, self._folder.overlay_video(name, video.rate) as writer:
+                    self._predict(self._read_video(name, video), place_of, writer)
+                if gaps := [f"{gap[0]} to {gap[-1]}" if gap[1:] else gap[0] for gap in video.damaged]:
+                    raise DataError(f"these frames are lost or damaged: {abridge(gaps, MOST_GAPS)}", fix=COPY_AGAIN)
             else:
+                faults: dict[int, DataError] = {}
                 with path.open("rb") as file:
-                    self._predict_pages(name, pages_of(file, self._config))
+                    pages = list(pages_of(file, self._config, splits_channels=True))
+                    self._predict(self._read_pages(name, pages, faults), place_of)
+                if faults:
+                    fault = faults[min(faults)]
+                    raise DataError(f"frames {abridge(sorted(faults), MOST_GAPS)}: {fault.what}", fix=fault.fix)
         except DataError as error:
             self._leave_out(name, error)
 
-    def _predict_pages(self, name: str, pages: list[Page]) -> None:
-        faults: dict[int, str] = {}
+    def _read_video(self, name: str, video: Video) -> Iterator[Sample]:
+        """Only the first frame is checked, so that a warning comes once."""
+        path = self._folder.files[name]
+        frames = progress_bar(name, video.frames(), total=video.stated_frames or None, unit="frame")
+        for count, (number, bands) in enumerate(frames):
+            with reading(path):
+                picture = picture_of_array(bands, self._config)
+            pixels = render(picture, self._config) if count else checked(picture, self._config, path)
+            yield unlabelled(pixels, str(number))
+
+    def _read_pages(self, name: str, pages: list[Page], faults: dict[int, DataError]) -> Iterator[Sample]:
+        """The pages that can be read. The others are added to `faults`."""
+        path = self._folder.files[name]
 
         def pictures() -> Iterator[tuple[int, Picture]]:
             for number, page in enumerate(pages):
                 try:
-                    yield number, page()
-                except DECODE_ERRORS as error:
-                    faults[number] = reason(error)
+                    with reading(path):
+                        yield number, choose_bands(page(), self._config)
+                except DataError as error:
+                    faults[number] = error
 
-        # One check for the whole file: a dark page among bright ones is just dark.
-        first = [picture for _, picture in islice(pictures(), 1)]
-        is_deep = first and first[0].pixels.dtype != np.uint8
-        candidates = (picture for _, picture in pictures()) if is_deep else first
-        if brightest := max(candidates, key=lambda picture: np.nan_to_num(picture.pixels).max(), default=None):
-            checked(brightest, self._config, self._folder.files[name])
+        # Only the brightest page is checked: a dark one among bright ones is just dark.
+        if brightest := next((picture for _, picture in pictures()), None):
+            if brightest.pixels.dtype != np.uint8:
+                _, brightest = max(pictures(), key=lambda page: np.nan_to_num(page[1].pixels).max())
+            checked(brightest, self._config, path)
+        for number, picture in progress_bar(name, pictures(), total=len(pages), unit="page"):
+            yield unlabelled(render(picture, self._config), str(number))
 
-        progress = progress_bar(name, pictures(), total=len(pages), unit="page")
-        samples = (unlabelled(render(picture, self._config), str(number)) for number, picture in progress)
-        self._predict_pictures(samples, self._frame_places(name))
-        if faults:
-            what = f"frames {abridge(sorted(faults), MOST_GAPS)} cannot be read: {faults[min(faults)]}"
-            raise DataError(what, fix="" if "model.input." in what else COPY_AGAIN)
+    def _predict(
+        self, samples: Iterator[Sample], place_of: Callable[[str], Place], writer: VideoWriter | None = None
+    ) -> None:
+        """Each sample gets an overlay of its own, unless there is a `writer`. Samples of one size keep their order."""
+        extras, threshold = self._folder.extras, self._result.threshold
 
-    def _predict_video(self, name: str, video: Video) -> None:
-        """Frames have one size, so they come out of the predictor in their order."""
-        place_of = self._frame_places(name)
-        has_overlay = self._folder.extras.overlays
-
-        def finish(found: tuple[Sample, Prediction]) -> tuple[int, Record, np.ndarray | None]:
+        def finish(found: tuple[Sample, Prediction]) -> tuple[Record, np.ndarray | None]:
             sample, prediction = found
-            picture = self._kept(prediction).draw(sample.image, smallest=0) if has_overlay else None
-            return int(sample.name), self._record(place_of(sample.name), sample, prediction), picture
+            place, kept = place_of(sample.name), prediction.above(threshold)
+            if extras.overlays and not writer:
+                self._folder.write_overlay(place, kept.draw(sample.image))
+            if extras.coco:
+                self._folder.add_to_dataset(place, sample.image)
 
-        frames = progress_bar(name, video.frames(), total=video.stated_frames or None, unit="frame")
-        samples = (unlabelled(self._predictor.pixels(rgb), str(number)) for number, rgb in frames)
-        with ExitStack() as stack:
-            writer = stack.enter_context(self._folder.overlay_video(name, video.rate)) if has_overlay else None
-            for number, record, picture in map_ahead(finish, self._detect(samples), self._threads):
-                self._add(record)
-                if writer and picture is not None:
-                    writer.add(number, picture)
+            record = Record(
+                place,
+                sample.size,
+                results=result_rows(place, kept, self._predictor.model.classes),
+                table=kept.rows() if extras.csv else [],
+                labels=label_rows(kept) if extras.coco else [],
+                expected_mistakes=expected_mistakes(prediction.scores, threshold),
+            )
+            return record, kept.draw(sample.image, smallest=0) if writer else None
 
-        if video.damaged:
-            gaps = abridge((f"{gap[0]} to {gap[-1]}" if gap[1:] else gap[0] for gap in video.damaged), MOST_GAPS)
-            raise DataError(f"these frames are lost or damaged: {gaps}", fix=COPY_AGAIN)
-
-    def _frame_places(self, name: str) -> Callable[[str], Place]:
-        """For the samples of the next file with frames, which are named by their numbers."""
-        first_id = self._last_id + 1
-        suffix = ".jpg" if self._config.bands == 3 else ".tif"
-        return lambda number: Place(first_id + int(number), name, int(number), suffix)
-
-    def _detect(self, samples: Iterator[Sample]) -> Iterator[tuple[Sample, Prediction]]:
-        """For a dataset, also what is under the threshold: that shows where the model is unsure."""
-        threshold = self._result.threshold
-        if self._folder.extras.coco:
-            threshold = min(threshold, DOUBTFUL_SCORE)
-        return self._predictor.stream(samples, threshold)
-
-    def _kept(self, prediction: Prediction) -> Prediction:
-        return prediction.above(self._result.threshold)
-
-    def _record(self, place: Place, sample: Sample, prediction: Prediction) -> Record:
-        extras = self._folder.extras
-        if extras.coco:
-            self._folder.add_to_dataset(place, sample.image)
-
-        kept = self._kept(prediction)
-        return Record(
-            place,
-            sample.size,
-            results=result_rows(place, kept, self._predictor.model.classes),
-            table=kept.rows() if extras.csv else [],
-            labels=label_rows(kept) if extras.coco else [],
-            expected_mistakes=expected_mistakes(prediction.scores, self._result.threshold),
-        )
+        # For a dataset, also what is under the threshold: that shows where the model is unsure.
+        found = self._predictor.stream(samples, min(threshold, DOUBTFUL_SCORE) if extras.coco else threshold)
+        for record, frame in map_ahead(finish, found, self._threads):
+            self._add(record)
+            if writer and frame is not None:
+                writer.add(record.place.frame or 0, frame)
 
     def _add(self, record: Record) -> None:
         self._records.add(record)

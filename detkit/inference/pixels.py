@@ -15,17 +15,8 @@ from PIL import Image
 from torch import Tensor
 
 from detkit.config.model import InputConfig
-from detkit.data.images.bands import Picture, UnreadableBands, picture_of_array
-from detkit.data.images.decoding import (
-    DECODE_ERRORS,
-    has_16_bits,
-    picture_of,
-    read_content,
-    read_picture,
-    reason,
-    render,
-)
-from detkit.data.images.pages import pages_of
+from detkit.data.images.bands import Picture, UnreadableBands, choose_bands, picture_of_array
+from detkit.data.images.decoding import DECODE_ERRORS, has_16_bits, pages_of, read_content, reading, render, stored_in
 from detkit.data.interop.tensor_lists import channels_last
 from detkit.data.pixel_range import OVERSHOOT, TWELVE_BITS, Span, is_white_below_1
 from detkit.errors import DataError, DetkitError, printable
@@ -42,8 +33,7 @@ def as_pixels(image: ImageLike, config: InputConfig) -> np.ndarray:
     """A file, Pillow image, array or tensor as uint8 [H, W, bands], or else a DataError."""
     if isinstance(image, str | os.PathLike):
         path = Path(os.fsdecode(image)).expanduser()
-        _refuse_pages(path, config)
-        return checked(read_picture(path, config), config, path)
+        return checked(_from_file(path, config), config, path)
 
     fix = FIX.format(bands=config.bands)
     if not isinstance(image, Image.Image | np.ndarray | Tensor):
@@ -67,10 +57,9 @@ def checked(picture: Picture, config: InputConfig, path: Path | None = None) -> 
 
     The levels are not guessed from one image, which would make a dark one bright.
     """
-    if picture.has_unread_bands:
-        what = f"the model reads only the colours of its {picture.stored_bands} bands"
-        colours = "[1,2,3]" if picture.stored_bands > 3 else "[1]"
-        _warn(what, path, f"choose them, as in model.input.use_bands={colours}")
+    if picture.unread_bands:
+        what = "it has more bands than the colours that the model reads"
+        _warn(what, path, "choose them, as in model.input.use_bands=[1,2,3], or [1] for gray")
 
     span = Span.of(picture.pixels)
     if span and (fault := span.fault(config)):
@@ -89,30 +78,28 @@ def checked(picture: Picture, config: InputConfig, path: Path | None = None) -> 
     return render(picture, config)
 
 
-def _refuse_pages(path: Path, config: InputConfig) -> None:
-    try:
-        has_pages = bool(pages_of(io.BytesIO(read_content(path)), config))
-    except DECODE_ERRORS as error:
-        raise DataError(f"the image cannot be read: {reason(error)}", path, "replace the file") from None
-    if has_pages:
-        fix = "run detkit predict on it, or give its pages: PIL.ImageSequence.all_frames(PIL.Image.open(path))"
-        raise DataError("this file has several pages, and one image is needed", path, fix)
+def _from_file(path: Path, config: InputConfig) -> Picture:
+    with reading(path):
+        first, *others = pages_of(io.BytesIO(read_content(path)), config, splits_channels=True)
+        if others:
+            fix = "run detkit predict on it, or give its pages: PIL.ImageSequence.all_frames(PIL.Image.open(path))"
+            raise DataError("this file has several pages, and one image is needed", path, fix)
+        return choose_bands(first(), config)
 
 
 def _from_array(image: np.ndarray | Tensor, config: InputConfig, fix: str) -> Picture:
-    if isinstance(image, Tensor) and image.ndim != 3:
-        raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=fix)
-    array = channels_last(image) if isinstance(image, Tensor) else image
-    if array.ndim not in (2, 3) or array.dtype.kind not in "uif" or array.size == 0:
-        raise DataError(f"the image is {image.dtype} {list(image.shape)}", fix=fix)
+    what = f"the image is {image.dtype} {list(image.shape)}"
+    array = channels_last(image) if isinstance(image, Tensor) and image.ndim == 3 else image
+    if isinstance(array, Tensor) or array.ndim not in (2, 3) or array.dtype.kind not in "uif" or array.size == 0:
+        raise DataError(what, fix=fix)
     if array.ndim == 3 and array.shape[0] <= 4 < array.shape[2] != config.bands:
-        raise DataError(f"the image is {image.dtype} {list(image.shape)}, with its axes in another order", fix=fix)
+        raise DataError(f"{what}, with its axes in another order", fix=fix)
     return picture_of_array(np.atleast_3d(array), config)
 
 
 def _from_pillow(image: Image.Image, config: InputConfig) -> Picture:
     """Pillow opens 16-bit colours as their high bytes, which are right only if white is 65535."""
-    picture = picture_of(image, config)
+    picture = choose_bands(stored_in(image, config), config)
     file = getattr(image, "filename", "")
     if not file or image.mode not in ("RGB", "RGBA") or config.white_level == 65535:
         return picture

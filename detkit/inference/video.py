@@ -61,7 +61,7 @@ class Video:
         self._packets_end = 0.0  # of the video and the sound
 
     def frames(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each frame that can be decoded: its number from 0, and its upright RGB pixels, uint8 [H, W, 3]."""
+        """Each frame that can be decoded: its number from 0, and its upright pixels [H, W, bands]."""
         step = longest_step = float(1 / self.rate)
         number = -1
         time = self._seconds(self._stream.start_time or 0) - step
@@ -82,7 +82,9 @@ class Video:
             is_smeared = frame.is_corrupt or (not is_fresh and (is_smeared or lost > 0))
             if is_smeared:
                 self._note_lost(number, step)
-            yield number, np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+            # A thermal or a scientific camera seldom fills its 16 bits, so those are left to the model's levels.
+            pixels = frame.to_ndarray(format="gray16le" if frame.format.name.startswith("gray16") else "rgb24")
+            yield number, np.ascontiguousarray(np.rot90(np.atleast_3d(pixels), round(frame.rotation / 90)))
 
         if number < 0:
             raise DataError("no frame of this video can be decoded", self._path, COPY_AGAIN)

@@ -33,7 +33,7 @@ def _take_all_bands(repairs: "Repairs", splits: list[Annotations]) -> None:
         return
     images = [image.pixels for split in splits for image in split.images]
     count = images[0].stored_bands
-    are_alike = all(image.stored_bands == count and image.can_read_all for image in images)
+    are_alike = all(image.stored_bands == count for image in images)
     # In a tile that is mostly without data, a band that is saved as alpha looks like transparency.
     if are_alike and np.mean([bool(image.band_finding) for image in images]) > 0.5:
         settings = {"model.input.channels": count, "model.backbone.frozen_stages": 0}  # the stem must learn them

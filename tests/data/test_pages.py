@@ -9,7 +9,8 @@ from PIL import Image, ImageSequence
 
 import detkit
 from detkit.config.model import InputConfig
-from detkit.data.images.pages import pages_of
+from detkit.data.images.bands import choose_bands
+from detkit.data.images.decoding import pages_of, read_image, read_size
 
 RANDOM = np.random.default_rng(0)
 GRAY = RANDOM.integers(0, 256, (6, 8, 10), np.uint8).repeat(8, 1).repeat(8, 2)  # six pages
@@ -17,8 +18,9 @@ RGB = np.stack([GRAY, GRAY[::-1], GRAY // 2], -1)
 
 
 def pages(path, **settings):
+    config = InputConfig(**settings)
     with Path(path).open("rb") as file:
-        return [page().pixels for page in pages_of(file, InputConfig(**settings))]
+        return [choose_bands(page(), config).pixels for page in pages_of(file, config, splits_channels=True)]
 
 
 def save(name, arrays, **options):
@@ -59,7 +61,8 @@ def test_each_page_of_a_microscope_s_stack_keeps_its_depth(stack, options):
 
 
 def test_pages_that_are_bands_are_no_frames():
-    assert pages(save("plain.tif", GRAY), channels=6) == [] and len(pages("plain.tif", channels=1)) == 6
+    assert np.array_equal(pages(save("plain.tif", GRAY), channels=6), [GRAY.transpose(1, 2, 0)])
+    assert len(pages("plain.tif", channels=1)) == 6
     series = GRAY.reshape(3, 2, 64, 80)
     tifffile.imwrite("imagej.tif", series, imagej=True, metadata={"axes": "TCYX"})
     tifffile.imwrite("ome.tif", series.swapaxes(0, 1), ome=True, photometric="minisblack", metadata={"axes": "CZYX"})
@@ -67,21 +70,27 @@ def test_pages_that_are_bands_are_no_frames():
         assert np.array_equal(pages(name, channels=2), series.transpose(0, 2, 3, 1))
 
 
+def test_a_page_that_was_saved_with_the_description_of_its_stack_is_one_picture():
+    tifffile.imwrite("a.tif", GRAY.reshape(2, 3, 64, 80), ome=True, photometric="minisblack", metadata={"axes": "TCYX"})
+    Image.open("a.tif").save("first.tif", description=tifffile.tiffcomment("a.tif"))
+    assert np.array_equal(pages("first.tif"), GRAY[:1, ..., None].repeat(3, -1))
+
+
 def test_a_pyramid_a_mask_and_a_preview_are_no_frames():
     with tifffile.TiffWriter("marked.tif") as file:
         file.write(RGB[0])
         file.write(RGB[1, :9, :9], subfiletype=1)
         file.write(GRAY[0] > 0, subfiletype=4, photometric="mask")
-    levels = [RGB[0], RGB[0, ::2, ::2], RGB[0, 2::4, 2::4]]
-    assert pages("marked.tif") == pages(save("unmarked.tif", levels)) == []
-    assert pages(save("phone.jpg", levels[:2], format="MPO")) == []
+    assert np.array_equal(pages("marked.tif"), RGB[:1])
+    assert len(pages(save("phone.jpg", [RGB[0], RGB[0, ::2, ::2]], format="MPO"))) == 1
 
 
 def test_the_picture_behind_a_thumbnail_is_read():
     with tifffile.TiffWriter("a.tif") as file:
         file.write(RGB[0, ::8, ::8], subfiletype=1)
         file.write(RGB[0])
-    assert np.array_equal(pages("a.tif"), RGB[:1])
+    assert np.array_equal(pages("a.tif"), RGB[:1]) and np.array_equal(read_image(Path("a.tif"), InputConfig()), RGB[0])
+    assert read_size(Path("a.tif"), InputConfig()) == (64, 80)
 
 
 @pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png"])

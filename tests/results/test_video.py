@@ -6,6 +6,7 @@ from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
 
+import av
 import cv2
 import numpy as np
 import pytest
@@ -69,6 +70,19 @@ def test_a_damaged_frame_or_video_loses_no_other(run, clip, capsys):
     assert len(frames_of(f"out/overlays/{clip.stem}.mp4")[1]) == 6
     errors = capsys.readouterr().err
     assert "damaged: 2" in errors and "not a video" in errors and "2 of 2 files" in errors
+
+
+def test_a_video_of_12_bits_gets_the_model_s_levels(run, shapes, capsys):
+    gray = np.asarray(Image.open(shapes / "images/train_0001.png").convert("L"))
+    Image.fromarray(gray).save("still.png")
+    with av.open("deep.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 25, height=128, width=160, pix_fmt="gray16le")
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(gray * np.uint16(16), "gray16le")) + stream.encode(None))
+
+    assert predict(run, "deep.mkv", "still.png")[0] == 1 and "white_level=4095" in capsys.readouterr().err
+    status, rows = predict(run, "deep.mkv", "still.png", "model.input.white_level=4080")
+    still, frame = ([row["bbox"] for row in rows if row.get("frame") == frame] for frame in (None, 0))
+    assert status == 0 and still and frame == still
 
 
 def numbers_in(path):

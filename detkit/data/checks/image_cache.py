@@ -16,14 +16,13 @@ import PIL
 from detkit.cache import cache_path
 from detkit.config.model import InputConfig
 from detkit.data.copies import perceptual_hash
-from detkit.data.images.bands import Picture, UnknownBands
-from detkit.data.images.decoding import decode, read_content, render
-from detkit.data.images.pages import pages_of
+from detkit.data.images.bands import Picture, UnknownBands, choose_bands
+from detkit.data.images.decoding import pages_of, read_content, render
 from detkit.data.pixel_range import PixelFacts, Span
 from detkit.files import atomic_write
 from detkit.structures.masks import Size
 
-VERSION = 5  # changes with the decoder or the facts
+VERSION = 6  # changes with the decoder or the facts
 # A file this young could be written again within its file system's tick, and keep its stamp.
 SETTLED_NS = 2_000_000_000
 
@@ -99,31 +98,21 @@ def _stamp(path: Path) -> str:
 
 def _decode_facts(content: bytes, config: InputConfig) -> Facts:
     """An image with more bands than its colours is measured in all of them, since a new model takes them all."""
-
-    def with_bands(count: int) -> Picture:
-        return decode(content, config.model_copy(update={"channels": count}))
-
-    whole = None
+    pages = pages_of(io.BytesIO(content), config)
+    stored = next(pages)()
     try:
-        picture = decode(content, config)
-        finding = "unread_bands" if picture.has_unread_bands else ""
-    except UnknownBands as error:
+        picture = choose_bands(stored, config)
+        finding = "unread_bands" if picture.unread_bands else ""
+    except UnknownBands:
         if config.extra_bands != "auto":
             raise
-        picture = whole = with_bands(error.count)
-        finding = "unknown_bands"
+        picture, finding = Picture(stored.bands), "unknown_bands"
 
-    if finding == "unread_bands":
-        with suppress(ValueError):
-            whole = with_bands(picture.stored_bands)
-
-    as_read = config.model_copy(update={"channels": picture.pixels.shape[2]}) if picture is whole else config
-    span = Span.of((whole or picture).pixels)
     return Facts(
         size=picture.pixels.shape[:2],
-        orientation=picture.orientation,
-        mode=picture.mode,
-        pixels=PixelFacts(span, picture.stored_bands, finding, can_read_all=not finding or whole is not None),
+        orientation=stored.orientation,
+        mode=stored.mode,
+        pixels=PixelFacts(Span.of(stored.bands if finding else picture.pixels), stored.bands.shape[2], finding),
         perceptual_hash=perceptual_hash(render(picture, config)),
-        has_pages=config.extra_bands != "ignore" and bool(pages_of(io.BytesIO(content), as_read)),
+        has_pages=config.extra_bands != "ignore" and any(pages),
     )

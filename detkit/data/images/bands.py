@@ -11,15 +11,22 @@ BACKGROUNDS = (255, 0, 128)  # behind transparency, in the order of preference
 LEAST_CONTRAST = 48  # of a shape's outline with the background
 
 
+class Stored(NamedTuple):
+    """A decoded page, with all its bands."""
+
+    bands: np.ndarray  # [H, W, bands]: uint8, or as deep as the file
+    has_alpha: bool  # whether the last band is called alpha
+    is_rgb: bool = False  # whether the first three are known to be red, green and blue
+    orientation: int = 1  # the file's EXIF tag
+    mode: str = ""  # Pillow's name for what the file holds
+
+
 class Picture(NamedTuple):
-    """A decoded image, with the bands that the model gets."""
+    """A decoded page, with the bands that the model gets."""
 
     pixels: np.ndarray  # [H, W, bands]: uint8, or as deep as the file
     opacity: np.ndarray | None = None  # float32 [H, W], from 0 to 1; None if nothing shows through
-    stored_bands: int = 3  # with alpha
-    has_unread_bands: bool = False
-    orientation: int = 1  # the file's EXIF tag
-    mode: str = ""  # Pillow's name for what the file holds
+    unread_bands: int = 0  # those with data that the model does not get, and the user has not left out
 
 
 class UnreadableBands(ValueError):
@@ -35,8 +42,8 @@ class UnknownBands(UnreadableBands):
 
     def __init__(self, count: int) -> None:
         fix = f"choose three or one, as in model.input.use_bands={'[3,2,1]' if count > 2 else '[1]'}"
+        fix += f", or train with model.input.channels={count}"
         super().__init__(f"it has {count} bands, and the model takes RGB", fix)
-        self.count = count
 
 
 def takes_stored_bands(config: InputConfig) -> bool:
@@ -44,36 +51,32 @@ def takes_stored_bands(config: InputConfig) -> bool:
     return config.bands != 3 or config.use_bands is not None
 
 
-def choose_bands(stored: np.ndarray, config: InputConfig, has_alpha: bool, is_rgb: bool = False) -> Picture:
-    """The bands of `stored` [H, W, bands] that `config` asks for. Raises UnreadableBands if it lacks them.
-
-    Args:
-        has_alpha: whether the last band is called alpha.
-        is_rgb: whether the first three are known to be red, green and blue.
-    """
-    count = stored.shape[2]
+def choose_bands(stored: Stored, config: InputConfig) -> Picture:
+    """The bands that `config` asks for. Raises UnreadableBands if the page lacks them."""
+    bands = stored.bands
     if takes_stored_bands(config):
-        return Picture(_numbered_bands(stored, config), stored_bands=count)
+        return Picture(_numbered_bands(bands, config))
 
-    others = count - has_alpha
-    if others not in (1, 3) and not is_rgb:
-        raise UnknownBands(count)
-    colours = _as_rgb(stored[..., :3] if others > 1 else stored[..., :1])
+    others = bands.shape[2] - stored.has_alpha
+    if others not in (1, 3) and not stored.is_rgb:
+        raise UnknownBands(bands.shape[2])
+    colours = _as_rgb(bands[..., :3] if others > 1 else bands[..., :1])
     if config.extra_bands == "ignore":
-        return Picture(colours, stored_bands=count)
+        return Picture(colours)
 
-    opacity = _opacity(stored[..., -1]) if has_alpha else None
+    unread = max(0, others - 3)
+    opacity = _opacity(bands[..., -1]) if stored.has_alpha else None
     if opacity is not None and config.extra_bands == "auto" and _is_data(opacity, colours):
-        return Picture(colours, None, count, has_unread_bands=bool(np.ptp(opacity)))
+        return Picture(colours, None, unread + bool(np.ptp(opacity)))
     if opacity is not None and colours.dtype != np.uint8:
         colours = np.where(opacity[..., None] > 0, colours, 0)  # what is hidden must not decide the levels
-    return Picture(colours, opacity, count, has_unread_bands=others > 3)
+    return Picture(colours, opacity, unread)
 
 
 def picture_of_array(array: np.ndarray, config: InputConfig) -> Picture:
-    """As `choose_bands`. An array [H, W, bands] names none, so one beside gray or RGB must look like transparency."""
-    picture = choose_bands(array, config, has_alpha=array.shape[2] in (2, 4))
-    if picture.has_unread_bands:
+    """As `choose_bands`, for [H, W, bands]. An array does not name its bands, so alpha must look like transparency."""
+    picture = choose_bands(Stored(array, has_alpha=array.shape[2] in (2, 4)), config)
+    if picture.unread_bands:
         raise UnknownBands(array.shape[2])
     return picture
 

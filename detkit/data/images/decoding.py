@@ -1,25 +1,36 @@
-"""The one way that an image becomes pixels, for checking, training, evaluation and prediction."""
+"""The one way that an image becomes pixels, for checking, training, evaluation and prediction.
+
+    file -> pages_of -> Stored -> choose_bands -> Picture -> render -> uint8
+
+Pillow decodes what it reads in full. OpenCV would return a whole picture for a truncated JPEG, so it
+only decodes the colours that Pillow cuts to 8 bits. tifffile decodes the other TIFFs.
+"""
 
 import base64
 import io
 import json
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from detkit.config.model import InputConfig
-from detkit.data.images.bands import Picture, UnreadableBands, choose_bands, on_a_background, takes_stored_bands
+from detkit.data.images.bands import Picture, Stored, UnreadableBands, choose_bands, on_a_background
+from detkit.data.images.tiff import SIGNATURES, Tiff
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
 from detkit.data.pixel_range import to_uint8
 from detkit.errors import DataError
 from detkit.files import read_text
 from detkit.structures.masks import Size
+
+Page = Callable[[], Stored]  # decodes it, or raises one of DECODE_ERRORS
 
 # What a missing or damaged image can raise. `reason` describes them to the user.
 DECODE_ERRORS = (
@@ -40,22 +51,8 @@ QUARTER_TURNS = (5, 6, 7, 8)  # they swap height and width
 HORIZONTAL_FLIPS = (2, 3, 6, 7)
 VERTICAL_FLIPS = (3, 4, 7, 8)
 
-MAX_VALUES = 2 << 30  # height x width x bands
-TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in either byte order
 ALPHA_KINDS = (1, 2)  # among a TIFF's ExtraSamples
 AS_RGB = InputConfig()
-
-
-class TiffBands(NamedTuple):
-    """What a TIFF's header says of its bands."""
-
-    stored: int
-    are_pages: bool  # as the channels of ImageJ's and OME's files are
-    is_gray: bool  # which is also what GDAL calls bands that have no colours
-    is_rgb: bool
-    has_alpha: bool  # as its last band
-    orientation: int
-    has_codec: bool  # in tifffile, which without imagecodecs lacks LZW and JPEG
 
 
 def read_image(path: Path, config: InputConfig) -> np.ndarray:
@@ -63,34 +60,22 @@ def read_image(path: Path, config: InputConfig) -> np.ndarray:
 
     Raises DataError if the file cannot be read.
     """
-    return render(read_picture(path, config), config)
-
-
-def read_picture(path: Path, config: InputConfig) -> Picture:
-    """As `read_image`, but before the pixels are scaled or blended."""
-    try:
-        return decode(read_content(path), config)
-    except DECODE_ERRORS as error:
-        fix = error.fix if isinstance(error, UnreadableBands) else "replace the file"
-        raise DataError(f"the image cannot be read: {reason(error)}", path, fix) from None
-
-
-def render(picture: Picture, config: InputConfig) -> np.ndarray:
-    """What the model sees, uint8 [H, W, bands]."""
-    return np.ascontiguousarray(on_a_background(to_uint8(picture.pixels, config), picture.opacity))
+    with reading(path):
+        return render(decode(read_content(path), config), config)
 
 
 def read_size(path: Path, config: InputConfig) -> Size:
-    """The (height, width) that `read_image` would give, from the header where Pillow reads that."""
+    """The (height, width) that `read_image` would give, from the header."""
     content = read_content(path)
-    if _needs_tifffile(content, config):
-        height, width = decode(content, config).pixels.shape[:2]
-        return height, width
-
-    with open_image(content) as image:
-        if config.exif == "apply" and _orientation(image) in QUARTER_TURNS:
-            return image.width, image.height
-        return image.height, image.width
+    if content.startswith(SIGNATURES):
+        with _damage_as_value_error():
+            tiff = Tiff(io.BytesIO(content))
+            header = tiff.header(tiff.pages(config, splits_channels=True)[0][0])
+        size, orientation = (header.imagelength, header.imagewidth), header.tags.valueof("Orientation")
+    else:
+        image = open_image(content)
+        size, orientation = (image.height, image.width), config.exif == "apply" and _orientation(image)
+    return (size[1], size[0]) if orientation in QUARTER_TURNS else size
 
 
 def read_content(path: Path) -> bytes:
@@ -110,41 +95,68 @@ def read_content(path: Path) -> bytes:
 
 
 def decode(content: bytes, config: InputConfig = AS_RGB, upright: bool = True) -> Picture:
-    """Decode an image file's bytes to the bands that `config` asks for. Raises one of `DECODE_ERRORS`.
+    """Decode the first page in a file's bytes to the bands that `config` asks for. Raises one of `DECODE_ERRORS`."""
+    config = config if upright else config.model_copy(update={"exif": "ignore"})
+    return choose_bands(next(pages_of(io.BytesIO(content), config))(), config)
 
-    Pillow decodes rather than OpenCV, which returns a whole picture for a truncated JPEG.
-    Unless `upright`, the EXIF orientation is not applied, whatever the config says.
+
+def render(picture: Picture, config: InputConfig) -> np.ndarray:
+    """What the model sees, uint8 [H, W, bands]."""
+    return np.ascontiguousarray(on_a_background(to_uint8(picture.pixels, config), picture.opacity))
+
+
+def viewable(pixels: np.ndarray) -> np.ndarray:
+    """Turn [H, W, bands] into [H, W, 3] for display: the first three bands, repeated if fewer."""
+    bands = pixels.shape[2]
+    if bands == 3:
+        return pixels
+    return np.ascontiguousarray(pixels[..., np.arange(3) % bands])
+
+
+def pages_of(file: BinaryIO, config: InputConfig, splits_channels: bool = False) -> Iterator[Page]:
+    """The pages of an open image file: one, or more of a stack or an animation. Raises one of `DECODE_ERRORS`.
+
+    ImageJ calls the pages of any stack channels, unless it is told otherwise. With `splits_channels`,
+    they are pages if the model does not take that many bands.
     """
-    if _needs_tifffile(content, config):
-        bands = _tiff_header(content)
-        stored = tiff_bands(content, first_page=not takes_stored_bands(config) and not bands.are_pages)
-        if config.extra_bands != "ignore":
-            stored = _set_upright(stored, bands.orientation)
-        picture = choose_bands(stored, config, bands.has_alpha, bands.is_rgb)
-        return picture._replace(mode=f"{picture.stored_bands} bands")
+    with _damage_as_value_error():
+        file.seek(0)
+        if file.read(4) in SIGNATURES:
+            yield from _TiffPages(file, config).pages(splits_channels)
+            return
 
-    with open_image(content) as image:
-        is_deep = image.mode in ("RGB", "RGBA") and has_16_bits(content, image)
-        picture = picture_of(image, config, upright, _colours_of_16_bits(content, image) if is_deep else None)
-
-    if is_tiff(content) and config.extra_bands != "ignore":
-        with suppress(ValueError):  # Pillow has read it, which is what counts
-            bands = _tiff_header(content)
-            if bands.is_rgb and bands.stored - bands.has_alpha > 3:  # Pillow skips the others
-                picture = picture._replace(stored_bands=bands.stored, has_unread_bands=True)
-    return picture
+        image: Any = open_image(file)
+        page = partial(_frame, file, image, config)
+        yield partial(page, 0)
+        for index in range(1, getattr(image, "n_frames", 1)):
+            # A JPEG's further pictures are previews or depth maps, unless a stereo camera or a burst took them.
+            if image.format != "MPO" or image.mpinfo[0xB002][index]["Attribute"]["MPType"].startswith("Multi-Frame"):
+                yield partial(page, index)
 
 
-def picture_of(
-    image: Image.Image, config: InputConfig, upright: bool = True, deep: np.ndarray | None = None
-) -> Picture:
-    """Decode a PIL image as `decode` would its file. `deep` [H, W, bands] replaces pixels that Pillow cuts."""
-    stored = _stored_bands(image, config) if deep is None else deep
-    orientation = _orientation(image)
-    if upright and config.exif == "apply":
-        stored = _set_upright(stored, orientation)
-    picture = choose_bands(stored, config, has_alpha=stored.shape[2] in (2, 4))
-    return picture._replace(orientation=orientation, mode=image.mode if deep is None else f"{image.mode};16")
+def stored_in(image: Image.Image, config: InputConfig) -> Stored:
+    """Decode a Pillow image."""
+    return _upright(_pillows_bands(image, config.bands), image, image.mode, config)
+
+
+def open_image(content: bytes | BinaryIO) -> Image.Image:
+    """Open a file or its bytes with Pillow, within detkit's formats and limits. Nothing is decoded yet."""
+    Image.init()
+    formats = [format for format in FORMATS if format in Image.OPEN]
+    image = Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=formats)
+    if is_too_large((image.height, image.width)):
+        raise Image.DecompressionBombError
+    return image
+
+
+def has_16_bits(content: bytes, image: Image.Image) -> bool:
+    """Whether the file's samples have 16 bits, which Pillow's mode does not show for colours."""
+    if image.format == "PNG":
+        return content[24] == 16  # the bit depth in the header
+    if image.format == "TIFF":
+        bits = image.getexif().get(ExifTags.Base.BitsPerSample, 8)
+        return 16 in np.atleast_1d(bits)
+    return bool(re.match(rb"P6\s[\d\s]+\s65535\s", content))  # a PPM
 
 
 def reason(error: Exception) -> str:
@@ -156,33 +168,125 @@ def reason(error: Exception) -> str:
     return str(error)
 
 
-def _needs_tifffile(content: bytes, config: InputConfig) -> bool:
-    """Whether it is a TIFF that is beyond Pillow: one with other bands than RGB, or with float colours."""
-    if not is_tiff(content):
-        return False
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn one of `DECODE_ERRORS` into a DataError at `path`."""
     try:
-        with open_image(content) as image:
-            is_one_page, in_pillow = not getattr(image, "is_animated", False), len(image.getbands())
-    except UnidentifiedImageError:
-        return True
-
-    with suppress(ValueError):
-        bands = _tiff_header(content)
-        if takes_stored_bands(config):
-            return bands.has_codec or not is_one_page or bands.stored != in_pillow
-        # Pillow would give only the first of them.
-        return bands.is_gray and bands.stored - bands.has_alpha > 1 and config.extra_bands != "ignore"
-    return False
+        yield
+    except DECODE_ERRORS as error:
+        fix = error.fix if isinstance(error, UnreadableBands) else "replace the file"
+        raise DataError(f"the image cannot be read: {reason(error)}", path, fix) from None
 
 
-def open_image(content: bytes) -> Image.Image:
-    """Open a file's bytes with Pillow, within detkit's formats and limits. Nothing is decoded yet."""
-    Image.init()
-    formats = [format for format in FORMATS if format in Image.OPEN]
-    image = Image.open(io.BytesIO(content), formats=formats)
-    if is_too_large((image.height, image.width)):
-        raise Image.DecompressionBombError
-    return image
+class _TiffPages:
+    """Pillow knows more compressions and colour spaces, and tifffile more bands and dtypes."""
+
+    def __init__(self, file: BinaryIO, config: InputConfig) -> None:
+        self._file = file
+        self._config = config
+        self._tiff = Tiff(file)
+        self._image: Image.Image | None = None
+        with suppress(*DECODE_ERRORS):
+            self._image = open_image(file)
+
+    def pages(self, splits_channels: bool) -> Iterator[Page]:
+        for directories in self._tiff.pages(self._config, splits_channels):
+            yield partial(self._page, directories)
+        if self._tiff.is_cut_short:
+            yield _lost_pages
+
+    def _page(self, directories: list[int]) -> Stored:
+        header = self._tiff.header(directories[0])
+        with _damage_as_value_error():
+            if len(directories) > 1:
+                bands = np.dstack([self._bands(index, header.samplesperpixel)[0] for index in directories])
+                return Stored(bands, has_alpha=False, mode=f"{bands.shape[2]} bands")
+            bands, mode = self._bands(directories[0], self._config.bands)
+
+        ends_in_alpha = any(kind in ALPHA_KINDS for kind in header.extrasamples[-1:])
+        has_alpha = mode == "RGBA" or (ends_in_alpha and bands.shape[2] == header.samplesperpixel)
+        return Stored(bands, has_alpha, is_rgb=header.photometric.name == "RGB", mode=mode)
+
+    def _bands(self, index: int, wanted: int) -> tuple[np.ndarray, str]:
+        """A directory as upright [H, W, bands], and its mode. `wanted` is as for `_pillows_bands`."""
+        header = self._tiff.header(index)
+        image, samples, is_rgb = self._image, header.samplesperpixel, header.photometric.name == "RGB"
+        # Pillow skips the bands that it has no mode for, which is just what `ignore` asks.
+        may_skip = self._config.extra_bands == "ignore" and wanted == 3 and samples > 1
+        if image and (not self._tiff.is_beyond_pillow(index) or (may_skip and not is_rgb)):
+            with suppress(*DECODE_ERRORS):  # tifffile may know this kind of directory, or else says what is wrong
+                image.seek(index)
+                if may_skip or len(image.getbands()) == samples:
+                    return _pillows_bands(image, wanted), image.mode
+
+        try:
+            return _set_upright(self._tiff.bands(index), header.tags.valueof("Orientation")), f"{samples} bands"
+        except UnreadableBands:
+            # OpenCV knows LZW, but it scrambles planes and reads four bands at most.
+            is_plain = index == 0 and is_rgb and samples <= 4 and header.planarconfig == 1
+            if not (image and is_plain and header.compression.name == "LZW"):
+                raise
+            return _opencvs_bands(self._file, image), f"{samples} bands"
+
+
+def is_tiff(content: bytes) -> bool:
+    return content.startswith(SIGNATURES)
+
+
+def tiff_bands(content: bytes) -> np.ndarray:
+    return np.dstack([page().bands for page in pages_of(io.BytesIO(content), AS_RGB)])
+
+
+def _lost_pages() -> Stored:
+    raise ValueError("the file is cut short, and any further pages are lost")
+
+
+def _frame(file: BinaryIO, image: Image.Image, config: InputConfig, index: int) -> Stored:
+    """A page of any format but TIFF."""
+    with _damage_as_value_error():
+        image.seek(index)
+        image.load()  # which fails if the file is cut short
+        file.seek(0)
+        if image.mode in ("RGB", "RGBA") and has_16_bits(file.read(64), image) and index == 0:
+            return _upright(_opencvs_bands(file, image), image, f"{image.mode};16", config)
+        return stored_in(image, config)
+
+
+def _pillows_bands(image: Image.Image, wanted: int) -> np.ndarray:
+    """[H, W, bands]: gray or RGB, and then alpha if it has any. 16-bit or float gray keeps its depth.
+
+    If it has the `wanted` number of bands, and that is not 3, they are not converted.
+    """
+    if image.mode.startswith(("I", "F")):
+        gray = np.asarray(image)
+        gray = gray.astype(gray.dtype.newbyteorder("="), copy=False)
+        if "transparency" not in image.info:
+            return gray[..., None]
+        return np.dstack([gray, np.where(gray == image.info["transparency"], 0, 255).astype(gray.dtype)])
+
+    if image.mode == "LA" or len(image.getbands()) == wanted != 3:
+        return np.atleast_3d(np.asarray(image))
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return np.asarray(image if image.mode == mode else image.convert(mode))
+
+
+def _opencvs_bands(file: BinaryIO, image: Image.Image) -> np.ndarray:
+    """RGB and any fourth band, in their depth. Pillow keeps only the high byte, nearly black in a 12-bit picture."""
+    image.load()  # which fails if the file is cut short
+    file.seek(0)
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)  # or it prints a warning for each GeoTIFF tag
+    bands = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if bands is None or bands.ndim != 3:
+        raise ValueError("its colours cannot be decoded")
+    return bands[..., [2, 1, 0, 3][: bands.shape[2]]]
+
+
+def _upright(bands: np.ndarray, image: Image.Image, mode: str, config: InputConfig) -> Stored:
+    """The `bands` of a Pillow image, rotated by its EXIF tag if the config says so."""
+    orientation = _orientation(image)
+    if config.exif == "apply":
+        bands = _set_upright(bands, orientation)
+    return Stored(bands, has_alpha=bands.shape[2] in (2, 4), orientation=orientation, mode=mode)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -204,103 +308,11 @@ def _set_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
-def _stored_bands(image: Image.Image, config: InputConfig) -> np.ndarray:
-    """[H, W, bands]: gray or RGB, and then alpha if it has any. 16-bit or float gray keeps its depth."""
-    if image.mode.startswith(("I", "F")):
-        gray = np.asarray(image)
-        if "transparency" not in image.info:
-            return gray[..., None]
-        return np.dstack([gray, np.where(gray == image.info["transparency"], 0, 255).astype(gray.dtype)])
-
-    if image.mode == "LA" or len(image.getbands()) == config.bands != 3:
-        return np.asarray(image)
-    mode = "RGBA" if image.has_transparency_data else "RGB"
-    return np.asarray(image if image.mode == mode else image.convert(mode))
-
-
-def has_16_bits(content: bytes, image: Image.Image) -> bool:
-    """Whether the file's samples have 16 bits, which Pillow's mode does not show for colours."""
-    if image.format == "PNG":
-        return content[24] == 16  # the bit depth in the header
-    if image.format == "TIFF":
-        bits = image.getexif().get(ExifTags.Base.BitsPerSample, 8)
-        return 16 in np.atleast_1d(bits)
-    return False
-
-
-def _colours_of_16_bits(content: bytes, image: Image.Image) -> np.ndarray:
-    """RGB or RGBA. Pillow keeps only the high byte, nearly black in a 12-bit picture."""
-    if image.format == "TIFF":
-        bands = _tiff_header(content)
-        is_in_planes = image.getexif().get(ExifTags.Base.PlanarConfiguration) == 2  # which OpenCV scrambles
-        if bands.has_codec or is_in_planes:
-            return _set_upright(tiff_bands(content, first_page=True)[..., : len(image.mode)], bands.orientation)
-
-    image.load()  # which fails if the file is cut short
-    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)  # or it prints a warning for each GeoTIFF tag
-    stored = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
-    if stored is None or stored.ndim != 3:
-        raise ValueError("its 16-bit colours cannot be decoded")
-    return stored[..., [2, 1, 0, 3] if image.has_transparency_data else [2, 1, 0]]
-
-
-def is_tiff(content: bytes) -> bool:
-    """Whether a file's bytes start as a TIFF's do."""
-    return content[:4] in TIFF_SIGNATURES
-
-
-def tiff_bands(content: bytes, first_page: bool = False) -> np.ndarray:
-    """Decode a TIFF's first image to [H, W, bands], in the dtype that it is stored in.
-
-    The bands may be samples, planes or, unless only the `first_page` is wanted, pages.
-    """
-    with _first_image(content) as whole:
-        series = whole.keyframe if first_page else whole
-        if series.size > MAX_VALUES:
-            raise ValueError("it has too many pixels; cut it into tiles")
-        stored = series.asarray()
-        spatial_axes = [series.axes.index("Y"), series.axes.index("X")]
-        pixels = np.moveaxis(stored, spatial_axes, [0, 1])
-
-    height, width = pixels.shape[:2]
-    return np.ascontiguousarray(pixels.reshape(height, width, -1))
-
-
-def _tiff_header(content: bytes) -> TiffBands:
-    import tifffile
-
-    with _first_image(content) as series:
-        page = series.keyframe
-        are_pages = sorted(series.axes) == ["C", "X", "Y"] and page.samplesperpixel == 1
-        return TiffBands(
-            stored=series.shape[series.axes.index("C")] if are_pages else page.samplesperpixel,
-            are_pages=are_pages,
-            is_gray=page.photometric.name.startswith("MINIS"),
-            is_rgb=page.photometric.name == "RGB",
-            has_alpha=any(kind in ALPHA_KINDS for kind in page.extrasamples[-1:]),
-            orientation=page.tags.valueof("Orientation", UPRIGHT),
-            has_codec=page.compression in tifffile.TIFF.DECOMPRESSORS,
-        )
-
-
-def viewable(pixels: np.ndarray) -> np.ndarray:
-    """Turn [H, W, bands] into [H, W, 3] for display: the first three bands, repeated if fewer."""
-    bands = pixels.shape[2]
-    if bands == 3:
-        return pixels
-    return np.ascontiguousarray(pixels[..., np.arange(3) % bands])
-
-
 @contextmanager
-def _first_image(content: bytes) -> Iterator[Any]:
-    import tifffile
-
+def _damage_as_value_error() -> Iterator[None]:
     try:
-        with tifffile.TiffFile(io.BytesIO(content)) as file:
-            yield file.series[0]
-    except (ValueError, MemoryError) as error:
-        if "imagecodecs" in str(error):
-            raise UnreadableBands(str(error), "pip install imagecodecs") from None
+        yield
+    except (*DECODE_ERRORS, MemoryError):
         raise
-    except Exception as error:  # a damaged file makes tifffile and its codecs raise nearly anything
+    except Exception as error:  # a damaged file makes Pillow, tifffile and their codecs raise nearly anything
         raise ValueError(f"{type(error).__name__}: {error}") from None

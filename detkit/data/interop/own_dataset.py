@@ -22,7 +22,8 @@ from detkit.data.annotations import Annotations, ImageEntry, UnlabelledClasses
 from detkit.data.checks.inspection import Inspection
 from detkit.data.copies import perceptual_hash
 from detkit.data.formats.common.builder import Builder, Coverage, Entry
-from detkit.data.interop.tensor_lists import as_image_tensor, as_sample
+from detkit.data.images.decoding import render
+from detkit.data.interop.tensor_lists import as_picture, as_sample
 from detkit.data.loading.dataset import Source
 from detkit.data.pixel_range import PixelFacts, Span
 from detkit.errors import DataError, abridge
@@ -286,14 +287,10 @@ def _fetch_item(
             # torchvision's COCO wrapper gives a background image only its id.
             target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}
         num_classes = len(class_names) + 1 if class_names else MAX_LABELS
-        image, picture = as_image_tensor(image, input, name)
-        sample = as_sample(image, target, num_classes, name)
-
-    channels = sample.image.shape[2]
-    if channels != input.bands:
-        fix = f"give RGB, or set model.input.channels={channels}"
-        raise DataError(f"the image has {channels} channels", name, fix)
-    return sample, picture.pixels if picture else sample.image
+        picture = as_picture(image, input, name)
+        pixels = render(picture, input)
+        sample = as_sample(torch.tensor(pixels).permute(2, 0, 1), target, num_classes, name)
+    return replace(sample, image=pixels), picture.pixels  # a model with one band must not get RGB
 
 
 def _image_digest(sample: Sample) -> str:

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from detkit.config.model import InputConfig
 from detkit.data.checks.targets import Rule, box_rules, refuse_first
-from detkit.data.images.bands import Picture, UnknownBands, UnreadableBands, picture_of_array
-from detkit.data.images.decoding import picture_of, render
+from detkit.data.images.bands import Picture, UnreadableBands, choose_bands, picture_of_array
+from detkit.data.images.decoding import stored_in
 from detkit.data.pixel_range import is_white_below_1
 from detkit.errors import DataError
 from detkit.structures.instances import Instances, Sample
@@ -51,32 +51,21 @@ def as_sample(image: Tensor, target: Target, num_classes: int, name: str) -> Sam
         keypoints=target["keypoints"].cpu().numpy() if "keypoints" in target else None,
         extras=_extras(target, count),
     )
-    return Sample(name, _uint8_pixels(image, name), instances, _unlabelled(target, num_classes, name))
+    pixels = _uint8_pixels(image.expand(3, -1, -1) if len(image) == 1 else image, name)  # gray becomes RGB
+    return Sample(name, pixels, instances, _unlabelled(target, num_classes, name))
 
 
-def as_image_tensor(image: Any, input: InputConfig, name: str) -> tuple[Any, Picture | None]:
-    """A Dataset's Pillow image, array [H, W, C] or tensor [C, H, W], decoded as a file would be.
-
-    Returns a uint8 tensor [C, H, W], and the picture before it was scaled. What is no usable
-    image is returned without a picture, for `as_sample` to refuse.
-    """
+def as_picture(image: Any, input: InputConfig, name: str) -> Picture:
+    """A Dataset's Pillow image, array [H, W, C] or tensor [C, H, W], decoded as a file would be."""
     if isinstance(image, np.ndarray) and image.ndim == 3:
         image = torch.tensor(np.ascontiguousarray(image)).permute(2, 0, 1)
     try:
         if isinstance(image, Image.Image):
-            picture = picture_of(image, input)
-        else:
-            _image_size(image, name)
-            array = channels_last(image) if _is_deep(image, input) else _uint8_pixels(image, name)
-            picture = picture_of_array(array, input)
+            return choose_bands(stored_in(image, input), input)
+        _image_size(image, name)
+        return picture_of_array(channels_last(image) if _is_deep(image, input) else _uint8_pixels(image, name), input)
     except UnreadableBands as error:
-        fix = error.fix
-        if isinstance(error, UnknownBands):
-            fix += f"; or set model.input.channels={error.count}"
-        raise DataError(f"the image cannot be used: {error}", name, fix) from None
-    except DataError:
-        return image, None
-    return torch.tensor(render(picture, input)).permute(2, 0, 1), picture
+        raise DataError(f"the image cannot be used: {error}", name, error.fix) from None
 
 
 def channels_last(image: Tensor) -> np.ndarray:
@@ -94,7 +83,7 @@ def _is_deep(image: Tensor, input: InputConfig) -> bool:
     if is_white_below_1(input) or max(-lowest, highest) > (255 if lowest < 0 else 16):
         return True
     # Dividing by 65535 leaves 14 bits or fewer this dark.
-    is_dark = input.white_level is None and 0 <= lowest < highest <= 0.26
+    is_dark = input.white_level in (None, "per_image") and 0 <= lowest < highest <= 0.26
     return bool(is_dark and not torch.allclose(image * 255, (image * 255).round(), atol=1e-3))
 
 
@@ -303,13 +292,10 @@ def _value_rules(boxes: np.ndarray, labels: np.ndarray, masks: Tensor | None, nu
 
 
 def _uint8_pixels(image: Tensor, where: str) -> np.ndarray:
-    """An image [C, H, W], of uint8 or from 0 to 1, as uint8 [H, W, C]. Gray becomes RGB."""
+    """An image [C, H, W], of uint8 or from 0 to 1, as uint8 [H, W, C]."""
     if image.is_floating_point() and image.min() >= 0 and image.max() <= 1:
         image = (image * 255).round().to(torch.uint8)
     if image.dtype != torch.uint8:
         what = "the image is neither uint8 nor from 0 to 1"
         raise DataError(what, where, "leave normalising to the model")
-
-    if len(image) == 1:
-        image = image.expand(3, -1, -1)
     return channels_last(image)

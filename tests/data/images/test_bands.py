@@ -73,6 +73,35 @@ def test_bands_are_chosen_from_an_lzw_tiff_that_pillow_reads(tmp_path):
     assert np.array_equal(read_image(tmp_path / "a.tif", InputConfig(use_bands=[4, 1, 2])), pixels[..., [3, 0, 1]])
 
 
+def test_a_band_that_pillow_skips_is_read_from_an_lzw_tiff(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 30, 4), np.uint8)
+    Image.frombytes("RGBX", (30, 20), pixels.tobytes()).save(tmp_path / "a.tif", compression="tiff_lzw")
+    assert np.array_equal(read_image(tmp_path / "a.tif", InputConfig(channels=4)), pixels)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.float32])
+def test_a_compressed_big_endian_tiff_keeps_its_values_and_its_no_data_tag_is_quiet(dtype, tmp_path, caplog):
+    gray = np.random.default_rng(0).integers(0, 256, (20, 30))
+    no_data = [(42113, "s", 0, "-3.4028234663852886e+38")]
+    tifffile.imwrite(tmp_path / "a.tif", gray.astype(dtype), byteorder=">", compression="zlib", extratags=no_data)
+    assert np.array_equal(read_image(tmp_path / "a.tif", InputConfig(white_level=255))[..., 0], gray)
+    assert not caplog.text
+
+
+def test_gray_and_alpha_in_compressed_planes_are_both_read(tmp_path):
+    planes = np.random.default_rng(0).integers(0, 256, (2, 20, 30), np.uint8)
+    tags = {"photometric": "minisblack", "planarconfig": "separate", "extrasamples": ["unassalpha"]}
+    tifffile.imwrite(tmp_path / "a.tif", planes, compression="zlib", **tags)
+    assert np.array_equal(read_image(tmp_path / "a.tif", InputConfig(channels=2)), np.moveaxis(planes, 0, 2))
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".ppm"])
+def test_colours_of_12_bits_in_a_file_of_16_keep_their_depth(suffix, tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
+    cv2.imwrite(str(path := tmp_path / f"a{suffix}"), pixels[..., ::-1] * np.uint16(16))
+    assert np.array_equal(read_image(path, InputConfig(white_level=4080)), pixels)
+
+
 def test_three_planes_without_colours_are_all_read(tmp_path):
     planes = np.random.default_rng(0).integers(0, 256, (3, 20, 30), np.uint8)
     tifffile.imwrite(tmp_path / "a.tif", planes, photometric="minisblack", planarconfig="separate")
@@ -87,9 +116,6 @@ def test_a_rotated_geotiff_of_16_bits_is_read_upright_without_opencvs_warnings(t
     tifffile.imwrite(tmp_path / "a.tif", pixels * np.uint16(257), photometric="rgb", extratags=tags)
     assert np.array_equal(read_image(tmp_path / "a.tif", InputConfig()), np.rot90(pixels, -1))
     assert not capfd.readouterr().err
-
-    cv2.imwrite(str(tmp_path / "lzw.tif"), pixels[..., ::-1] * np.uint16(257))
-    assert np.array_equal(read_image(tmp_path / "lzw.tif", InputConfig()), pixels)
 
     tifffile.imwrite(tmp_path / "b.tif", pixels, photometric="minisblack", planarconfig="contig", extratags=tags)
     assert np.array_equal(read_image(tmp_path / "b.tif", InputConfig()), np.rot90(pixels, -1))

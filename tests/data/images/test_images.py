@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from detkit.config.model import InputConfig
 from detkit.data.checks import image_cache
-from detkit.data.images.decoding import picture_of, read_image, read_size
+from detkit.data.images.decoding import read_image, read_size, stored_in
 from tests.helpers import findings, write_dataset
 
 CONFIG = InputConfig()
@@ -22,7 +22,7 @@ def test_every_exif_orientation_is_turned_as_pillow_turns_it(orientation, suffix
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)).save(path, exif=exif)
     with Image.open(path) as first, Image.open(path) as second:
         expected = np.asarray(ImageOps.exif_transpose(first))
-        assert np.array_equal(picture_of(second, CONFIG).pixels, expected)
+        assert np.array_equal(stored_in(second, CONFIG).bands, expected)
     assert np.array_equal(read_image(path, CONFIG), expected) and read_size(path, CONFIG) == expected.shape[:2]
 
 
@@ -46,7 +46,7 @@ def test_every_mode_becomes_rgb(mode, suffix, colour, tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     calls = []
-    monkeypatch.setattr(image_cache, "decode", lambda *a, own=image_cache.decode, **k: calls.append(1) or own(*a, **k))
+    monkeypatch.setattr(image_cache, "pages_of", lambda *a, own=image_cache.pages_of: calls.append(1) or own(*a))
     return calls
 
 

@@ -168,6 +168,11 @@ def test_dark_photos_in_a_dataset_stay_as_they_are():
         assert not {"pixel_levels", "deep_pixels"} & set(findings(Items([(image, TARGET) for image in images])))
 
 
+def test_a_model_of_one_band_takes_a_dataset_of_gray_images():
+    items = Items([(torch.tensor(scene(0, 255, np.uint8))[None], TARGET)])
+    assert "bad_target" not in findings(items, overrides=["model.input.channels=1"])
+
+
 class Items(torch.utils.data.Dataset):
     def __init__(self, items):
         self.items = items

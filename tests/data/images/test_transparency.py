@@ -9,8 +9,8 @@ from PIL import Image
 
 import detkit
 from detkit.config.model import InputConfig
-from detkit.data.images.decoding import read_image
-from detkit.data.interop.tensor_lists import as_image_tensor
+from detkit.data.images.decoding import read_image, render
+from detkit.data.interop.tensor_lists import as_picture
 from detkit.inference.pixels import as_pixels
 
 CONFIG = InputConfig()
@@ -64,7 +64,7 @@ def test_a_drawing_stands_out_from_its_background(name, ink, tmp_path):
 def test_images_in_memory_are_blended_for_predict_and_in_a_dataset(form):
     expected = np.dstack([~IS_INK * 255] * 3)
     assert np.array_equal(as_pixels(form(drawing(0)), CONFIG), expected)
-    assert np.array_equal(as_image_tensor(form(drawing(0)), CONFIG, "item")[0].permute(1, 2, 0), expected)
+    assert np.array_equal(render(as_picture(form(drawing(0)), CONFIG, "item"), CONFIG), expected)
 
 
 def test_black_and_white_drawings_together_both_show():
