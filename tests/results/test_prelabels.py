@@ -42,7 +42,7 @@ def test_the_dataset_is_whole_and_its_polygons_are_the_masks(run, photos):
         assert dataset.cats[label["category_id"]]["name"] == result["category"]
         assert coco_mask.iou([dataset.annToRLE(label)], [result["segmentation"]], [0]) >= 0.97
 
-    scores = detkit.evaluate(data="out/dataset.json", predictions="out/predictions.json")
+    scores = detkit.evaluate(data="out/dataset.json", detections="out/predictions.json")
     assert (scores["bbox"]["AP"], scores["segm"]["AP"]) == pytest.approx((100, 100))
 
     for path in ("out", "out/dataset.json"):
