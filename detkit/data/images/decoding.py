@@ -52,6 +52,7 @@ HORIZONTAL_FLIPS = (2, 3, 6, 7)
 VERTICAL_FLIPS = (3, 4, 7, 8)
 
 ALPHA_KINDS = (1, 2)  # among a TIFF's ExtraSamples
+PILLOWS_MOST_BANDS = 6  # it logs an error for a TIFF with more
 AS_RGB = InputConfig()
 
 
@@ -186,8 +187,9 @@ class _TiffPages:
         self._config = config
         self._tiff = Tiff(file)
         self._image: Image.Image | None = None
-        with suppress(*DECODE_ERRORS):
-            self._image = open_image(file)
+        if self._tiff.header(0).samplesperpixel <= PILLOWS_MOST_BANDS:
+            with suppress(*DECODE_ERRORS):
+                self._image = open_image(file)
 
     def pages(self, splits_channels: bool) -> Iterator[Page]:
         for directories in self._tiff.pages(self._config, splits_channels):
@@ -315,4 +317,4 @@ def _damage_as_value_error() -> Iterator[None]:
     except (*DECODE_ERRORS, MemoryError):
         raise
     except Exception as error:  # a damaged file makes Pillow, tifffile and their codecs raise nearly anything
-        raise ValueError(f"{type(error).__name__}: {error}") from None
+        raise ValueError(f"it is damaged ({type(error).__name__}: {error})") from None

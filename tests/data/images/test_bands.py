@@ -19,15 +19,15 @@ from tests.helpers import coco, findings, random_batch, tiny_model, write_datase
 GEO_TAGS = [(33550, "d", 3, (0.5, 0.5, 0.0))]
 
 
-@pytest.mark.parametrize("bands", [2, 4, 6])
+@pytest.mark.parametrize("bands", [2, 4, 13])
 @pytest.mark.parametrize("layout", ["contig", "separate", "pages"])
-def test_a_tiffs_bands_are_read_as_stored(bands, layout, tmp_path):
+def test_a_tiffs_bands_are_read_as_stored(bands, layout, tmp_path, caplog):
     pixels = np.random.default_rng(0).integers(0, 256, (20, 30, bands), np.uint8)
     stored = (pixels if layout == "contig" else np.moveaxis(pixels, 2, 0)).astype(np.uint16) * 4
     tifffile.imwrite(
         path := tmp_path / "a.tif", stored, photometric="minisblack", planarconfig=None if layout == "pages" else layout
     )
-    assert np.array_equal(read_image(path, InputConfig(channels=bands, white_level=1020)), pixels)
+    assert np.array_equal(read_image(path, InputConfig(channels=bands, white_level=1020)), pixels) and not caplog.text
     with pytest.raises(detkit.DetkitError, match=f"it has {bands} bands, and model.input.channels is 5"):
         read_image(path, InputConfig(channels=5))
 
