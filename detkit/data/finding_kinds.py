@@ -183,7 +183,7 @@ BAD_RECORDS = {
     "several_pages": Kind(
         "an image is a stack or an animation, and its labels do not say which page they belong to",
         "save the labelled page as a file of its own; if it is the first, set model.input.extra_bands=ignore; "
-        "if the N pages are bands, set model.input.channels=N",
+        "if the N pages are bands, set model.input.channels=N, or for three, model.input.use_bands=[1,2,3]",
     ),
 }
 

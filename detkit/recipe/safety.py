@@ -47,7 +47,8 @@ def choose_safe_settings(
     """What must change in `config` for these splits. `data` is None if the images' sizes are unknown."""
     repairs = Repairs(user, findings)
     repair_pixels(repairs, config.model.input, list(splits.values()))
-    if config.model.input.bands > 3 and config.model.backbone.frozen_stages and not config.model.backbone.is_own:
+    bands = repairs.chosen.get("model.input.channels") or config.model.input.bands
+    if bands not in (1, 3) and config.model.backbone.frozen_stages and not config.model.backbone.is_own:
         repairs.repair("many_bands", "the stem has to learn them", {"model.backbone.frozen_stages": 0})
     _repair_flips(repairs, config, splits["train"])
     _repair_caps(repairs, config, splits)
