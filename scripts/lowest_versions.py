@@ -31,7 +31,7 @@ BACKBONES = (
 # What no ordinary run shows.
 TESTS = (
     "tests/data/images",  # Pillow and tifffile on odd files
-    "tests/evaluation/test_scoring.py",  # hotcoco's AP against pycocotools'
+    "tests/evaluation/test_scoring.py",  # detkit's AP against pycocotools'
     "tests/ops/cuda/test_compiler.py",  # Maxwell, Pascal and Volta too, while this torch brings CUDA 12's NVRTC
     "tests/weights/test_sources.py",  # the hub's errors
 )

@@ -8,7 +8,7 @@ The true AP is that of a very large split. Some images are harder than others, a
 import numpy as np
 
 from detkit.evaluation.bootstrap import Resampled, weighted_aps
-from detkit.evaluation.matching import Matches
+from detkit.evaluation.scoring import Matches
 
 IOUS = np.linspace(0.5, 0.95, 10)
 POPULATION = 20_000

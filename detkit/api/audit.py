@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from detkit.api.evaluate import split_named
-from detkit.api.load import torch_detector
+from detkit.api.load import torch_backend
 from detkit.api.truth import truth_in_files
 from detkit.config.resolver import DataPaths
 from detkit.config.source import read_overrides
 from detkit.data.annotations import Annotations
+from detkit.data.grouping import rows_by_value
 from detkit.data.loading.dataset import Dataset
 from detkit.data.merge import spelt_as
-from detkit.data.preparation import read_truth
 from detkit.errors import abridge
 from detkit.evaluation.evaluator import require_a_shared_class
-from detkit.evaluation.outcomes import rows_by_value
 from detkit.files import new_run_folder
 from detkit.inference.backend import ImageDetector, unlabelled
+from detkit.inference.predictor import assemble
 from detkit.labelling.suspects import LOWEST_SCORE, Evidence, Suspect, audit_views, find_suspects
 from detkit.models.crowds import Growth
 from detkit.ops.cpu.openmp import sharing_the_cores
@@ -30,8 +30,7 @@ from detkit.report.audit_page import write_audit_page
 from detkit.report.page import check_destination
 from detkit.sharing import shareable_names
 from detkit.structures.threshold import FALLBACK_THRESHOLD
-from detkit.weights.build import restore, same_dataset
-from detkit.weights.file import require_dataset
+from detkit.weights.build import restore
 
 log = logging.getLogger(__name__)
 LIST = "audit.json"
@@ -60,11 +59,7 @@ def audit(
     check_destination(folder / PAGE, flag="--out")
 
     model, config, weights = restore(checkpoint, overrides, data=data)
-    require_dataset(config.data, split, checkpoint)
-    if split == "val":  # the run may have held it out
-        truth = truth_in_files(checkpoint, config, weights.config.data, weights.seen, split)
-    else:
-        truth = read_truth(config, split=split, is_trained=same_dataset(config.data, weights.config.data))
+    truth = truth_in_files(checkpoint, config, weights.config.data, weights.seen, split, with_learnt=True)
     truth = spelt_as(truth, model.classes)
     require_a_shared_class(model, truth)
     class_names = [category.name for category in model.classes]
@@ -72,7 +67,7 @@ def audit(
         log.warning("the model does not know these classes, so only their duplicates are found: %s", abridge(unknown))
 
     growth = Growth.unless_stated(read_overrides(overrides))
-    detector = torch_detector(model, config, audit_views(config, model.classes), growth)
+    detector = assemble(torch_backend(model, config, growth), audit_views(config, model.classes))
     images = Dataset(truth, (), config.model.input)
     with sharing_the_cores(model.device):
         evidence = list(_evidence(detector, truth, images, weights.threshold or FALLBACK_THRESHOLD))

@@ -20,7 +20,7 @@ from detkit.inference.backend import ImageDetector, TorchBackend, inference_batc
 from detkit.inference.predictor import Predictor, assemble
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.tta import TTASettings
-from detkit.models.crowds import NO_GROWTH, Growth
+from detkit.models.crowds import Growth
 from detkit.models.detector import Detector
 from detkit.public import public
 from detkit.weights.build import restore
@@ -46,15 +46,15 @@ def load(path: str | Path, overrides: Sequence[str] = (), *, device: str | torch
     """
     if device is not None:
         overrides = [*overrides, f"device={json.dumps(str(device))}"]
-    return open_predictor(path, overrides, as_its_framework=True)
+    return open_predictor(path, overrides, in_python=True)
 
 
 def open_predictor(
-    path: str | Path, overrides: Sequence[str], filters_later: bool = False, as_its_framework: bool = False
+    path: str | Path, overrides: Sequence[str], threshold: float | None = None, in_python: bool = False
 ) -> Predictor:
-    """As `load`. A caller that `filters_later` asks for lower scores too, and applies the stored threshold itself.
+    """As `load`. A `threshold` takes the place of the stored one.
 
-    With `as_its_framework`, imported weights keep that framework's low threshold, and so give its detections.
+    `in_python`, imported weights keep their framework's low threshold, and so give its detections.
     """
     chosen_at: tuple[float, ...] = (1.0,)  # the scales
     growth = Growth.unless_stated(read_overrides(overrides))
@@ -66,23 +66,26 @@ def open_predictor(
         model, config, checkpoint = restore(path, overrides)
         backend = torch_backend(model, config, growth)
         stored = stored_threshold(checkpoint, config)
-        if as_its_framework and is_imported(checkpoint):
+        if in_python and is_imported(checkpoint):
             stored = config.model.box_head.score_threshold
         chosen_at = checkpoint.config.inference.scales
 
     detector = assemble(backend, TTASettings.of(config, backend.model.classes))
-    if _states_a_threshold(overrides):
-        return Predictor(detector, config.model.box_head.score_threshold)
+    if threshold is None and _states_a_threshold(overrides):
+        threshold = config.model.box_head.score_threshold
+    if threshold is not None:
+        return Predictor(detector, threshold)
 
     if set(chosen_at) != set(config.inference.scales):
         log.info(
-            "the stored threshold is for inference.scales=%s, so with it an extra pass at those scales decides "
-            "how many objects an image has; a threshold from `detkit eval --save` spares that",
+            "the stored threshold is for inference.scales=%s, so each image gets an extra pass at those scales; "
+            "to avoid it, store a threshold for the new scales with `detkit eval --save`",
             list(chosen_at),
         )
         inference = config.inference.model_copy(update={"scales": chosen_at, "flip": False})
         views = TTASettings.of(config.model_copy(update={"inference": inference}), backend.model.classes)
-        detector = Calibrated(detector, assemble(backend, views), stored, filters_later)
+        # `predict` asks for lower scores too, and then applies the stored threshold itself.
+        detector = Calibrated(detector, assemble(backend, views), stored, always=not in_python)
     return Predictor(detector, stored)
 
 
@@ -97,15 +100,8 @@ def threshold_for(checkpoint: Checkpoint, config: Config, overrides: Sequence[st
     return stored_threshold(checkpoint, config)
 
 
-def torch_detector(
-    model: Detector, config: Config, tta: TTASettings | None, growth: Growth = NO_GROWTH
-) -> ImageDetector:
-    """Move a model to the config's device, ready to detect."""
-    return assemble(torch_backend(model, config, growth), tta)
-
-
 def torch_backend(model: Detector, config: Config, growth: Growth) -> TorchBackend:
-    """As `torch_detector`, without tiles or other views."""
+    """Move a model to the config's device, ready to detect."""
     warn_of_unseen_gpu(config.device)
     move_to_device(model, config.device)
     return TorchBackend(model, RunnerSettings.of(config), inference_batch_size(config, model.device), growth=growth)

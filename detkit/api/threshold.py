@@ -51,9 +51,9 @@ def is_imported(checkpoint: Checkpoint) -> bool:
 class Calibrated(ImageDetector):
     """Stretches each image's scores, so that as many pass `threshold` as pass it in the `reference`.
 
-    It is for other `inference.scales` than the threshold was chosen with. A view in which the model
-    is blind lowers every mean score, by a factor that only a pass of the reference shows.
-    A call with any other threshold gets the scores as they are, unless it is to stretch them `always`.
+    Use it when `inference.scales` differ from those that the threshold was chosen with. A score is the
+    mean over the views, so a scale at which the model sees little can take nearly all of them under it.
+    Unless `always` is set, a call with another threshold gets the scores unchanged.
     """
 
     def __init__(self, detector: ImageDetector, reference: ImageDetector, threshold: float, always: bool) -> None:

@@ -5,10 +5,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from detkit.evaluation.outcomes import MatchType, Outcomes, rows_by_value
+from detkit.data.grouping import rows_by_value
+from detkit.evaluation.outcomes import MatchType, Outcomes
+from detkit.evaluation.scoring import precision_at_recalls
 from detkit.structures.threshold import FALLBACK_THRESHOLD
 
-RECALLS = np.linspace(0, 1, 101)  # at which COCO reads the precision
 FEW_OBJECTS = 100
 FALLBACK_WEIGHT = 2  # FALLBACK_THRESHOLD counts as much as this many objects
 FEWEST_KEPT = 0.85  # detections for each object
@@ -172,20 +173,12 @@ def precision_curves(classes: np.ndarray, match_types: np.ndarray, class_sizes: 
 
     `classes` and `match_types` are [D], by falling score, as in `Outcomes`.
     """
-    is_counted = match_types != MatchType.IGNORED
-    counted_types = match_types[is_counted]
-    rows_by_class = rows_by_value(classes[is_counted], len(class_sizes))
-
+    rows_by_class = rows_by_value(classes, len(class_sizes))
     curves = {}
     for label in np.flatnonzero(class_sizes).tolist():
-        types_of_class = counted_types[rows_by_class[label]]
-        true_positives = (types_of_class == MatchType.TRUE_POSITIVE).cumsum()
-        precision = true_positives / np.arange(1, len(true_positives) + 1)
-        recall = true_positives / class_sizes[label]
-
-        # The best precision at this recall or a higher one, and 0 for a recall that is not reached.
-        envelope = np.maximum.accumulate(np.append(precision, 0)[::-1])[::-1]
-        curves[label] = envelope[np.searchsorted(recall, RECALLS)]
+        types = match_types[None, rows_by_class[label]]
+        is_true, is_counted = types == MatchType.TRUE_POSITIVE, types != MatchType.IGNORED
+        curves[label] = precision_at_recalls(is_true, is_counted, class_sizes[label])[0]
     return curves
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detkit.evaluation.matching import IOU_COUNT, Matches
-from detkit.evaluation.outcomes import rows_by_value
+from detkit.data.grouping import rows_by_value
+from detkit.evaluation.scoring import IOUS, Matches
 
 RECALL_STEPS = 100  # COCO reads the precision at 0, 0.01, ... 1
 NORMAL_QUANTILE = 1.96
@@ -66,8 +66,8 @@ class Resampled(NamedTuple):
 
 def weighted_aps(matches: Matches, weights: np.ndarray) -> np.ndarray:
     """COCO's AP if each image counted as often as a row of `weights` [R, images] says: [R]."""
-    class_count = matches.object_classes.max(initial=-1) + 1
-    best_first = np.argsort(-matches.scores)
+    class_count = max(matches.classes.max(initial=-1), matches.object_classes.max(initial=-1)) + 1
+    best_first = np.argsort(-matches.scores, kind="stable")
     detections_by_class = rows_by_value(matches.classes[best_first], class_count)
     objects_by_class = rows_by_value(matches.object_classes, class_count)
 
@@ -91,7 +91,7 @@ def _class_aps(matches: Matches, rows: np.ndarray, weights: np.ndarray, objects:
     images = matches.images[rows[: telling[-1] + 1]]
 
     aps = []
-    step = max(1, VALUES_AT_A_TIME // max(len(images), IOU_COUNT * len(telling)))
+    step = max(1, VALUES_AT_A_TIME // max(len(images), len(IOUS) * len(telling)))
     for first in range(0, len(weights), step):
         copies = weights[first : first + step, None, images]  # [r, 1, D]
         detections = copies.cumsum(2)[..., telling]

@@ -12,9 +12,10 @@ from detkit.data.annotations import Annotations
 from detkit.errors import abridge
 from detkit.evaluation.analysis import choose_threshold, hidden_classes
 from detkit.evaluation.bootstrap import Resampled
+from detkit.evaluation.matching import CocoResult
 from detkit.evaluation.metrics import INTERVAL_KEYS, Kind, Metrics, coco_figures
 from detkit.evaluation.outcomes import Outcomes
-from detkit.evaluation.scoring import CocoResult, score
+from detkit.evaluation.scoring import exceeds_cap, score
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Evaluation:
     outcomes: Outcomes | None = None  # only on rank 0
     resampled: dict[str, Resampled] = field(default_factory=dict)  # the bootstrap's APs, by kind
     class_names: tuple[str, ...] = ()  # by the model's label, which decides a class's colour
+    low_caps: tuple[str, ...] = ()  # the config keys whose caps may have cost objects in a crowded image
 
     @classmethod
     def of(
@@ -52,8 +54,15 @@ class Evaluation:
         threshold = choose_threshold(outcomes, floor=model.box_head.score_threshold)
         hidden = hidden_classes(outcomes, threshold or 0)
         names = tuple(category.name for category in truth.classes())  # as a model of this data has them
+        low_caps = ("model.box_head.max_detections",) if exceeds_cap(truth, model.box_head.max_detections) else ()
         return cls(
-            metrics, threshold=threshold, hidden=hidden, outcomes=outcomes, resampled=resampled, class_names=names
+            metrics,
+            threshold=threshold,
+            hidden=hidden,
+            outcomes=outcomes,
+            resampled=resampled,
+            class_names=names,
+            low_caps=low_caps,
         )
 
     def warn_of_hidden_classes(self) -> None:

@@ -16,8 +16,9 @@ from detkit.data.loading.dataset import Source
 from detkit.distributed.world import World
 from detkit.errors import DataError, abridge
 from detkit.evaluation.evaluation import Evaluation
+from detkit.evaluation.matching import CocoResult
 from detkit.evaluation.metrics import COCO_CAP, Kind
-from detkit.evaluation.scoring import CocoResult, exceeds_cap, score
+from detkit.evaluation.scoring import exceeds_cap, score
 from detkit.inference.backend import (
     Found,
     ImageDetector,
@@ -140,6 +141,10 @@ class SplitEvaluator:
 
         model = self._detector.model
         evaluation = Evaluation.of(self._truth, results, self._kinds, model.config)
+        # Where the proposals cannot grow, nothing measures whether they run out. The labels show if they may.
+        are_fixed = not self._detector.growth.proposals and _has_few_proposals(self._truth, model)
+        if are_fixed or fullest.cut_score == math.inf:
+            evaluation = replace(evaluation, low_caps=(*evaluation.low_caps, "model.rpn.test_proposals"))
         class_names = tuple(category.name for category in model.classes)
         losses = mean_losses([image.losses for image in images])
         qualities = np.array([pair for image in images for pair in image.mask_qualities]).reshape(-1, 2)
@@ -241,12 +246,14 @@ def _quality_at(threshold: float | None, scores: np.ndarray, qualities: np.ndarr
 
 def growth_for(truth: Annotations, model: DetectorLike, allowed: Growth) -> Growth:
     """The `allowed` caps that a split is too crowded for. One like COCO's is scored with the caps that others use."""
-    counts = np.bincount(truth.objects.image[~truth.objects.crowd], minlength=len(truth.images))
-    config = model.config
-    has_more_objects = exceeds_cap(truth, config.box_head.max_detections)
-    has_few_proposals = CROWD * counts.max() > min(CROWD * COCO_CAP, config.rpn.test_proposals.per_image)
-    is_crowded = has_few_proposals or counts.mean() >= CROWD
+    has_more_objects = exceeds_cap(truth, model.config.box_head.max_detections)
+    is_crowded = _has_few_proposals(truth, model) or (~truth.objects.crowd).sum() >= CROWD * len(truth.images)
     return Growth(allowed.detections and has_more_objects, allowed.proposals and bool(is_crowded))
+
+
+def _has_few_proposals(truth: Annotations, model: DetectorLike) -> bool:
+    """Whether an image has fewer than CROWD proposals for each object, or more objects than COCO's have."""
+    return exceeds_cap(truth, min(COCO_CAP, model.config.rpn.test_proposals.per_image // CROWD))
 
 
 def _warn_of_no_detections(images: Sequence[ImageResults]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,15 +14,16 @@ from detkit.config.model import ModelConfig
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, ImageEntry, Xywh
 from detkit.data.checks.repeats import SAME_OBJECT_IOU
-from detkit.data.formats.common import values
+from detkit.data.formats.common import outlines, values
 from detkit.data.grouping import group_by
 from detkit.data.limits import MAX_OUTLINE
 from detkit.errors import DataError, abridge
-from detkit.evaluation.conventions import Reading, choose_reading, with_dataset_categories
+from detkit.evaluation.conventions import ConventionCheck, images_by_stem
 from detkit.evaluation.evaluation import Evaluation
+from detkit.evaluation.matching import CocoResult
 from detkit.evaluation.metrics import Kind
 from detkit.evaluation.row_names import Row, is_from_predict, listed_images, row_id, row_name, with_dataset_ids
-from detkit.evaluation.scoring import CocoResult, exceeds_cap
+from detkit.evaluation.scoring import exceeds_cap
 from detkit.structures.category import Id
 from detkit.structures.masks import Mask, Polygons, Rle
 
@@ -30,8 +31,6 @@ log = logging.getLogger(__name__)
 
 FORMAT_FIX = "give a JSON list of {image_id, category_id, score, and bbox or segmentation}"
 HIGH_THRESHOLD_MARGIN = 0.1
-SAMPLED_IMAGES = 100  # that show how the file is to be read
-SAMPLED_BOXES = 10  # in each of them
 
 
 def score_results_file(path: Path, truth: Annotations, config: Config) -> Evaluation:
@@ -47,13 +46,29 @@ def score_results_file(path: Path, truth: Annotations, config: Config) -> Evalua
     rows = with_dataset_ids(written, truth, config.data.rename_classes, path)
     for position in _beyond_the_cap(written, truth, config.model):
         rows.pop(position, None)
-    results = _parse_rows(rows, truth, path)
+    has_file_names = any(row_name(row, "file_name") for row in rows.values())
+    ids = {row_id(row, "image_id") for row in rows.values()}
+    listed = listed_images(truth)
+    images, other = {image.id: image for image in listed}, images_by_stem(listed)
+    are_stems = not has_file_names and (not truth.states_image_ids or (not ids <= {*images} and ids <= {*other}))
+    if are_stems:
+        images, other = other, images
+
+    results = _parse_rows(rows, images, truth, config.data.results_box_format, path)
     kinds = _kinds_to_score(rows, results, truth, path)
     _warn_of_a_high_threshold(rows, results, config.model.box_head.score_threshold)
-
     results = _merged_as_truth(results, truth)
-    if not any(row_name(row, "category") for row in rows.values()):
-        results = with_dataset_categories(results, truth, path)
+
+    if results and not all(map(is_from_predict, rows.values())):
+        check = ConventionCheck(results, truth, path)
+        if config.data.results_box_format is None and all(row.get("bbox") for row in rows.values()):
+            check.check_boxes()
+        if not has_file_names:
+            may_be_positions = len(listed) > 1 and ids <= {*range(len(listed) + 1)}
+            check.check_images(images, other, is_guess=are_stems and may_be_positions)
+        if not any(row_name(row, "category") for row in rows.values()):
+            check.check_classes()
+
     merged = truth.merged_ids
     results = [replace(one, category=merged[one.category]) if one.category in merged else one for one in results]
     results = _of_known_categories(results, truth, path)
@@ -100,54 +115,26 @@ def _read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def _parse_rows(rows: dict[int, Row], truth: Annotations, path: Path) -> list[CocoResult]:
-    images = listed_images(truth)
-    are_named = any(row_name(row, "file_name") for row in rows.values())
-    # `predict` writes COCO's boxes, and a box that comes from a mask is in no other format either.
-    has_boxes = all(row.get("bbox") and not is_from_predict(row) for row in rows.values())
-    ids = {row_id(row, "image_id") for row in rows.values()}
-    sample = _surest_boxes(rows.values(), len(truth.objects))
-    reading = choose_reading(ids, sample, replace(truth, images=images), are_named, has_boxes)
-
+def _parse_rows(
+    rows: dict[int, Row], images: Mapping[Id, ImageEntry], truth: Annotations, box_format: str | None, path: Path
+) -> list[CocoResult]:
     results = []
     for position, row in rows.items():
         try:
-            results.append(_parse_row(row, images, reading, len(truth.skeleton.names)))
+            results.append(_parse_row(row, images, box_format, len(truth.skeleton.names)))
         except ValueError as error:
-            what = f"a detection cannot be scored: {error}"
             fix = f"{FORMAT_FIX}, made for the images of {truth.path}"
             if not truth.states_image_ids:
-                fix += "; those have no ids, so name each row's image in file_name"
-            raise DataError(what, f"{path}, row {position}", fix) from None
+                fix += "; those have no ids, so give each row its image's file_name, or its stem as image_id"
+            raise DataError(f"a detection cannot be scored: {error}", f"{path}, row {position}", fix) from None
     return results
 
 
-def _surest_boxes(rows: Iterable[Row], count: int) -> dict[Id, np.ndarray]:
-    """A sample of the `count` highest-scoring boxes as they are written, [N, 4] by image id, without faulty rows."""
-    scored = []
-    for row in rows:
-        with suppress(ValueError):
-            scored.append((values.parse_number(row.get("score"), "score"), row))
-    surest = [row for _, row in sorted(scored, key=lambda pair: -pair[0])[:count]]
-    by_image = list(group_by(surest, lambda row: row_id(row, "image_id")).items())
-
-    sample = {}
-    for id, own in by_image[:: 1 + len(by_image) // SAMPLED_IMAGES]:
-        with suppress(ValueError):
-            shapes = [
-                (row.get("bbox"), _parse_mask(row.get("segmentation")), _parse_keypoints(row.get("keypoints"), 0))
-                for row in own[:SAMPLED_BOXES]
-            ]
-            sample[id] = np.array([_parse_box(*shape) for shape in shapes], np.float64)
-    return sample
-
-
-def _parse_row(row: Row, images: Sequence[ImageEntry], reading: Reading, keypoint_count: int) -> CocoResult:
+def _parse_row(row: Row, images: Mapping[Id, ImageEntry], box_format: str | None, keypoint_count: int) -> CocoResult:
     """Raises ValueError with the reason if the row is faulty."""
-    position = reading.images.get(values.parse_id(row.get("image_id"), "image_id"))
-    if position is None:
+    image = images.get(values.parse_id(row.get("image_id"), "image_id"))
+    if image is None:
         raise ValueError(f"image {row['image_id']!r} is not in the dataset")
-    image = images[position]
 
     mask = _parse_mask(row.get("segmentation"))
     if isinstance(mask, Rle):
@@ -156,12 +143,7 @@ def _parse_row(row: Row, images: Sequence[ImageEntry], reading: Reading, keypoin
             raise ValueError(f"its mask has size {list(mask.size)}, but image {image.id} has {list(image.size)}")
 
     keypoints = _parse_keypoints(row.get("keypoints"), keypoint_count)
-    box = _parse_box(row.get("bbox"), mask, keypoints)
-    if reading.in_fractions and (keypoints or isinstance(mask, Polygons)):
-        raise ValueError("its box is in fractions of the image; write it, and its other shapes, in pixels")
-    if not reading.has_coco_boxes:
-        x, y, width, height = reading.boxes(np.array([box]), image)[0].tolist()
-        box = x, y, max(width, 0), max(height, 0)
+    box = _parse_box(row.get("bbox"), box_format, mask, keypoints)
 
     encoded_mask = None
     if mask:
@@ -200,7 +182,7 @@ def _parse_keypoints(written: object, expected_count: int) -> Sequence[float] | 
     return numbers
 
 
-def _parse_box(written: object, mask: Mask | None, keypoints: Sequence[float] | None) -> Xywh:
+def _parse_box(written: object, format: str | None, mask: Mask | None, keypoints: Sequence[float] | None) -> Xywh:
     """A row without a box gets the one around its mask, or else around its keypoints."""
     if not written and mask:
         box = _box_around(mask)
@@ -208,7 +190,7 @@ def _parse_box(written: object, mask: Mask | None, keypoints: Sequence[float] | 
         points = np.reshape(keypoints, (-1, 3))[:, :2]
         box = _box_around(Polygons((points,)))
     else:
-        box = values.parse_box(written)
+        box = outlines.to_xywh(values.parse_box(written), format)
 
     if min(box[2:]) < 0:
         raise ValueError(f"its box {list(box)} has a negative size")

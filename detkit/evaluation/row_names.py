@@ -3,7 +3,7 @@
 A row names its image and its class by id, by name, or by both. `detkit predict` does not know the
 dataset: it numbers the images itself, and has the training file's category ids. So in its rows,
 which have both `file_name` and `category`, only the names count. In other rows, name and id must agree,
-if the labels state ids. conventions.py works out what rows without names mean.
+if the labels state ids. conventions.py checks the rows without names.
 """
 
 import logging

@@ -1,51 +1,48 @@
 """COCO's box, mask and keypoint AP, equal to pycocotools' but without its traps.
 
-The matching itself is hotcoco's. It gets new ids from 1, because pycocotools counts a match with
-annotation 0 as a miss, and fails on ids of mixed types. And it gets a few classes at a time, and
-no crowded image whole, so that the memory grows only with the objects and the detections.
+pycocotools counts a match with annotation 0 as a miss, and fails on ids of mixed types. Its time and
+memory grow with images x classes, and with detections x objects in a crowded image.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import hotcoco
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh, unlabelled_counts
-from detkit.evaluation.matching import IOU_COUNT, Cell, Matches, Row, read_matches, split_if_crowded
+from detkit.data.annotations import Annotations, unlabelled_counts
+from detkit.data.grouping import rows_by_value
+from detkit.evaluation import matching
+from detkit.evaluation.matching import NO_OBJECT, CocoResult
 from detkit.evaluation.metrics import COCO_CAP, Kind, Metrics
-from detkit.structures.category import Id
 from detkit.structures.keypoints import COCO_SIGMAS
-from detkit.structures.masks import Polygons
 
-CLASSES_AT_A_TIME = 100  # hotcoco takes 0.4 MB for each
+IOUS = np.linspace(0.5, 0.95, 10)
+RECALLS = np.linspace(0, 1, 101)  # at which COCO reads the precision
+AREA_RANGES = {"": (0, 1e10), "s": (0, 32**2), "m": (32**2, 96**2), "l": (96**2, 1e10)}  # by the metrics' suffix
 LOWER_CAPS = (1, 10)  # of AR1 and AR10
 KEYPOINT_CAP = 20  # COCO's cap on detections, for keypoints
 DEFAULT_SIGMA = 0.05  # OKS's, for a keypoint that neither COCO nor the config knows
 
-# Positions along the axes of precision and recall, which are [IoUs, classes, areas, caps].
+# Positions along the axes of precision [IoUs, classes, areas] and recall [IoUs, classes, areas, caps].
 IOU_50 = 0
 IOU_75 = 5
 ALL_AREAS = 0
-AREAS = {"bbox": "sml", "segm": "sml", "keypoints": "ml"}  # small, medium and large, which follow ALL_AREAS
 HIGHEST_CAP = -1
 UNDEFINED = -1.0
-FAR = 1e6  # pixels; beyond any image
 
 
-@dataclass(frozen=True, slots=True)
-class CocoResult:
-    """One detection as a row of a COCO results file, with the ground truth's own ids."""
+class Matches(NamedTuple):
+    """D detections, in any order, and the N objects that count. Images and classes are positions."""
 
-    image: Id
-    category: Id
-    score: float
-    box: Xywh
-    mask: Row | None = None  # compressed RLE
-    keypoints: Sequence[float] | None = None  # x, y, confidence, in the ground truth's order
+    scores: np.ndarray  # [D]; of equal ones, the first is the better
+    images: np.ndarray  # [D]
+    classes: np.ndarray  # [D]
+    is_matched: np.ndarray  # bool [D, IoUs]
+    is_ignored: np.ndarray  # bool [D, IoUs]
+    object_images: np.ndarray  # [N]
+    object_classes: np.ndarray  # [N]
 
 
 class Scores(NamedTuple):
@@ -76,6 +73,7 @@ def score(
 
     metrics: Metrics = {}
     matches: dict[str, Matches] = {}
+    results = matching.ranked(results)
     for kind in kinds:
         caps = [cap if cap > COCO_CAP else KEYPOINT_CAP] if kind == "keypoints" else [*LOWER_CAPS, cap]
         precision, recall, matches[kind] = _score_kind(truth, results, kind, caps, oks_sigmas)
@@ -90,179 +88,90 @@ def exceeds_cap(truth: Annotations, cap: int) -> bool:
     return bool(counts.max(initial=0) > cap)
 
 
+def precision_at_recalls(is_true: np.ndarray, is_counted: np.ndarray, objects: int) -> np.ndarray:
+    """COCO's interpolated precision [T, RECALLS] of one class, from its ranked detections' flags, bool [T, D]."""
+    found = is_true.cumsum(1)[is_true]
+    by_found = np.zeros((len(is_true), objects + 1))
+    by_found[np.nonzero(is_true)[0], found] = found / is_counted.cumsum(1)[is_true]
+
+    # The best precision at this recall or a higher one, which is 0 for a recall that is not reached.
+    envelope = np.maximum.accumulate(by_found[:, ::-1], axis=1)[:, ::-1]
+    return envelope[:, np.searchsorted(np.arange(objects + 1) / objects, RECALLS)]
+
+
 def _score_kind(
-    truth: Annotations, results: Sequence[CocoResult], kind: Kind, caps: list[int], sigmas: list[float]
+    truth: Annotations, results: list[CocoResult], kind: Kind, caps: list[int], sigmas: list[float]
 ) -> tuple[np.ndarray, np.ndarray, Matches]:
-    """COCOeval's precision, as its mean over the recalls, and its recall and matches, for all classes."""
-    shape = (IOU_COUNT, len(truth.categories), 1 + len(AREAS[kind]), len(caps))
-    precision = np.full(shape, UNDEFINED)
-    recall = np.full(shape, UNDEFINED)
+    """COCOeval's precision, as its mean over the recalls, and its recall and matches. The `results` are ranked."""
+    truth = matching.maskless_as_crowds(truth) if kind == "segm" else truth
+    objects = truth.objects
+    results, places = _best_in_each_image(results, caps[HIGHEST_CAP])
+    classes = matching.class_positions(truth, results)
 
-    cells_by_label: dict[int, list[Cell]] = defaultdict(list)
-    for cell in _cells(truth, results, kind, caps[HIGHEST_CAP]):
-        cells_by_label[cell.label].append(cell)
+    is_excluded = objects.crowd | ((kind == "keypoints") & ~(objects.keypoints[..., 2] > 0).any(1))
+    is_counted = _in_ranges(objects.area) & ~is_excluded  # [areas, N]
+    pairs = matching.overlapping_pairs(truth, results, kind, IOUS[0], sigmas)
+    pairs = pairs.where(classes[pairs.detections] == objects.category[pairs.objects])
+    matches = matching.match(pairs, len(results), IOUS, objects.crowd, ~is_counted)  # [areas, IoUs, D]
 
-    image_positions = {image.id: position for position, image in enumerate(truth.images)}
-    matches = []
-    scored_labels = np.unique(truth.objects.category).tolist()  # without objects, AP is undefined
-    for first in range(0, len(scored_labels), CLASSES_AT_A_TIME):
-        labels = scored_labels[first : first + CLASSES_AT_A_TIME]
-        cells = [cell for label in labels for cell in cells_by_label[label]]
-        parts = [part for cell in cells for part in split_if_crowded(cell, kind)]
-        coco_eval = _coco_eval(parts, labels, kind, caps, sigmas)
-        precision[:, labels], recall[:, labels] = _precision_and_recall(coco_eval)
+    areas = [coco_mask.area(one.mask) if kind == "segm" else one.box[2] * one.box[3] for one in results]
+    may_be_false = _in_ranges(np.array(areas)) & matching.is_labelled_for(truth, results)
+    is_matched = matches != NO_OBJECT
+    is_true = np.stack([np.append(counted, False)[taken] for counted, taken in zip(is_counted, matches, strict=True)])
+    is_ignored = np.where(is_matched, ~is_true, ~may_be_false[:, None])
 
-        if len(parts) != len(cells):
-            # AR1 and AR10 count the best detections of a whole image, not those of each part.
-            few = [replace(cell, detections=cell.detections[: max(LOWER_CAPS)]) for cell in cells]
-            _, recall_of_few = _precision_and_recall(_coco_eval(few, labels, kind, caps, sigmas))
-            recall[:, labels, :, :HIGHEST_CAP] = recall_of_few[..., :HIGHEST_CAP]
-        matches.append(read_matches(coco_eval, parts, image_positions))
-        del coco_eval  # before the next one is built
-    return precision, recall, Matches.join(matches)
+    precision = np.full((len(IOUS), len(truth.categories), len(AREA_RANGES)), UNDEFINED)
+    recall = np.full((*precision.shape, len(caps)), UNDEFINED)
+    rows_by_class = rows_by_value(classes, len(truth.categories))
+    for area, counted in enumerate(is_counted):
+        for label, size in Counter(objects.category[counted].tolist()).items():
+            rows = rows_by_class[label]
+            hits = is_true[area][:, rows]
+            precision[:, label, area] = precision_at_recalls(hits, ~is_ignored[area][:, rows], size).mean(1)
+            recall[:, label, area] = (hits[..., None] & (places[rows, None] < caps)).sum(1) / size
 
-
-def _cells(truth: Annotations, results: Sequence[CocoResult], kind: Kind, cap: int) -> Iterable[Cell]:
-    """The objects, and the best `cap` detections, of each class in each image that has either."""
-    images = {image.id: image for image in truth.images}
-    labels = {id: label for label, id in enumerate(truth.categories)}
-    cells: dict[tuple[Id, Id], Cell] = {}
-
-    def cell_of(image: Id, category: Id) -> Cell:
-        if (image, category) not in cells:
-            cells[image, category] = Cell(images[image], labels[category])
-        return cells[image, category]
-
-    for image, entry in truth.entries():
-        cell_of(image.id, entry.category).objects.append(_truth_row(entry, image, kind))
-
-    # In COCO, equal scores rank by image id and then by their place in the file. A rank in place of
-    # the score keeps that order, however the cells are numbered.
-    ranked = sorted(results, key=lambda result: (-result.score, isinstance(result.image, str), result.image))
-    for rank, result in enumerate(ranked):
-        detections = cell_of(result.image, result.category).detections
-        if len(detections) < cap:
-            detections.append(_result_row(result, kind, score=1 - rank / len(ranked)))
-
-    names = list(truth.categories.values())
-    keypoint_count = len(truth.skeleton.names)
-    return [
-        cell if cell.image.is_labelled_for(names[cell.label]) else _without_false_positives(cell, kind, keypoint_count)
-        for cell in cells.values()
-    ]
+    scores, images = np.array([one.score for one in results]), matching.image_positions(truth, results)
+    flags = is_matched[ALL_AREAS].T, is_ignored[ALL_AREAS].T
+    counted = objects[is_counted[ALL_AREAS]]
+    return precision, recall, Matches(scores, images, classes, *flags, counted.image, counted.category)
 
 
-def _without_false_positives(cell: Cell, kind: Kind, keypoint_count: int) -> Cell:
-    """Cover the image with a crowd region, in which COCO ignores each detection that matches no object."""
-    if not cell.objects:
-        return replace(cell, detections=[])
-
-    region: Row = {"bbox": [-FAR, -FAR, 2 * FAR, 2 * FAR], "area": 1.0, "iscrowd": 1}
-    if kind == "keypoints":
-        region |= {"keypoints": [0.0] * 3 * keypoint_count, "num_keypoints": 0}
-    if kind == "segm" and cell.image.size:
-        height, width = cell.image.size
-        region["segmentation"] = Polygons.of_box(0, 0, width, height).encode(cell.image.size)
-
-    # An empty box or mask overlaps nothing, not even that region.
-    detections = [row for row in cell.detections if row["area"] > 0 or kind == "keypoints"]
-    return replace(cell, objects=[*cell.objects, region], detections=detections)
+def _best_in_each_image(results: list[CocoResult], cap: int) -> tuple[list[CocoResult], np.ndarray]:
+    """The first `cap` detections of each class in each image, and each one's place among those, [D]."""
+    counts: Counter[object] = Counter()
+    kept, places = [], []
+    for result in results:
+        key = result.image, result.category
+        if counts[key] < cap:
+            kept.append(result)
+            places.append(counts[key])
+            counts[key] += 1
+    return kept, np.array(places, np.int64)
 
 
-def _coco_eval(
-    cells: list[Cell], labels: list[int], kind: Kind, caps: list[int], sigmas: list[float]
-) -> hotcoco.COCOeval:
-    """A COCOeval to which each cell is an image."""
-    coco_truth = _as_coco(cells, labels, [cell.objects for cell in cells])
-    coco_results = _as_coco(cells, labels, [cell.detections for cell in cells])
-    coco_eval = hotcoco.COCOeval(coco_truth, coco_results, kind)
-    coco_eval.params.max_dets = caps
-    if kind == "keypoints":
-        coco_eval.params.kpt_oks_sigmas = sigmas
-    return coco_eval
-
-
-def _precision_and_recall(coco_eval: hotcoco.COCOeval) -> tuple[np.ndarray, np.ndarray]:
-    coco_eval.evaluate()
-    coco_eval.accumulate()
-    tables = coco_eval.eval
-    assert tables is not None
-    return np.asarray(tables["precision"]).mean(axis=1), np.array(tables["recall"])
-
-
-def _as_coco(cells: list[Cell], labels: list[int], rows_by_cell: list[list[Row]]) -> hotcoco.COCO:
-    """A dataset with an image for each cell, and its rows as the annotations. Ids count from 1."""
-    images = []
-    annotations: list[Row] = []
-    for number, (cell, rows) in enumerate(zip(cells, rows_by_cell, strict=True), 1):
-        height, width = cell.image.size or (0, 0)
-        # Not the image's name, which hotcoco refuses if it is not UTF-8.
-        images.append({"id": number, "file_name": str(number), "height": height, "width": width})
-        for row in rows:
-            ids = {"id": len(annotations) + 1, "image_id": number, "category_id": cell.label + 1}
-            annotations.append(row | ids)
-
-    categories = [{"id": label + 1, "name": str(label)} for label in labels]
-    return hotcoco.COCO({"images": images, "categories": categories, "annotations": annotations})
-
-
-def _truth_row(entry: ObjectEntry, image: ImageEntry, kind: Kind) -> Row:
-    row: Row = {
-        "bbox": list(entry.box),
-        "area": entry.area,
-        "iscrowd": int(entry.crowd),
-    }
-    if kind == "keypoints":
-        is_labelled = entry.keypoints[:, 2] > 0
-        row["keypoints"] = entry.keypoints.ravel().tolist()
-        row["num_keypoints"] = int(is_labelled.sum())
-    if kind == "segm" and image.size:
-        row["segmentation"] = truth_mask(entry, image)
-        if entry.mask is None:  # it can be neither found nor missed, so its box is a region to ignore
-            row["iscrowd"] = 1
-    return row
-
-
-def truth_mask(entry: ObjectEntry, image: ImageEntry) -> Row:
-    """An object's mask, or else its box, as compressed RLE. An image of unknown size has no pixels."""
-    x, y, width, height = entry.box
-    mask = entry.mask or Polygons.of_box(x, y, x + width, y + height)
-    return mask.encode(image.size) if image.size else {"size": [0, 0], "counts": "0"}
-
-
-def _result_row(result: CocoResult, kind: Kind, score: float) -> Row:
-    _, _, width, height = result.box
-    row: Row = {
-        "score": score,
-        "bbox": list(result.box),
-        "area": width * height,
-        "iscrowd": 0,
-    }
-    if kind == "keypoints":
-        row["keypoints"] = list(result.keypoints or ())
-    if kind == "segm" and result.mask:
-        row["segmentation"] = result.mask
-        row["area"] = float(coco_mask.area(result.mask))
-    return row
+def _in_ranges(areas: np.ndarray) -> np.ndarray:
+    """Areas [N] -> bool [AREA_RANGES, N]."""
+    return np.stack([(low <= areas) & (areas <= high) for low, high in AREA_RANGES.values()])
 
 
 def _summary(precision: np.ndarray, recall: np.ndarray, kind: Kind, caps: list[int]) -> dict[str, Any]:
     """COCO's metrics. The recall of boxes and masks is given at each cap, and that of keypoints as AP is."""
     cells = {}
-    for name, values in (("AP", precision), ("AR", recall)):
+    for name, values in (("AP", precision), ("AR", recall[..., HIGHEST_CAP])):
         if name == "AR" and kind != "keypoints":
             for position, cap in enumerate(caps):
-                cells[f"AR{cap}"] = values[..., ALL_AREAS, position]
+                cells[f"AR{cap}"] = recall[..., ALL_AREAS, position]
         else:
-            cells[name] = values[..., ALL_AREAS, HIGHEST_CAP]
-            cells[f"{name}50"] = values[IOU_50, ..., ALL_AREAS, HIGHEST_CAP]
-            cells[f"{name}75"] = values[IOU_75, ..., ALL_AREAS, HIGHEST_CAP]
-        for area, suffix in enumerate(AREAS[kind], 1):
-            cells[f"{name}{suffix}"] = values[..., area, HIGHEST_CAP]
+            cells[name] = values[..., ALL_AREAS]
+            cells[f"{name}50"] = values[IOU_50, :, ALL_AREAS]
+            cells[f"{name}75"] = values[IOU_75, :, ALL_AREAS]
+        for area, suffix in enumerate(AREA_RANGES):
+            if suffix and (kind, suffix) != ("keypoints", "s"):  # COCO's small persons have no keypoints
+                cells[name + suffix] = values[..., area]
     return {name: _mean_percent(values) for name, values in cells.items()}
 
 
-def _per_class(truth: Annotations, results: Sequence[CocoResult], precision: np.ndarray) -> dict[str, Row]:
+def _per_class(truth: Annotations, results: Sequence[CocoResult], precision: np.ndarray) -> dict[str, Any]:
     objects_by_position = Counter(truth.objects.category[~truth.objects.crowd].tolist())
     detections_by_id = Counter(result.category for result in results)
     uses_of_name = Counter(truth.categories.values())
@@ -271,7 +180,7 @@ def _per_class(truth: Annotations, results: Sequence[CocoResult], precision: np.
     rows = {}
     for position, (id, name) in enumerate(truth.categories.items()):
         unique_name = name if uses_of_name[name] == 1 else f"{name} (id {id})"
-        class_precision = precision[:, position, ALL_AREAS, HIGHEST_CAP]
+        class_precision = precision[:, position, ALL_AREAS]
         rows[unique_name] = {
             "AP": _mean_percent(class_precision),
             "AP50": _mean_percent(class_precision[[IOU_50]]),

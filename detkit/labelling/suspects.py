@@ -19,7 +19,7 @@ from pycocotools import mask as coco_mask
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.transforms.geometry import SideSwap
-from detkit.evaluation.scoring import CocoResult
+from detkit.evaluation.matching import CocoResult
 from detkit.inference.predictions import Prediction
 from detkit.inference.tta import TTASettings, View
 from detkit.structures.category import Category

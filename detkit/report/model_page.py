@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from detkit.drawing.picture import class_colours, css
+from detkit.errors import abridge
 from detkit.evaluation import analysis
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.metrics import KIND_NAMES, Metrics, figure_groups, unusual_cap
 from detkit.evaluation.outcomes import Outcomes
+from detkit.evaluation.scoring import RECALLS
 from detkit.report.charts import Chart, LogRow, Series, chart, training_curves
 from detkit.report.page import write_page
 from detkit.report.pictures import ImageReader, worst_images, worst_masks
@@ -36,6 +38,10 @@ def write_model_page(
     `facts` head the page. `log_rows` are those of the run's metrics.jsonl, if there is one.
     `read_image` takes a position in the scored split, and may raise DataError. For `datasets`, see `write_page`.
     """
+    if evaluation.outcomes and (left_out := evaluation.outcomes.truth.left_out):
+        names = abridge(image.file_name for image in left_out)
+        why = "which have no labels or which the weights have learnt from"
+        facts = facts | {"Left out of scoring": f"{len(left_out)} images, {why}: {names}"}
     curves = training_curves(log_rows)
     scores = _scores(evaluation, evaluation.outcomes, read_image) if evaluation.outcomes else {}
     write_page("model.html", path, datasets, facts=facts, curves=curves, metrics=evaluation.metrics, **scores)
@@ -63,6 +69,7 @@ def _scores(evaluation: Evaluation, outcomes: Outcomes, read_image: ImageReader)
         "kinds": {kind: KIND_NAMES[kind] for kind in metrics},
         "groups": figure_groups(metrics),
         "cap": unusual_cap(metrics),
+        "low_caps": evaluation.low_caps,
         "threshold": threshold,
         "is_best_threshold": evaluation.threshold is not None,
         "overall": _precision_and_recall(*totals),
@@ -125,10 +132,10 @@ def _precision_recall_chart(outcomes: Outcomes, colours: dict[str, str], title: 
 
     commonest_first = sorted(curves, key=lambda label: -sizes[label])
     shown = commonest_first[:MOST_CURVES]
-    series = [Series(names[label], analysis.RECALLS, curves[label], colours[names[label]]) for label in shown]
+    series = [Series(names[label], RECALLS, curves[label], colours[names[label]]) for label in shown]
     if len(curves) > 1:
         mean = np.mean(list(curves.values()), 0)
-        series.append(Series("all classes", analysis.RECALLS, mean, MEAN_COLOUR))
+        series.append(Series("all classes", RECALLS, mean, MEAN_COLOUR))
 
     if len(shown) < len(curves):
         title += f", the {len(shown)} commonest classes"

@@ -10,8 +10,8 @@ from detkit.data.loading.dataset import Source
 from detkit.drawing.picture import CORRECT, IGNORED, WRONG, Colour, Mark, Picture, class_colour, class_colours, draw
 from detkit.errors import DataError
 from detkit.evaluation.analysis import count_by
+from detkit.evaluation.matching import CocoResult
 from detkit.evaluation.outcomes import MatchType, Outcomes
-from detkit.evaluation.scoring import CocoResult
 from detkit.structures.instances import Sample
 from detkit.structures.keypoints import Skeleton
 from detkit.structures.masks import Rle, decompress_runs

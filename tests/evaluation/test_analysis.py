@@ -5,8 +5,9 @@ import pytest
 
 from detkit.api.check import inspect
 from detkit.evaluation import analysis
+from detkit.evaluation.matching import CocoResult
 from detkit.evaluation.outcomes import MatchType, Outcomes
-from detkit.evaluation.scoring import CocoResult, score
+from detkit.evaluation.scoring import score
 from detkit.structures.masks import Polygons
 from tests.helpers import coco
 

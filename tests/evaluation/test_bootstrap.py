@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from detkit.evaluation import bootstrap, matching
+from detkit.evaluation import bootstrap
 from detkit.evaluation.bootstrap import Resampled, weighted_aps
 from detkit.evaluation.results_file import _parse_rows
 from detkit.evaluation.scoring import score
@@ -12,7 +12,8 @@ from tests.evaluation.test_scoring import random_problem
 
 def scored(document, rows, tmp_path):
     truth = truth_of(document, tmp_path)
-    return score(truth, _parse_rows(dict(enumerate(rows)), truth, tmp_path), ["bbox", "segm"])
+    images = {image.id: image for image in truth.images}
+    return score(truth, _parse_rows(dict(enumerate(rows)), images, truth, None, tmp_path), ["bbox", "segm"])
 
 
 def with_copies(rows, key, counts):
@@ -21,7 +22,6 @@ def with_copies(rows, key, counts):
 
 @pytest.mark.parametrize("counts", [(1, 1, 1, 1), (2, 0, 1, 1), (0, 3, 0, 1)])
 def test_weights_give_the_ap_of_a_split_with_those_copies(counts, tmp_path, monkeypatch):
-    monkeypatch.setattr(matching, "CELLS_AT_A_TIME", 4)
     monkeypatch.setattr(bootstrap, "VALUES_AT_A_TIME", 1)
     document, rows = random_problem(0)
     rows.append(rows[0] | {"image_id": 4})  # in an image without objects

@@ -9,6 +9,7 @@ from detkit.results import Place, copy_name
 from tests.helpers import write_image
 
 CLASSES = ["nut", "bolt", "washer", "clip"]
+CLASS_IDS = {"coco": range(1, 5), "yolo": range(4)}
 HEIGHT, WIDTH = 96, 128
 NUMBERS = [str(number) for number in range(1, 13)]
 LETTERS = list("abcdefghijkl")
@@ -72,87 +73,95 @@ def ap(rows, labels, **options):
     ("format", "stems", "image_ids", "category_ids"),
     [
         ("yolo", NUMBERS, range(1, 13), range(4)),
-        ("yolo", NUMBERS, NUMBERS, range(1, 5)),
+        ("yolo", NUMBERS, NUMBERS, range(4)),
         ("yolo", [stem.zfill(6) for stem in NUMBERS], range(1, 13), range(4)),
-        ("yolo", [f"img_{stem}" for stem in NUMBERS], range(1, 13), range(4)),
         ("yolo", LETTERS, LETTERS, range(4)),
-        ("voc", NUMBERS, range(1, 13), [2, 0, 3, 1]),  # in alphabetical order
-        ("voc", NUMBERS, range(1, 13), [3, 1, 4, 2]),
-        ("coco", LETTERS, LETTERS, range(4)),
-        ("coco", NUMBERS[::-1], range(12, 0, -1), range(1, 5)),
+        ("voc", NUMBERS, range(1, 13), [3, 4, 1, 2]),  # as the classes first appear
+        ("coco", LETTERS, LETTERS, range(1, 5)),
     ],
 )
-def test_other_programs_ids_meet_the_right_images_and_classes(format, stems, image_ids, category_ids):
+def test_an_image_id_may_be_the_files_stem(format, stems, image_ids, category_ids):
     assert ap(perfect(image_ids, category_ids), write_labels(format, stems)) == pytest.approx(100)
 
 
 @pytest.mark.parametrize("format", ["yolo", "coco"])
 def test_a_file_name_beats_an_id_that_is_only_its_stem(format):
     stems = NUMBERS[::-1]
-    rows = [row | {"file_name": f"{row['image_id']}.png"} for row in perfect(stems, range(1, 5))]
+    rows = [row | {"file_name": f"{row['image_id']}.png"} for row in perfect(stems, CLASS_IDS[format])]
     assert ap(rows, write_labels(format, stems)) == pytest.approx(100)
-
-
-@pytest.mark.parametrize(("format", "stems"), [("yolo", NUMBERS), ("voc", NUMBERS), ("voc", LETTERS)])
-def test_the_ids_of_converted_labels_score_on_the_originals(format, stems):
-    (converted,) = detkit.convert(write_labels(format, stems), "converted")
-    rows = [row | {"score": 0.9} for row in json.loads(converted.read_text())["annotations"]]
-    assert ap(rows, "set") == pytest.approx(100)
 
 
 def test_merged_datasets_are_matched_by_their_files():
     one, other = write_labels("yolo"), write_labels("yolo", LETTERS, Path("more"))
     for seed, path in enumerate(other.glob("*.png"), 100):
         write_image(path, seed, (HEIGHT, WIDTH))
-    assert ap(perfect() + perfect(LETTERS), [one, other]) == pytest.approx(100)
-
-
-@pytest.mark.parametrize("image_ids", [range(12, 0, -1), [*range(1, 11), 12, 11]])
-def test_an_unknown_order_of_images_is_refused_and_names_mend_it(image_ids):
-    labels, rows = write_labels("yolo", LETTERS), perfect(image_ids)
-    with pytest.raises(detkit.DetkitError, match=r"(?s)no image ids of its own.*file_name"):
-        ap(rows, labels)
-    named = [row | {"file_name": f"{LETTERS[number // 2]}.png"} for number, row in enumerate(rows)]
-    assert ap(named, labels) == pytest.approx(100)
-
-
-def test_an_unknown_order_of_classes_is_refused_and_names_mend_it():
-    labels, rows = write_labels("voc"), perfect()
-    with pytest.raises(detkit.DetkitError, match=r"(?s)no category ids of its own.*`category`"):
-        ap(rows, labels)
-    assert ap([row | {"category": CLASSES[row["category_id"]]} for row in rows], labels) == pytest.approx(100)
+    rows = [row | {"category": CLASSES[row["category_id"]]} for row in perfect() + perfect(LETTERS)]
+    assert ap(rows, [one, other]) == pytest.approx(100)
 
 
 @pytest.mark.parametrize(
-    ("box_of", "cause"),
+    ("format", "stems", "image_ids"),
     [
-        (lambda x, y, w, h: [x, y, x + w, y + h], "[x0, y0, x1, y1]"),
-        (lambda x, y, w, h: [y, x, y + h, x + w], "[y0, x0, y1, x1]"),
-        (lambda x, y, w, h: [x + w / 2, y + h / 2, w, h], "centre"),
-        (lambda x, y, w, h: [x / WIDTH, y / HEIGHT, w / WIDTH, h / HEIGHT], "fractions"),
-        (lambda x, y, w, h: [(x + w / 2) / WIDTH, (y + h / 2) / HEIGHT, w / WIDTH, h / HEIGHT], "centre"),
+        ("yolo", LETTERS, range(1, 13)),
+        ("yolo", [f"img_{stem}" for stem in NUMBERS], range(1, 13)),
+        ("yolo", NUMBERS, [1 + sorted(NUMBERS).index(stem) for stem in NUMBERS]),  # as `convert` counts
+        ("yolo", NUMBERS, [5, 9, 1, 12, 3, 8, 2, 11, 6, 4, 7, 10]),  # as a file system lists them
+        ("coco", NUMBERS[::-1], range(12, 0, -1)),
+    ],
+)
+def test_image_ids_that_are_not_the_labels_are_refused_and_names_fix_it(format, stems, image_ids):
+    labels, rows = write_labels(format, stems), perfect(image_ids, CLASS_IDS[format])
+    with pytest.raises(detkit.DetkitError, match="file_name"):
+        ap(rows, labels)
+    named = [row | {"file_name": f"{stems[number // 2]}.png"} for number, row in enumerate(rows)]
+    assert ap(named, labels) == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("format", "ids"), [("voc", range(4)), ("voc", range(1, 5)), ("yolo", range(1, 5)), ("coco", range(4))]
+)
+def test_another_counting_of_classes_is_refused_and_names_fix_it(format, ids):
+    labels, rows = write_labels(format), perfect(category_ids=ids)
+    with pytest.raises(detkit.DetkitError, match=r"(?s)category ids.*`category`"):
+        ap(rows, labels)
+    named = [row | {"category": CLASSES[ids.index(row.pop("category_id"))]} for row in rows]
+    assert ap(named, labels) == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("box_of", "box_format"),
+    [
+        (lambda x, y, w, h: [x, y, x + w, y + h], "xyxy"),
+        (lambda x, y, w, h: [y, x, y + h, x + w], "yxyx"),
+        (lambda x, y, w, h: [x + w / 2, y + h / 2, w, h], "cxcywh"),
     ],
 )
 @pytest.mark.parametrize("format", ["coco", "yolo"])
-def test_boxes_in_another_convention_are_repaired(format, box_of, cause, caplog):
-    assert ap(perfect(category_ids=range(1, 5), box_of=box_of), write_labels(format)) == pytest.approx(100)
-    assert cause in caplog.text
+def test_boxes_in_another_format_are_refused_until_it_is_stated(format, box_of, box_format):
+    labels, rows = write_labels(format), perfect(category_ids=CLASS_IDS[format], box_of=box_of)
+    with pytest.raises(detkit.DetkitError, match=(key := f"data.results_box_format={box_format}")):
+        ap(rows, labels)
+    assert ap(rows, labels, overrides=[key]) == pytest.approx(100)
+
+
+def test_boxes_in_fractions_are_refused():
+    rows = perfect(box_of=lambda *box: (box / np.array([WIDTH, HEIGHT] * 2)).tolist())
+    with pytest.raises(detkit.DetkitError, match="fractions"):
+        ap(rows, write_labels("yolo"))
 
 
 @pytest.mark.parametrize("format", ["coco", "yolo"])
-def test_a_bad_model_is_scored_as_it_is(format, caplog):
-    labels = write_labels(format)
-    ids = range(1, 5) if format == "coco" else range(4)
+def test_a_bad_model_is_scored_as_it_is(format):
+    labels, ids = write_labels(format, LETTERS), CLASS_IDS[format]
     random = np.random.default_rng(0)
     models = [
         *[lambda *_: random.uniform([0, 0, 10, 10], [70, 60, 60, 40]).tolist()] * 5,
-        lambda x, y, w, h: [x + 9, y + 9, w, h],
+        lambda x, y, w, h: [x + 9, y - 9, w, h],
         lambda x, y, w, h: [x, y, 1.6 * w, 1.6 * h],
     ]
     for box_of in models:
-        assert ap(perfect(category_ids=ids, box_of=box_of), labels) < 10
-    assert ap(perfect(category_ids=ids[::-1]), labels) < 10
-    assert "are read as" not in caplog.text
+        assert ap(perfect(LETTERS, ids, box_of), labels) < 10
+    assert ap(perfect(LETTERS, ids[::-1]), labels) < 10
 
 
 def test_frames_meet_the_dataset_that_predict_wrote(caplog):

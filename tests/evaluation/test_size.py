@@ -3,7 +3,6 @@
 import json
 import tracemalloc
 
-import hotcoco
 import numpy as np
 import pytest
 from pycocotools import mask as codec
@@ -13,9 +12,9 @@ from pycocotools.cocoeval import COCOeval
 import detkit
 from detkit.api.check import inspect
 from detkit.evaluation import matching
+from detkit.evaluation.matching import CocoResult
 from detkit.evaluation.metrics import coco_figures
 from detkit.evaluation.outcomes import Outcomes
-from detkit.evaluation.scoring import CocoResult
 
 
 def write_problem(folder, objects, classes=1, images=1, masks=False, seed=0):
@@ -79,7 +78,6 @@ def pycocotools_figures(folder, rows, kind, cap):
     ids=["classes", "crowded"],
 )
 def test_in_pieces_ap_is_pycocotools(tmp_path, monkeypatch, size, cap):
-    monkeypatch.setattr(matching, "CROWDED", 20)
     monkeypatch.setattr(matching, "MOST_PAIRS", 200)
     rows = write_problem(tmp_path, masks=True, **size)
     for kind, figures in evaluate(tmp_path, cap).items():
@@ -105,27 +103,14 @@ def test_in_blocks_the_mistakes_are_the_same(tmp_path, monkeypatch):
     [({"objects": 1500}, 100), ({"objects": 1500}, 3000), ({"objects": 300, "classes": 3000, "images": 9}, 100)],
     ids=["crowded", "crowded without a cap", "classes"],
 )
-def test_no_table_grows_with_a_product(tmp_path, monkeypatch, size, cap):
-    """hotcoco's memory cannot be traced, so it is judged by what it is given."""
-    given = []
-
-    def measured(truth, results, kind, coco_eval=hotcoco.COCOeval):
-        objects, detections = (
-            np.bincount([row["image_id"] for row in coco.dataset["annotations"]], minlength=10_000)
-            for coco in (truth, results)
-        )
-        given.append((len(truth.dataset["categories"]), objects @ detections))
-        return coco_eval(truth, results, kind)
-
+def test_no_table_grows_with_a_product(tmp_path, size, cap):
     write_problem(tmp_path, objects=2)
     evaluate(tmp_path, report=tmp_path / "report.html")  # so that imports are not counted
     write_problem(tmp_path, **size)
-    monkeypatch.setattr(hotcoco, "COCOeval", measured)
     tracemalloc.start()
     try:
         evaluate(tmp_path, cap, tmp_path / "report.html")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    classes, pairs = np.max(given, axis=0)
-    assert peak < 40e6 and classes <= 100 and pairs <= 300_000
+    assert peak < 40e6

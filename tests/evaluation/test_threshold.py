@@ -12,8 +12,8 @@ from detkit.config.resolver import load_config
 from detkit.data.preparation import read_truth
 from detkit.evaluation import analysis
 from detkit.evaluation.evaluation import Evaluation
+from detkit.evaluation.matching import CocoResult
 from detkit.evaluation.outcomes import Outcomes
-from detkit.evaluation.scoring import CocoResult
 from detkit.weights.file import read_checkpoint, write_checkpoint
 from tests.helpers import coco, tiny_model, write_dataset
 

@@ -101,3 +101,15 @@ def test_in_a_browser_nothing_runs_fails_or_is_fetched(pages, run):
             assert page.evaluate("document.images.length && [...document.images].every(image => image.naturalWidth)")
             assert page.evaluate("document.scripts.length === 0 && document.body.scrollWidth <= innerWidth")
             assert path not in pages[:2] or all(name in page.inner_text("body") for name in HOSTILE)
+
+
+def test_the_report_names_the_caps_that_cost_objects(run, shapes):
+    caps = ["model.box_head.max_detections=1", "model.rpn.test_proposals.per_image=5"]
+    detkit.evaluate(run.checkpoint, shapes, overrides=caps, report="capped.html")
+    assert "too crowded for model.box_head.max_detections and model.rpn" in Path("capped.html").read_text()
+    assert "too crowded" not in run.checkpoint.with_name("report.html").read_text()
+
+
+def test_the_report_names_the_images_that_were_not_scored(run, shapes):
+    detkit.evaluate(run.checkpoint, overrides=[f"data.val=[{shapes}/val.json,{shapes}/train.json]"], report="part.html")
+    assert re.search(r"Left out of scoring</dt><dd>8 images, .*train_000", Path("part.html").read_text())
