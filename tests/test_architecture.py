@@ -10,6 +10,7 @@ from tests.helpers import ROOT, write_dataset
 # A module belongs to the longest name that it starts with, and imports only from that one and those above it.
 LAYERS = [
     "errors",
+    "quiet",
     "sharing",
     "progress",
     "cache",

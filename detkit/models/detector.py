@@ -21,7 +21,7 @@ from detkit.models.crowds import (
     noting_lack,
 )
 from detkit.models.custom_parts import BaseHead, build_head
-from detkit.models.gradient_checkpointing import checkpoint_block, residual_blocks
+from detkit.models.gradient_checkpointing import checkpoint_blocks
 from detkit.models.layers import ConvNorm, Normalise, ParameterGroup, parameter_groups, unstride_narrow_convolutions
 from detkit.models.losses import add_losses
 from detkit.models.roi_heads.box_head import BoxHead
@@ -214,9 +214,7 @@ class Detector(nn.Module):
 
     def enable_gradient_checkpointing(self) -> None:
         """Save memory by running the backbone's blocks and the heads' convolutions again in the backward pass."""
-        for block in residual_blocks(self.backbone):
-            if any(parameter.requires_grad for parameter in block.parameters()):
-                checkpoint_block(block)
+        checkpoint_blocks(self.backbone)
         for head in self.modules():
             if isinstance(head, RoiHead) and any(parameter.requires_grad for parameter in head.convs.parameters()):
                 head.gradient_checkpointing = True

@@ -6,7 +6,7 @@ in the backward pass.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -71,37 +71,23 @@ class CheckpointedBlock(nn.Module):
         return CheckpointedBlock, (self._block,)
 
 
-class BlockSlot(NamedTuple):
-    """The place of a residual block in a Sequential or a ModuleList."""
+def checkpoint_blocks(module: nn.Module) -> bool:
+    """Turn gradient checkpointing on for the blocks in `module` that learn, and say if it has any blocks.
 
-    sequence: nn.Module
-    name: str
-
-    def parameters(self) -> Iterator[nn.Parameter]:
-        return self.sequence.get_submodule(self.name).parameters()
-
-
-def residual_blocks(module: nn.Module) -> list[BlockSlot]:
-    """Find the innermost members of a module's sequences that are made of several layers.
-
-    In any usual backbone, these are the residual blocks.
+    A block is an innermost member of a sequence that is made of several layers. In any usual
+    backbone, these are the residual blocks.
     """
     is_sequence = isinstance(module, nn.Sequential | nn.ModuleList)
-    slots = []
+    has_blocks = False
     for name, child in module.named_children():
-        inner_slots = residual_blocks(child)
-        if inner_slots:
-            slots.extend(inner_slots)
+        if checkpoint_blocks(child):
+            has_blocks = True
         elif is_sequence and _is_made_of_layers(child):
-            slots.append(BlockSlot(module, name))
-    return slots
-
-
-def checkpoint_block(slot: BlockSlot) -> None:
-    """Turn gradient checkpointing on for one of the `residual_blocks`."""
-    block = slot.sequence.get_submodule(slot.name)
-    if not isinstance(block, CheckpointedBlock):
-        slot.sequence.add_module(slot.name, CheckpointedBlock(block))
+            has_blocks = True
+            learns = any(parameter.requires_grad for parameter in child.parameters())
+            if learns and not isinstance(child, CheckpointedBlock):
+                module.add_module(name, CheckpointedBlock(child))
+    return has_blocks
 
 
 def _is_made_of_layers(module: nn.Module) -> bool:

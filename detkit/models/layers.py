@@ -225,7 +225,7 @@ class Normalise(nn.Module):
             what = f"the images have {bands} channels, and the model takes {self.bands}"
             raise DataError(what, "model.input.channels", f"set it to {bands}")
 
-        is_inside = _is_inside(images, sizes)
+        is_inside = inside_images(images, sizes)
         if self.channels == "gray":
             red, green, blue = LUMA_WEIGHTS
             images = red * images[..., :1] + green * images[..., 1:2] + blue * images[..., 2:]
@@ -238,7 +238,7 @@ class Normalise(nn.Module):
         return normalised.mul_(is_inside)
 
 
-def _is_inside(images: Tensor, sizes: Tensor) -> Tensor:
+def inside_images(images: Tensor, sizes: Tensor) -> Tensor:
     """Which pixels are not padding, bool [B, 1, H, W]."""
     rows = torch.arange(images.shape[1], device=images.device) < sizes[:, :1]
     columns = torch.arange(images.shape[2], device=images.device) < sizes[:, 1:]

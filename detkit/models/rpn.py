@@ -154,20 +154,9 @@ class ScoredAnchors(NamedTuple):
     sizes: Tensor  # int64 [B, 2]: the images' heights and widths
 
 
-def select_proposals(
-    outputs: Tensor,
-    anchors: Tensor,
-    counts: Sequence[int],
-    sizes: Tensor,
-    limits: ProposalConfig,
-    nms_iou: float,
-    ops: Ops,
-) -> Proposals:
-    """Take each level's best anchors, apply their deltas, run NMS, and keep each image's best.
-
-    `outputs` [B, N, 5] are the logit and the deltas of each of the `anchors` [N, 4]. `counts` says
-    how many anchors each level has, and `sizes` [B, 2] are the images' heights and widths.
-    """
+def select_proposals(scored: ScoredAnchors, limits: ProposalConfig, nms_iou: float, ops: Ops) -> Proposals:
+    """Take each level's best anchors, apply their deltas, run NMS, and keep each image's best."""
+    outputs, anchors, counts, sizes = scored
     index, logits = _best_of_each_level(outputs[..., 0].float(), counts, limits.per_level)
     deltas = take(outputs, index)[..., 1:]
     boxes = clip(decode(deltas, anchors[index]), sizes)
@@ -239,7 +228,7 @@ class RPN(BaseHead):
 
     def propose(self, anchors: ScoredAnchors, limits: ProposalConfig) -> Proposals:
         """Turn the best anchors into proposals."""
-        return select_proposals(*anchors, limits, self.config.nms_iou, self.ops)
+        return select_proposals(anchors, limits, self.config.nms_iou, self.ops)
 
     def sample(self, anchors: Tensor, batch: Batch) -> SampledBoxes:
         """Match the anchors [N, 4] to the ground truth, and draw `config.samples` for each image.

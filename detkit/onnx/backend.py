@@ -20,6 +20,7 @@ from detkit.inference.backend import Found, ImageDetector, batched, unlabelled
 from detkit.inference.predictions import prediction_of
 from detkit.models.crowds import NO_GROWTH, Growth
 from detkit.onnx.file import CUT_SCORES, THRESHOLD, ExportedModel
+from detkit.onnx.shape import is_tolerable
 from detkit.structures.batch import Detections
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size
@@ -194,37 +195,32 @@ class OnnxBackend(ImageDetector):
                 yield Found(index, prediction_of(self.model, detections, row, sample.size, sizes_in_outputs[row]))
 
     def _warn_of_another_scale(self, size: Size) -> None:
-        """The export has checked the images that it knew of. This one may have another shape."""
+        """A fixed file has one zoom, which cannot suit images of every shape."""
         shape, config = self.model.shape, self.model.config.input
-        fault = shape and shape.scale_fault(f"images of {size[0]} x {size[1]}", size, config)
-        if fault and self._checks_scale:
-            height, width = resized_size(size, config)
-            log.warning("%s\n  fix: export a file for any size, or one with --input-size %d %d", fault, height, width)
+        if not self._checks_scale or not shape or config.tiles:
+            return
+        factor = shape.magnification(size, config)
+        if not is_tolerable(factor):
+            what = f"this file shows an image of {size[0]} x {size[1]} at {factor:.2g} times the size of training"
+            fix = "export a file for any size, or one with --input-size {} {}".format(*resized_size(size, config))
+            log.warning("%s, which can cost much of the AP\n  fix: %s", what, fix)
             self._checks_scale = False
 
     def _as_detections(self, outputs: Arrays) -> Detections:
         tensors = {name: torch.from_numpy(array) for name, array in outputs.items()}
         cut_scores = tensors.pop(CUT_SCORES, None)
-        if "counts" not in tensors:  # an any-size file's outputs are [N, ...], for one image
-            tensors = {name: rows[None] for name, rows in tensors.items()} | {
-                "counts": torch.tensor([len(tensors["scores"])])
-            }
-        scores, counts = tensors["scores"], tensors["counts"]
+        counts = tensors.pop("counts", None)
+        if counts is None:  # an any-size file's outputs are [N, ...], for one image
+            counts = torch.tensor([len(tensors["scores"])])
+            tensors = {name: rows[None] for name, rows in tensors.items()}
 
-        cap = self.model.config.box_head.max_detections
-        if cut_scores is None:  # then the file is full if it has used every slot
-            cut_scores = torch.where(counts == cap, scores[:, cap - 1], 0) if scores.shape[1] == cap else None
-        elif not self.growth.detections:
+        slots, cap = tensors["scores"].shape[1], self.model.config.box_head.max_detections
+        if cut_scores is not None and not self.growth.detections:
             counts = counts.clamp(max=cap)
-        return Detections(
-            boxes=tensors["boxes"],
-            scores=scores,
-            labels=tensors["labels"].long(),
-            valid=torch.arange(scores.shape[1]) < counts[:, None],
-            masks=tensors.get("masks"),
-            keypoints=tensors.get("keypoints"),
-            cut_scores=cut_scores,
-        )
+        elif cut_scores is None and slots == cap:  # an older file, whose last slot scores 0 unless it is full
+            cut_scores = tensors["scores"][:, -1]
+        valid = torch.arange(slots) < counts[:, None]
+        return Detections(labels=tensors.pop("labels").long(), valid=valid, cut_scores=cut_scores, **tensors)
 
 
 def graph_inputs(model: ExportedModel, images: Sequence[np.ndarray], threshold: float) -> tuple[Arrays, list[Size]]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -20,6 +21,7 @@ from detkit.inference.runner import RunnerSettings
 from detkit.models.detector import Detector
 from detkit.onnx.backend import CPU, OnnxBackend, OnnxRuntime, OpenVino, Runtime, TensorRt
 from detkit.onnx.file import ExportedModel, without_paths
+from detkit.onnx.preprocessing import unzoomed, zoomed
 from detkit.onnx.shape import FixedShape
 from detkit.onnx.tensorrt_limits import TOP_K_BELOW, tensorrt_faults
 from detkit.onnx.tracing import trace_any_size, trace_fixed
@@ -58,11 +60,10 @@ def exported_model(
     model = restored.model
     test_images = {_name_of(image, index): as_pixels(image, model.config.input) for index, image in enumerate(images)}
     if shape:
-        shape.require_room_for_tiles(model.config.input)
-        shape.require_trained_scale(
-            model.config.input, {name: pixels.shape[:2] for name, pixels in test_images.items()}
-        )
+        shape = shape.at_trained_scale(model.config.input, [pixels.shape[:2] for pixels in test_images.values()])
         _require_few_slots(model.config)
+        if shape.zoom != 1:
+            log.info("the file resizes its input to %d x %d, for the scale of training", *shape.network_size)
     _use_exact_keypoint_decoding(model)
 
     test_images |= drawn_images(model.config.input)
@@ -71,6 +72,7 @@ def exported_model(
     trained_on = without_paths(restored.checkpoint.config.data)
     augment, seen = restored.config.augment, restored.checkpoint.seen
     exported = ExportedModel(graph, model.config, model.classes, threshold, trained_on, augment, seen=seen)
+    exported = replace(exported, zoom=shape.zoom) if shape else exported
     verify(exported, model, test_images, for_tensorrt)
 
     if for_tensorrt and (faults := tensorrt_faults(graph)):
@@ -128,12 +130,16 @@ class AtFixedShape(ImageDetector):
 
     def __init__(self, model: Detector, shape: FixedShape) -> None:
         self.model = model
-        self._shape = shape
+        self._shape = shape._replace(batch=1)
 
     def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
+        config = self.model.config.input
         for index, sample in enumerate(samples):
-            batch = self._shape.padded_batch_of(sample.image, self.model.config.input).to(self.model.device)
-            (prediction,) = predictions_of(self.model, self.model.detect(batch, threshold), batch, [sample.size])
+            batch = self._shape.batch_of([sample.image], config)
+            pixels, sizes = zoomed(batch.images, batch.sizes, self._shape, config)
+            found = self.model.detect(replace(batch, images=pixels, sizes=sizes).to(self.model.device), threshold)
+            found = unzoomed(found.to(CPU), batch.sizes, self._shape)
+            (prediction,) = predictions_of(self.model, found, batch, [sample.size])
             yield Found(index, prediction)
 
 
@@ -184,23 +190,17 @@ def verify(
             log.info("%s agrees with PyTorch on %d detections in %d images", runtime.NAME, agreeing, len(images))
 
 
-def _other_runtimes(for_tensorrt: bool) -> list[tuple[type[Runtime], torch.device]]:
+def _other_runtimes(for_tensorrt: bool) -> Iterator[tuple[type[Runtime], torch.device]]:
     """Those that can be checked here, each with its device. It says why the others are not."""
-    runtimes: list[tuple[type[Runtime], torch.device]] = []
-    if OpenVino.is_installed():
-        runtimes.append((OpenVino, CPU))
-    else:
-        log.info("OpenVINO is not installed, so it is not checked")
-
-    if not for_tensorrt:
-        return runtimes
-    if not TensorRt.is_installed():
-        log.info("TensorRT is not installed, so it is not checked")
-    elif not torch.cuda.is_available():
-        log.info("TensorRT has no GPU, so it is not checked")
-    else:
-        runtimes.append((TensorRt, torch.device("cuda", 0)))
-    return runtimes
+    for runtime in (OpenVino, TensorRt) if for_tensorrt else (OpenVino,):
+        if not runtime.is_installed():
+            log.info("%s is not installed, so it is not checked", runtime.NAME)
+        elif runtime is OpenVino:
+            yield runtime, CPU
+        elif torch.cuda.is_available():
+            yield runtime, torch.device("cuda", 0)
+        else:
+            log.info("TensorRT has no GPU, so it is not checked")
 
 
 def _count_agreeing(

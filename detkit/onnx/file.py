@@ -73,6 +73,7 @@ class ExportedModel:
     augment: AugmentConfig | None = None  # only its FLIP_KEYS are stored. Older files have none
     has_added_tiles: bool = False  # `config` has tiles, but the graph resizes each image to `short_side`
     seen: SeenImages = field(default=NOTHING_SEEN, repr=False)
+    zoom: float = 1  # of a fixed file's `shape`
 
     @property
     def shape(self) -> FixedShape | None:
@@ -81,7 +82,7 @@ class ExportedModel:
         if first_input.name != "images":
             return None
         batch, height, width, _ = (side.dim_value for side in first_input.type.tensor_type.shape.dim)
-        return FixedShape(batch, height, width)
+        return FixedShape(batch, height, width, self.zoom)
 
     @property
     def images_per_run(self) -> int:
@@ -149,6 +150,7 @@ def read_onnx(path: Path) -> ExportedModel:
         classes = tuple(Category(id, name) for id, name in ids_and_names)
         threshold = float(texts["threshold"])
         seen = SeenImages(**json.loads(texts.get("seen", "{}")))
+        zoom = float(texts.get("zoom", 1))
     except (ValueError, KeyError, TypeError) as error:
         raise WeightsError(f"the file's metadata is damaged: {error!r}", path, "export it again") from None
 
@@ -156,7 +158,7 @@ def read_onnx(path: Path) -> ExportedModel:
     if any(CUT_SCORES in node.output for node in graph.graph.node):
         graph.graph.output.append(helper.make_tensor_value_info(CUT_SCORES, TensorProto.FLOAT, [None]))
     augment = config.augment if has_augment else None
-    return ExportedModel(graph, config.model, classes, threshold, config.data, augment, seen=seen)
+    return ExportedModel(graph, config.model, classes, threshold, config.data, augment, seen=seen, zoom=zoom)
 
 
 def _metadata(model: ExportedModel) -> dict[str, Any]:
@@ -179,6 +181,7 @@ def _metadata(model: ExportedModel) -> dict[str, Any]:
         "input": model.config.input.model_dump(mode="json"),
         "config": shareable(config),
         "seen": model.seen._asdict(),
+        "zoom": model.zoom,
     }
 
 

@@ -1,9 +1,10 @@
-"""Resizing and padding, as the any-size file does them.
+"""Resizing and padding, as the graphs do them.
 
 ONNX has an antialiased Resize, but OpenVINO ignores that attribute. It also narrows float64 to
 float32. So the filter is written out here, and all positions are integers.
 """
 
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -13,6 +14,10 @@ from torch.nn import functional as F
 
 from detkit.config.model import InputConfig
 from detkit.data.loading.collate import padded
+from detkit.models.layers import inside_images
+from detkit.onnx.shape import FixedShape
+from detkit.structures.batch import Detections
+from detkit.structures.boxes import clip
 
 LONGEST_LISTED_SIDE = 16384  # a longer one's size may be a pixel off, where `_ResizedSize` needs its table
 DIGIT = 2**11
@@ -28,22 +33,66 @@ class Preprocessing(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """uint8 [H, W, bands] -> float32 [1, rows, columns, bands], its size without padding, and H and W."""
-        old_height, old_width, bands = image.shape
-        size = torch.tensor([old_height, old_width])
+        size = torch.tensor(image.shape[:2])
         resized = self.resized_size(size)
         height, width = resized.tolist()
         torch._check(height >= 1)
         torch._check(width >= 1)
+        return _padded(_resized(image, height, width, self.like_pillow)[None]), resized, size
 
-        # Each pass mixes whole rows, which is quick. Pillow resizes the width first, too.
-        columns = image.flatten(1).T.reshape(old_width, -1)  # [W, bands * H]
-        columns = _resampled(columns, width, self.like_pillow)
-        rows = columns.view(width * bands, old_height).T  # [H, width * bands]
-        rows = _resampled(rows, height, self.like_pillow)
-        pixels = (rows + 0.5).floor().view(1, height, width, bands)
 
-        padded_height, padded_width = padded((height, width))
-        return F.pad(pixels, (0, 0, 0, padded_width - width, 0, padded_height - height)), resized, size
+def zoomed(images: Tensor, sizes: Tensor, shape: FixedShape, config: InputConfig) -> tuple[Tensor, Tensor]:
+    """A fixed file's `images` [B, H, W, bands] and `sizes` [B, 2] as its detector takes them: resized and padded."""
+    pixels = images.float()  # TensorRT takes uint8 only as an input
+    if shape.zoom == 1:
+        return _padded(pixels), sizes.long()
+
+    # One more band tells how much of each new pixel comes from the image, so that the padding does not tint its edge.
+    is_inside = inside_images(pixels, sizes.long()).permute(0, 2, 3, 1).float()
+    with_cover = torch.cat([pixels * is_inside, 255 * is_inside], 3)
+    resized = torch.stack([_resized(image, *shape.network_size, config.resize == "pillow") for image in with_cover])
+    pixels = resized[..., :-1] * 255 / resized[..., -1:].clamp(min=1)
+
+    new_sizes = (sizes.float() * _zoom_factors(shape) + 0.5).floor().clamp(min=1)
+    return _padded(pixels), new_sizes.long()
+
+
+def unzoomed(detections: Detections, sizes: Tensor, shape: FixedShape) -> Detections:
+    """The detections in `zoomed` images, in the pixels of the file's input."""
+    return detections if shape.zoom == 1 else scaled(detections, 1 / _zoom_factors(shape), sizes)
+
+
+def scaled(detections: Detections, factors: Tensor, sizes: Tensor) -> Detections:
+    """Multiply heights and widths by `factors` [2], and clip the boxes to images of `sizes` [B, 2]."""
+    along_x_and_y = factors.flip(0)
+    boxes = clip(detections.boxes * along_x_and_y.repeat(2), sizes)
+    keypoints = detections.keypoints
+    if keypoints is not None:
+        keypoints = keypoints * F.pad(along_x_and_y, (0, 1), value=1)
+    return replace(detections, boxes=boxes, keypoints=keypoints)
+
+
+def _zoom_factors(shape: FixedShape) -> Tensor:
+    """The zoom of the height and of the width, which rounding makes differ."""
+    height, width = shape.network_size
+    return torch.tensor([height / shape.height, width / shape.width])
+
+
+def _resized(image: Tensor, height: int, width: int, like_pillow: bool) -> Tensor:
+    """[H, W, bands] -> float32 [height, width, bands], in whole numbers."""
+    old_height, old_width, bands = image.shape
+    # Each pass mixes whole rows, which is quick. Pillow resizes the width first, too.
+    columns = image.flatten(1).T.reshape(old_width, -1)  # [W, bands * H]
+    columns = _resampled(columns, width, like_pillow)
+    rows = columns.view(width * bands, old_height).T  # [H, width * bands]
+    rows = _resampled(rows, height, like_pillow)
+    return (rows + 0.5).floor().view(height, width, bands)
+
+
+def _padded(images: Tensor) -> Tensor:
+    _, height, width, _ = images.shape
+    padded_height, padded_width = padded((height, width))
+    return F.pad(images, (0, 0, 0, padded_width - width, 0, padded_height - height))
 
 
 class _ResizedSize(nn.Module):

@@ -17,7 +17,7 @@ from detkit.errors import RunError
 from detkit.inference.backend import batched
 from detkit.onnx.backend import graph_inputs
 from detkit.onnx.file import ExportedModel
-from detkit.onnx.tracing import quiet
+from detkit.quiet import quiet
 
 CALIBRATION_IMAGES = 64
 

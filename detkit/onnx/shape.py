@@ -1,13 +1,14 @@
 """The shape of a fixed file's input, and how images are fitted into it."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from detkit.config.model import InputConfig
-from detkit.data.images.scaling import input_scale, resized_size, scale_exactly, scaled_size
-from detkit.data.loading.collate import PAD_TO, collate, padded
+from detkit.data.images.scaling import input_scale, scale_exactly, scaled_size
+from detkit.data.loading.collate import PAD_TO, collate
 from detkit.errors import ConfigError, DetkitError
 from detkit.inference.backend import unlabelled
 from detkit.structures.batch import Batch
@@ -19,14 +20,24 @@ MOST_PIXELS = 64_000_000
 # A model copes with images that are scaled by these factors. Shrinking costs it more than enlarging.
 LEAST_SCALING = 0.8
 MOST_SCALING = 1.35
+MOST_ZOOM = 2.25  # more cannot make up for the detail that an image has lost to fit the input
+
+
+def is_tolerable(magnification: float) -> bool:
+    return LEAST_SCALING <= magnification <= MOST_SCALING
 
 
 class FixedShape(NamedTuple):
-    """The first three dimensions of the input `images`."""
+    """The first three dimensions of the input `images`, and the factor by which the graph resizes them.
+
+    That factor brings objects to the size that they had in training. Padding a small image instead
+    would not do, since much padding changes what GroupNorm and attention compute.
+    """
 
     batch: int
     height: int
     width: int
+    zoom: float = 1
 
     @classmethod
     def checked(cls, input_size: Sequence[int], batch: int) -> Self:
@@ -36,78 +47,63 @@ class FixedShape(NamedTuple):
             raise DetkitError(what, "--input-size", "give both in pixels, like 480 640")
         if batch < 1:
             raise DetkitError(f"a batch of {batch} holds no image", "--batch", "give 1 or more")
+        return cls(int(batch), *map(int, input_size))
 
-        height, width = map(int, input_size)
-        if int(batch) * height * width > MOST_PIXELS:
-            what = f"{batch} x {height} x {width} pixels are more than a fixed file's limit of {MOST_PIXELS:,}"
+    @property
+    def network_size(self) -> Size:
+        """The height and width that the detector inside the graph sees, before padding."""
+        return round(self.height * self.zoom), round(self.width * self.zoom)
+
+    def at_trained_scale(self, config: InputConfig, examples: Sequence[Size]) -> Self:
+        """This shape with the zoom that images of the sizes `examples` need, or a DetkitError.
+
+        Without examples, images are taken to have the input's shape.
+        """
+        self.require_room_for_tiles(config)
+        # A square input is for square images, and for photos of 4:3 that lie either way.
+        sizes = examples or [(7, 8) if self.height == self.width else (self.height, self.width)]
+        if config.tiles:
+            sizes = [(round(config.tiles.size / config.tiles.scale),) * 2]
+
+        factors = [self.magnification(size, config) for size in sizes]
+        shape = self
+        if not all(map(is_tolerable, factors)):
+            shape = self._replace(zoom=1 / math.sqrt(min(factors) * max(factors)))
+        if not all(is_tolerable(factor * shape.zoom) for factor in factors):
+            what = "the images differ so much in shape that one input cannot show all at the size of training"
+            raise DetkitError(what, "--image", "export a file for each shape, or leave out --input-size")
+
+        shrinks_images = not examples or min(map(self._scale_to_fit, examples)) < 1
+        if shape.zoom > MOST_ZOOM and shrinks_images:
+            height, width = shape.network_size
+            what = f"an input of {self.height} x {self.width} loses the detail that the model was trained on"
+            fix = f"export with --input-size {height} {width}; or if your images are this small, give one as --image"
+            raise DetkitError(what, "--input-size", fix)
+
+        height, width = max(shape.network_size, (self.height, self.width))
+        if self.batch * height * width > MOST_PIXELS:
+            what = f"{self.batch} x {height} x {width} pixels are more than a fixed file's limit of {MOST_PIXELS:,}"
             raise DetkitError(what, "--input-size", "lower it or --batch; for large images, use tiles")
-        return cls(int(batch), height, width)
+        return shape
 
     def require_room_for_tiles(self, config: InputConfig) -> None:
         """A tile that had to shrink would show the model its objects at the wrong scale."""
-        room = min(self.height, self.width) // PAD_TO * PAD_TO
-        if config.tiles and config.tiles.size > room:
-            what = f"a tile of {config.tiles.size} pixels does not fit into an input of {self.height} x {self.width}"
-            fix = f"export with --input-size {config.tiles.size} {config.tiles.size}, or make the tiles smaller"
+        height, width = self.network_size
+        if config.tiles and config.tiles.size > min(height, width) // PAD_TO * PAD_TO:
+            size = config.tiles.size
+            what = f"a tile of {size} pixels does not fit into the {height} x {width} that the file's model sees"
+            fix = f"export with --input-size {size} {size} model.input.tiles.size={size}, or make the tiles smaller"
             raise ConfigError(what, "model.input.tiles.size", fix)
 
-    def require_trained_scale(self, config: InputConfig, examples: Mapping[str, Size]) -> None:
-        """Refuse a shape at which the model would see images much larger or smaller than in training.
-
-        `examples` are the sizes of the user's images, by name. Without any, images may have any
-        shape that the model's input size allows for. Padding instead of scaling would not do, since
-        much of it changes what GroupNorm and attention compute.
-        """
-        short, long = sorted((self.height, self.width))
-        if config.tiles:
-            size = config.tiles.size
-            if long > MOST_SCALING * size:
-                what = f"a tile of {size} pixels would leave much of the input empty, which changes what is found"
-                raise ConfigError(what, "--input-size", f"export with --input-size {size} {size}")
-            return
-
-        # A square input is usually meant for photos that lie either way.
-        filling = (3, 4) if short == long else (self.height, self.width)
-        if self._magnification(filling, config) > MOST_SCALING:
-            examples = {"images": filling}
-        elif not examples and short < LEAST_SCALING * config.short_side:
-            wide = (config.short_side, config.max_side)
-            examples = {"images": wide if self.height <= self.width else wide[::-1]}
-
-        for name, example in examples.items():
-            if fault := self.scale_fault(name, example, config):
-                height, width = (max(side, config.short_side) for side in resized_size(example, config))
-                short_side = round(min(example) * self._scale_to_fit(example))
-                fix = (
-                    f"export with --input-size {height} {width}, or give an --image of the shape that yours have. To "
-                    f"choose this scale, add model.input.short_side={short_side} model.input.max_side={long}, "
-                    "and see what it costs with `detkit eval`"
-                )
-                raise ConfigError(fault, "--input-size", fix)
-
-    def scale_fault(self, name: str, size: Size, config: InputConfig) -> str | None:
-        """Describe what goes wrong for an image of `size`, if it would be far from the trained scale."""
-        factor = self._magnification(size, config)
-        if config.tiles or LEAST_SCALING <= factor <= MOST_SCALING:
-            return None
-        return (
-            f"an input of {self.height} x {self.width} shows {name} at {factor:.2g} times the size that the model "
-            "was trained on, which can cost most of its AP"
-        )
-
-    def _magnification(self, size: Size, config: InputConfig) -> float:
-        """How many times larger than in training the model sees an image of `size`."""
-        return self._scale_to_fit(size) / input_scale(size, config)
+    def magnification(self, size: Size, config: InputConfig) -> float:
+        """How many times larger than in training the model sees an image of `size` that is scaled to fit."""
+        return self._scale_to_fit(size) * self.zoom / input_scale(size, config)
 
     def batch_of(self, images: Sequence[np.ndarray], config: InputConfig) -> Batch:
         """Scale at most `batch` images to fit, each into the top left of its canvas. Spare canvases are black."""
         spare = unlabelled(np.zeros((1, 1, config.bands), np.uint8))
         samples = [self._fitted(image, config) for image in images] + [spare] * (self.batch - len(images))
         return collate(samples, classes=0, pad=lambda _: (self.height, self.width))
-
-    def padded_batch_of(self, image: np.ndarray, config: InputConfig) -> Batch:
-        """One image as the detector inside the file sees it, on a canvas that is padded as it needs."""
-        return collate([self._fitted(image, config)], classes=0, pad=lambda _: padded((self.height, self.width)))
 
     def _scale_to_fit(self, size: Size) -> float:
         return min(self.height / size[0], self.width / size[1])
@@ -116,6 +112,6 @@ class FixedShape(NamedTuple):
         size = (image.shape[0], image.shape[1])
         scale = self._scale_to_fit(size)
         if config.tiles:  # the tile of a small image is not enlarged, since objects must keep their scale
-            scale = min(scale, config.tiles.scale)
+            scale = min(scale, config.tiles.scale / self.zoom)
         height, width = scaled_size(size, scale, config)
         return unlabelled(scale_exactly(image, (height, width), Window(0, 0, width, height), config))

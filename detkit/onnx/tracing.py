@@ -3,10 +3,7 @@
 The score threshold is one of the graph's inputs.
 """
 
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +11,17 @@ import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from detkit.data.loading.collate import PAD_TO, collate, padded
+from detkit.data.loading.collate import PAD_TO, collate
 from detkit.inference.backend import unlabelled
 from detkit.models.crowds import Growth
 from detkit.models.detector import Detector, folded_copy
 from detkit.onnx.file import CUT_SCORES
 from detkit.onnx.ops import OPSET, TRANSLATIONS, BicubicAsProducts, OnnxOps
-from detkit.onnx.preprocessing import Preprocessing
+from detkit.onnx.preprocessing import Preprocessing, scaled, unzoomed, zoomed
 from detkit.onnx.rewrites import fold_constants, rewrite
 from detkit.onnx.shape import FixedShape
+from detkit.quiet import quiet
 from detkit.structures.batch import Detections
 
 PREPARED = ["padded", "resized", "size"]  # what the preprocessing hands to the network
@@ -66,13 +63,7 @@ class AnySizeNetwork(_Network):
         The last output is `Detections.cut_scores`.
         """
         detections = self.detect(padded, resized[None], threshold, static=False)
-
-        limits = size.flip(0).repeat(2).float()  # width, height, width, height
-        scale = limits / resized.flip(0).repeat(2)
-        detections = replace(detections, boxes=torch.minimum(detections.boxes * scale, limits))
-        if detections.keypoints is not None:
-            keypoint_scale = torch.cat([scale[:2], torch.ones(1)])
-            detections = replace(detections, keypoints=detections.keypoints * keypoint_scale)
+        detections = scaled(detections, size / resized, size[None])
 
         rows = _is_object(detections)[0].nonzero()[:, 0]
         outputs = [getattr(detections, name)[0].index_select(0, rows) for name in self.object_outputs]
@@ -82,18 +73,19 @@ class AnySizeNetwork(_Network):
 class FixedNetwork(_Network):
     """A detector for a batch of one shape, with D slots for each image's objects."""
 
+    def __init__(self, model: Detector, shape: FixedShape) -> None:
+        super().__init__(model)
+        self.shape = shape
+
     def forward(self, images: Tensor, sizes: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
         """The objects that score above `threshold` [], in the pixels of `images`, uint8 [B, H, W, bands].
 
         `sizes`, int32 [B, 2], are the heights and widths that the images fill. The outputs are the
         counts [B], and then those of `AnySizeNetwork` as [B, D, ...], with zeros beyond the count.
         """
-        height, width = images.shape[1:3]
-        padded_height, padded_width = padded((height, width))
-        pixels = images.float()  # TensorRT takes uint8 only as an input
-        pixels = F.pad(pixels, (0, 0, 0, padded_width - width, 0, padded_height - height))
-        detections = self.detect(pixels, sizes.long(), threshold, static=True)
-        detections = replace(detections, labels=detections.labels.int())
+        pixels, zoomed_sizes = zoomed(images, sizes, self.shape, self.model.config.input)
+        detections = self.detect(pixels, zoomed_sizes, threshold, static=True)
+        detections = replace(unzoomed(detections, sizes, self.shape), labels=detections.labels.int())
 
         # The objects go first, and keep their order.
         is_object = _is_object(detections)
@@ -154,9 +146,9 @@ def trace_fixed(model: Detector, shape: FixedShape, half: bool) -> onnx.ModelPro
     exportable = _exportable(model)
     if half:
         _halve(exportable)
-    network = FixedNetwork(exportable)
+    network = FixedNetwork(exportable, shape)
     example = {
-        "images": torch.zeros(*shape, model.config.input.bands, dtype=torch.uint8),
+        "images": torch.zeros(shape.batch, shape.height, shape.width, model.config.input.bands, dtype=torch.uint8),
         "sizes": torch.ones(shape.batch, 2, dtype=torch.int32),
         "threshold": torch.tensor(0.5),
     }
@@ -203,18 +195,3 @@ def trace(
     traced = program.model_proto
     rewrite(traced.graph)
     return traced
-
-
-@contextmanager
-def quiet(*logger_names: str) -> Iterator[None]:
-    """While it lasts, these loggers report only errors, and Python's warnings are not shown."""
-    loggers = [logging.getLogger(name) for name in logger_names]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

@@ -6,7 +6,7 @@ from torch import nn
 
 from detkit.config.schema import TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
-from detkit.models.gradient_checkpointing import CheckpointedBlock, checkpoint_block, residual_blocks
+from detkit.models.gradient_checkpointing import CheckpointedBlock, checkpoint_blocks
 from detkit.weights.fit import without_counters
 from tests.helpers import random_batch, tiny_model
 
@@ -65,7 +65,7 @@ def test_the_code_around_a_checkpointed_block_sees_no_difference():
     blocks[0].register_forward_hook(lambda *_: calls.append(1))
     expected = 3 * blocks[0](torch.ones(2))
     for _ in range(2):
-        checkpoint_block(*residual_blocks(blocks))
+        checkpoint_blocks(blocks)
 
     (block,) = blocks
     block.factor = 3
@@ -78,8 +78,7 @@ def test_the_code_around_a_checkpointed_block_sees_no_difference():
 
 def test_a_container_that_a_custom_backbone_indexes_is_left_alone():
     layers = nn.ModuleList([nn.ModuleDict({"first": Scaled()}), Scaled()])
-    for slot in residual_blocks(layers):
-        checkpoint_block(slot)
+    checkpoint_blocks(layers)
     assert layers[0]["first"].describe() == "times 1" and type(layers[1]) is CheckpointedBlock
 
 

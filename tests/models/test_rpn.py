@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from detkit.config.heads import ProposalConfig, RpnConfig
-from detkit.models.rpn import RpnHead, select_proposals
+from detkit.models.rpn import RpnHead, ScoredAnchors, select_proposals
 from detkit.ops.dispatch import Ops
 from detkit.structures.pyramid import Pyramid
 from tests.helpers import liven, random_batch, tiny_model
@@ -37,6 +37,8 @@ def test_a_diverged_rpn_proposes_nothing_that_is_not_finite():
     outputs = torch.zeros(1, 4, 5)
     outputs[0, 0, 0] = outputs[0, 1, 2] = torch.nan
     outputs[0, 2, 1] = torch.inf
-    proposals = select_proposals(outputs, anchors, [3, 1], torch.tensor([[64, 64]]), ProposalConfig(), 0.7, Ops())
+    proposals = select_proposals(
+        ScoredAnchors(outputs, anchors, [3, 1], torch.tensor([[64, 64]])), ProposalConfig(), 0.7, Ops()
+    )
     assert proposals.boxes[proposals.valid].tolist() == [[5, 30, 15, 40]]
     assert proposals.boxes.isfinite().all()

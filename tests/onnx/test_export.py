@@ -17,10 +17,12 @@ import detkit
 from detkit.cli.main import main
 from detkit.config.model import InputConfig
 from detkit.data.images.scaling import resized_size
+from detkit.inference.fusion import box_iou
 from detkit.inference.predictor import Predictor
 from detkit.inference.tta import Augmented
 from detkit.onnx.exporting import reference_for, verify
 from detkit.onnx.file import read_onnx
+from detkit.onnx.preprocessing import zoomed
 from detkit.onnx.shape import FixedShape
 from detkit.onnx.tensorrt_limits import tensorrt_faults
 from tests.engine.recipes import VIT
@@ -49,9 +51,9 @@ def test_a_file_is_not_overwritten(run, tmp_path):
         ({"input_size": (4000, 4000), "batch": 5}, "limit of 64,000,000"),
         ({"input_size": (128, 160), "overrides": ["model.input.tiles.size=160"]}, "--input-size 160 160"),
         ({"input_size": (128, 160), "overrides": ["model.rpn.test_proposals.per_level=3840"]}, "per_level=3839"),
-        ({"input_size": (640, 640)}, "--input-size 128 160"),
-        ({"input_size": (64, 96)}, "--input-size 128 160"),
-        ({"input_size": (512, 512), "overrides": ["model.input.tiles.size=128"]}, "--input-size 128 128"),
+        ({"input_size": (32, 40)}, "--input-size 128 160"),
+        ({"input_size": (64, 80), "batch": 4000}, "4000 x 128 x 160 pixels"),
+        ({"input_size": (64, 160), "images": [np.zeros((*size, 3), np.uint8) for size in ((4, 9), (9, 4))]}, "differ"),
         ({"threshold": 2}, "score from 0 to 1"),
         ({"int8": True, "data": "nowhere"}, "nowhere"),
     ],
@@ -68,32 +70,52 @@ def test_int8_asks_for_a_dataset_if_the_weights_name_none(tmp_path):
         detkit.export(detkit.save(tiny_model(), tmp_path / "w.safetensors"), tmp_path / "a.onnx", int8=True)
 
 
-PHOTOS = InputConfig(short_side=480, max_side=704)
-
-
+@pytest.mark.parametrize("short_side", [320, 384, 480, 640, 800])
 @pytest.mark.parametrize(
-    ("size", "images"),
-    [((480, 640), []), ((704, 704), [(900, 600)]), ((400, 640), []), ((704, 480), []), ((224, 704), [(375, 1242)])],
+    ("size", "image", "is_given"),
+    [
+        ((480, 640), (480, 640), False),
+        ((480, 640), (4000, 3000), True),
+        ((640, 640), (3000, 4000), False),
+        ((640, 640), (512, 512), False),
+        ((640, 640), (1080, 1920), True),
+        ((1080, 1920), (1080, 1920), False),
+        ((224, 704), (375, 1242), False),
+        ((128, 128), (100, 100), True),
+    ],
 )
-def test_an_input_size_near_the_trained_one_is_accepted(size, images):
-    shape = FixedShape(1, *size)
-    shape.require_trained_scale(PHOTOS, dict(enumerate(images)))
-    for image in images or [size]:
-        seen = shape.batch_of([np.zeros((*image, 3), np.uint8)], PHOTOS).sizes[0]
-        assert 0.8 <= seen.max() / max(resized_size(image, PHOTOS)) <= 1.35
+def test_an_ordinary_input_size_shows_images_near_the_trained_scale(short_side, size, image, is_given):
+    config = InputConfig(short_side=short_side, max_side=short_side * 5 // 3)
+    shape = FixedShape(1, *size).at_trained_scale(config, [image] if is_given else [])
+    seen = max(image) * min(np.divide(shape.network_size, image))
+    # Without an image, a square input has to suit two shapes.
+    assert 0.68 <= seen / max(resized_size(image, config)) <= 1.55
+    if shape.zoom != 1 and (is_given or size[0] != size[1]):
+        assert seen == pytest.approx(max(resized_size(image, config)), rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("size", "images"),
-    [((1080, 1920), []), ((256, 256), []), ((480, 1920), []), ((704, 224), []), ((480, 640), [(800, 600)])],
-)
-def test_an_input_size_far_from_the_trained_one_is_refused_with_two_ways_out(size, images):
-    examples = dict(enumerate(images))
-    with pytest.raises(detkit.DetkitError, match="times the size that the model was trained on") as refusal:
-        FixedShape(1, *size).require_trained_scale(PHOTOS, examples)
-    height, width, short_side, max_side = map(int, re.findall(r"\d+", refusal.value.fix))
-    FixedShape(1, height, width).require_trained_scale(PHOTOS, examples)
-    FixedShape(1, *size).require_trained_scale(InputConfig(short_side=short_side, max_side=max_side), examples)
+def test_an_input_of_the_trained_size_is_not_resized():
+    for size in ((640, 640), (640, 854), (608, 1056), (1067, 640)):
+        assert FixedShape(1, *size).at_trained_scale(InputConfig(short_side=640, max_side=1067), []).zoom == 1
+
+
+@pytest.mark.parametrize("size", [(256, 256), (120, 160), (33, 700)])
+def test_an_input_that_loses_the_detail_is_refused_with_a_size_that_works(size):
+    config = InputConfig(short_side=800, max_side=2000)
+    with pytest.raises(detkit.DetkitError, match="loses the detail") as refusal:
+        FixedShape(1, *size).at_trained_scale(config, [])
+    assert FixedShape(1, *map(int, re.findall(r"\d+", refusal.value.fix))).at_trained_scale(config, []).zoom == 1
+
+
+@pytest.mark.parametrize("zoom", [0.25, 1.5])
+def test_zooming_is_pillows_resizing_of_each_image_whatever_its_padding_holds(zoom):
+    canvas = np.random.default_rng(0).integers(0, 256, (2, 96, 128, 3), np.uint8)
+    sizes = torch.tensor([[96, 128], [64, 72]])
+    pixels, new_sizes = zoomed(torch.from_numpy(canvas), sizes, FixedShape(2, 96, 128, zoom), InputConfig())
+    assert torch.equal(new_sizes, (sizes * zoom).long())
+    for image, size, found, (height, width) in zip(canvas, sizes, pixels, new_sizes.tolist(), strict=True):
+        expected = Image.fromarray(image[: size[0], : size[1]]).resize((width, height), Image.Resampling.BILINEAR)
+        np.testing.assert_allclose(found[:height, :width], expected, atol=2)
 
 
 CASCADE = [
@@ -122,7 +144,7 @@ MODELS = {
 KINDS = {
     "any": {},
     "fixed": {"input_size": (120, 160), "batch": 2},
-    "half": {"input_size": (128, 160), "half": True},
+    "half": {"input_size": (256, 320), "half": True},
 }
 IN_CI = [("vit-cascade", "half")]
 
@@ -260,6 +282,22 @@ def test_a_fixed_file_gives_each_image_its_own_results(run, shapes, tmp_path, mo
     assert len(detkit.load(path)(np.tile(first, (2, 2, 1)), 0.001)) == 30 and "max_detections=120" in caplog.text
     detkit.load(path)(np.tile(first, (3, 1, 1)))
     assert "--input-size 160 67" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_file_for_a_cameras_size_finds_what_the_weights_find(run, shapes, tmp_path, monkeypatch):
+    overrides = ["model.box_head.max_detections=20"]
+    path = detkit.export(run.checkpoint, tmp_path / "camera.onnx", overrides, threshold=0.2, input_size=(512, 640))
+    assert tensorrt_faults(onnx.load(path)) == []
+    frame = np.array(Image.open(shapes / "images/train_0001.png").resize((640, 512)))
+    found, expected = (detkit.load(file, overrides)(frame, 0.2) for file in (path, run.checkpoint))
+    assert len(expected)
+    match_as_sets(*((one.boxes, one.scores, one.labels) for one in (found, expected)))
+    assert_the_manual_finds_the_same(path, frame, monkeypatch)
+
+    tiles = [*overrides, "model.input.tiles.size=128"]
+    found, expected = (detkit.load(file, tiles)(frame[::4, ::4], 0.2) for file in (path, run.checkpoint))
+    assert box_iou(expected.boxes[:1], found.boxes).max() > 0.8
 
 
 @pytest.mark.slow

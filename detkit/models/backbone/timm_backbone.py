@@ -3,10 +3,7 @@
 Importing timm takes seconds, so it is imported only here, inside the functions that use it.
 """
 
-import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +13,7 @@ from torch.nn import functional as F
 from detkit.config.features import PYRAMID_STRIDES, TimmConfig
 from detkit.errors import ConfigError, WeightsError, abridge, suggest
 from detkit.models.custom_parts import checking, used_parameters
+from detkit.quiet import quiet
 
 STRIDES = PYRAMID_STRIDES[:4]
 # The arguments that let a transformer take images of any size. Each family accepts one of these
@@ -84,7 +82,7 @@ class TimmBackbone(nn.Module):
     def _load_through_timm(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """Have timm load `state` into a new feature model, and return that model's state dict."""
         overlay = {"state_dict": dict(state)}  # a copy, because timm removes the classifier from it
-        with _timm_warnings_off():
+        with quiet("timm"):  # it warns of the classifier's tensors, which a backbone never uses
             body = self._create(3, pretrained=True, pretrained_cfg_overlay=overlay)
         return dict(body.state_dict())
 
@@ -157,15 +155,3 @@ def _nearest_map(body_strides: list[int], stride: int) -> int:
     distances = [abs(math.log(body_stride / stride)) for body_stride in body_strides]
     deepest_first = reversed(range(len(distances)))
     return min(deepest_first, key=lambda index: distances[index])
-
-
-@contextmanager
-def _timm_warnings_off() -> Iterator[None]:
-    """Keep timm from warning of the classifier's tensors, which a backbone never uses."""
-    logger = logging.getLogger("timm")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
