@@ -12,12 +12,13 @@ IS_WINDOWS = os.name == "nt"
 HIDDEN = "***"
 # A URL that was taken for a path has one slash after its scheme. A password may hold a slash, but is no port.
 URL_LOGIN = re.compile(r"(\w\w:[/\\]+)(?:[^/?#\s]*|[^/:\[\s]*:(?!\d+[/?#])\S*?)@")
-# From the `?` or `#` of a URL, or from any `?name=`, to the end of the word. A file's checksum is no secret.
+# From the `?` or `#` of a URL to the end of the word. A file's checksum is no secret.
 CHECKSUM = r"sha256=[0-9a-fA-F]+"
 WORD_END = r"""['")\],;:]*(?:\s|$)"""
-URL_QUERY = re.compile(
-    rf"(\w\w:[/\\][^?#\s]*(?:\?|#(?!{CHECKSUM}{WORD_END}))|\?(?=[\w%.-]+=))\S+?(?=(?:#{CHECKSUM})?{WORD_END})"
-)
+BEFORE_QUERY = rf"\w\w:[/\\][^?#\s]*(?:\?|#(?!{CHECKSUM}{WORD_END}))"
+# A mistyped URL may have a space, or no scheme. But without a host, a.jpg?w=640 is a file's name.
+BEFORE_MISTYPED_QUERY = r"(?:\w\w:|\w\.[a-z]{2,}(?::\d+)?)[/\\][^?\n]*\?(?=[\w%.-]+=)"
+URL_QUERY = re.compile(rf"({BEFORE_QUERY}|{BEFORE_MISTYPED_QUERY})\S+?(?=(?:#{CHECKSUM})?{WORD_END})")
 
 
 class DetkitError(Exception):

@@ -21,9 +21,10 @@ LOCATION_KEYS = re.compile(
 )
 # How a path starts if it leads out of the working folder, on any system.
 ROOT = r"(?:(?:~\w*|(?:\./)?\.\.|[A-Za-z]:|file:)[/\\]|/|\\\\)"
-# In a sentence, a path starts a word. A folder's name may hold spaces, but not the end of a clause or of a file's name.
-WORD_START = r"""(?<![^\s(\['"=])"""
-FOLDER = r"(?:(?![:,;]\s|\.\w+\s|\s/)[^/\\\n])*[/\\]"
+PATH_START = re.compile(rf"""(?<![^\s(\['"=])(?={ROOT})""")  # in a sentence
+# The folders of a file on another machine. With only one it may be a class, as in Open Images: /m/01yrx.
+FOREIGN_FOLDERS = re.compile(rf"{ROOT}/*(?:[^/\\:\n]+[/\\]+){{2,}}?(?=[^/\\:\n]*\.[A-Za-z]\w+(?![\w./\\]))")
+ANYBODYS_HOME = re.compile(r"^([A-Za-z]:)?[/\\](home|Users)[/\\][^/\\]+(?=[/\\])")
 
 
 def shareable(settings: Any) -> Any:
@@ -61,10 +62,12 @@ def portable_path(path: str) -> str:
     """The path with `~` for the home folder, and `${USER}` for a folder that has the user's name."""
     if not re.match(ROOT, path):
         return path
-    for home in _homes():
-        if Path(path).is_relative_to(home):
-            return Path("~", Path(path).relative_to(home)).as_posix()
-    return re.sub(_as_a_folder(_login()), USER, path)
+    home = Path(expanded_path("~"))
+    if home.is_absolute() and home.name:  # a container's user may have no home, or `/`
+        for spelling in (home, home.resolve()):
+            if Path(path).is_relative_to(spelling):
+                return Path("~", Path(path).relative_to(spelling)).as_posix()
+    return re.sub(rf"(?<=[/\\]){re.escape(_login())}(?![^/\\])", USER, path)
 
 
 def expanded_path(path: str) -> str:
@@ -76,23 +79,17 @@ def expanded_path(path: str) -> str:
 
 def shareable_text(text: str, datasets: Iterable[str] = ()) -> str:
     """A message without the folders of its paths. A file in one of the `datasets` is named from that dataset on."""
-    for dataset in datasets:
-        path = Path(expanded_path(dataset))
-        for spelling in (path.resolve(), path.absolute(), path):
-            if spelling.name:
-                start = WORD_START + re.escape(str(spelling)) + r"(?![^/\\\s:,;)])"
-                text = re.sub(start, path.resolve().name.replace("\\", r"\\"), text)
-    return re.sub(rf"{WORD_START}{ROOT}(?=\S)(?:{FOLDER})*", "", _without_user(without_secrets(text)))
+    kept = {Path(expanded_path(dataset)).resolve() for dataset in datasets}
+    start, *from_paths_on = PATH_START.split(without_secrets(text))
+    return start + "".join(_without_folders(part, kept) for part in from_paths_on)
 
 
 def shareable_names(file_names: Sequence[str]) -> list[str]:
     """The images' names that labels give. Those that are whole paths lose the folder that they share."""
-    parts = {name: PureWindowsPath(name).parts for name in file_names if re.match(ROOT, name)}
-    shared = len(os.path.commonprefix([whole[:-1] for whole in parts.values()]))  # noqa: RUF071, as these are tuples
-    short = {name: _without_user("/" + "/".join(whole[max(shared, 1) :]))[1:] for name, whole in parts.items()}
-    return [
-        without_secrets(name) if "://" in name and name not in short else short.get(name, name) for name in file_names
-    ]
+    whole = {name: ANYBODYS_HOME.sub("~", portable_path(name)) for name in file_names if re.match(ROOT, name)}
+    parts = {name: PureWindowsPath(path).parts for name, path in whole.items()}  # it takes both kinds of slashes
+    shared = len(os.path.commonprefix([one[:-1] for one in parts.values()]))  # noqa: RUF071, as these are tuples
+    return ["/".join(parts[name][max(shared, 1) :]) if name in parts else without_secrets(name) for name in file_names]
 
 
 def _with_locations(value: Any, change: Callable[[str], str], key: str = "") -> Any:
@@ -108,31 +105,31 @@ def _with_locations(value: Any, change: Callable[[str], str], key: str = "") -> 
 
 def _hidden(location: str) -> str:
     location = without_secrets(location)
-    if re.match(r"\w\w+://[^/]", location):
+    name = PureWindowsPath(location).name
+    if not name or not re.match(rf"(\w+://)?{ROOT}", location):
         return location
-    anonymous = _without_user(location)
-    name = PureWindowsPath(anonymous).name  # it takes both kinds of slashes
-    is_private = anonymous != location or re.match(rf"(\w+://)?{ROOT}", location)
-    return f"{HIDDEN}/{name}" if is_private and name else location
+    return HIDDEN if name == _login() else f"{HIDDEN}/{name}"
 
 
-def _without_user(text: str) -> str:
-    """Hide the user's name where it is a folder's, and anybody's under /home or /Users."""
-    for name in {_login(), *(home.name for home in _homes())}:
-        text = re.sub(_as_a_folder(name), HIDDEN, text)
-    return re.sub(r"([/\\](?:home|Users)[/\\])[^/\\\s:,;]+", rf"\1{HIDDEN}", text)
+def _without_folders(text: str, kept: set[Path]) -> str:
+    """Cut the folders off the path with which `text` starts, down to the first one that is `kept`.
 
+    A folder's name may hold spaces and punctuation, so only the disk can say where the path ends.
+    """
+    foreign = FOREIGN_FOLDERS.match(text)
+    end = 0
+    for slash in re.finditer(r"[/\\]", text):
+        folder = expanded_path(text[: slash.end()])
+        if not os.path.isdir(folder):  # noqa: PTH112, which never raises
+            end = max(end, foreign.end() if foreign else 0)
+            break
+        if Path(folder).resolve() in kept:
+            break
+        end = slash.end()
 
-def _as_a_folder(name: str) -> str:
-    """The pattern for `name` as a whole part of a path. As a mere word it may be a class, such as `root`."""
-    name = re.escape(name)
-    return rf"(?<=[/\\]){name}(?![^/\\\s:,;])|{WORD_START}{name}(?=[/\\])"
-
-
-def _homes() -> list[Path]:
-    """The home folder, and where it leads if it is a link. A container's user may have none, or `/`."""
-    home = Path(expanded_path("~"))
-    return [home, home.resolve()] if home.is_absolute() and home.name else []
+    if end <= 1:  # a slash alone is no folder
+        return text
+    return re.sub(rf"^{re.escape(_login())}(?![^/\\\s:,;)])", HIDDEN, text[end:])
 
 
 def _login() -> str:

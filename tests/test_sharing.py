@@ -112,7 +112,9 @@ def files_with(folder, *texts):
         ("https://me:p/w@host/w?to=a@b&key=1", "https://***@host/w?***"),
         ("https://host:80?to=a@b&key=1", "https://host:80?***"),
         ("/work/https:/me:pw@host/data.zip?key", "/work/https:/***@host/data.zip?***"),
-        ("'host/my model.pth?key=1'", "'host/my model.pth?***'"),
+        ("'ftp://host/my model.pth?key=1'", "'ftp://host/my model.pth?***'"),
+        ("/work/example.com/w.pth?key=1", "/work/example.com/w.pth?***"),
+        ("cats/a.jpg?w=640 and /data/local-files/?d=b.jpg", None),
         ("https://host/repo@v1/w.pth#sha256=ab12; did you mean 'a#b'?", None),
     ],
 )
@@ -123,19 +125,27 @@ def test_a_text_loses_only_the_secrets_of_its_urls(text, expected):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("/mnt/my cats/train/a.json: image 1 (C:\\Users\\Bob B\\a.jpg)", "my cats/train/a.json: image 1 (a.jpg)"),
-        ("/mnt/old (1)/a.txt, b.txt and ../../home/bob/c.txt", "a.txt, b.txt and c.txt"),
-        (f"{NAME}/runs/best.safetensors, /home/bob", "***/runs/best.safetensors, ***"),
-        (f"runs/a/best.safetensors: 3 / 4 of the class {NAME}", None),
+        ("TOP/my cats/train/a.json: image 1 (C:\\Users\\Bob B\\a, b\\c.jpg)", "my cats/train/a.json: image 1 (c.jpg)"),
+        ("TOP/a.txt, b/c.txt and ../../home/bob/c.txt", "a.txt, b/c.txt and c.txt"),
+        ("it is not in TOP/my cats, TOP/my cats/images", "it is not in my cats, my cats/images"),
+        ("/content/v1.2 final/gone/a.jpg: 3/4 of b.jpg, file:///d/e/f.png", "a.jpg: 3/4 of b.jpg, f.png"),
+        ("it is not in HOME", "it is not in ***"),
+        (f"runs/a/best.safetensors: 3 / 4 of the classes {NAME} and {NAME}/leaf", None),
+        ("the classes '/m/01yrx' and 'w/ cap /lid' in a.jpg", None),
+        ("image 9 (rooms/home/kitchen.jpg?w=640): it is damaged", None),
     ],
 )
-def test_a_shared_text_names_files_without_the_folders_above_them(text, expected, home):
-    assert shareable_text(text, ["/mnt/my cats"]) == (expected or text)
+def test_a_shared_text_loses_only_the_folders_of_whole_paths(text, expected, home):
+    top = home / "disk 2.0 b/old, (1)"
+    (top / "my cats/train").mkdir(parents=True)
+    given = text.replace("TOP", str(top)).replace("HOME", str(home))
+    assert shareable_text(given, [str(top / "my cats")]) == (expected or text)
 
 
 def test_the_names_in_labels_lose_only_the_folder_that_whole_paths_share(home):
-    names = ["/home/bob/day/1.jpg", "/home/bob/night/1.jpg", f"{NAME}/2.jpg", "https://host/3.jpg?key=1"]
-    assert shareable_names(names) == ["day/1.jpg", "night/1.jpg", f"{NAME}/2.jpg", "https://host/3.jpg?***"]
+    names = ["/home/bob/day/1.jpg", "/home/bob/home/1.jpg", f"{NAME}/2.jpg", "https://host/3.jpg?key=1"]
+    assert shareable_names(names) == ["day/1.jpg", "home/1.jpg", f"{NAME}/2.jpg", "https://host/3.jpg?***"]
+    assert shareable_names(["C:\\Users\\bob\\a\\1.jpg", "/mnt/2.jpg"]) == ["a/1.jpg", "mnt/2.jpg"]
 
 
 def test_paths_in_settings_are_hidden_or_portable_and_class_names_stay(home):
