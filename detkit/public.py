@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Union, get_args, get_origi
 
 from typing_extensions import TypeIs
 
-from detkit.errors import DetkitError
+from detkit.errors import DetkitError, abridge
 from detkit.system_errors import explained_system_errors
 
 P = ParamSpec("P")
@@ -47,11 +47,7 @@ WORDS = {
 
 
 class _WrongType(Exception):
-    """`value` does not suit its annotation. It is the item `index` of a list, if that is set."""
-
-    def __init__(self, value: object, index: int | None = None) -> None:
-        self.value = value
-        self.index = index
+    """A value does not suit its annotation."""
 
 
 def public(function: Callable[P, T]) -> Callable[P, T]:
@@ -70,11 +66,10 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
             raise TypeError(f"{function.__name__}({', '.join(signature.parameters)}): {error}{advice}") from None
 
         for name, value in call.arguments.items():
-            annotation = signature.parameters[name].annotation
             try:
-                call.arguments[name] = _conform(value, annotation)
-            except _WrongType as wrong:
-                raise _argument_error(function.__name__, signature, name, wrong) from None
+                call.arguments[name] = _conform(value, signature.parameters[name].annotation)
+            except _WrongType:
+                raise _argument_error(function.__name__, signature, name, value) from None
 
         with explained_system_errors():
             return function(*call.args, **call.kwargs)
@@ -112,45 +107,32 @@ def _conform(value: Any, annotation: Any) -> Any:
     is_scalar = getattr(value, "ndim", None) == 0  # such as np.True_, or a tensor's `max()`
     if is_scalar and isinstance(value.item(), accepted):
         return value.item()
-    if Sequence in classes and not is_scalar:
-        (item_annotation,) = get_args(kinds[classes.index(Sequence)])
-        return _conform_items(value, item_annotation)
-    raise _WrongType(value)
 
-
-def _conform_items(values: object, annotation: Any) -> Iterable[Any]:
-    is_one_thing = isinstance(values, str | bytes | Mapping) and len(values) > 0
-    if is_one_thing or not isinstance(values, Iterable):
-        raise _WrongType(values)
-
-    items = []
-    for index, value in enumerate(values):
-        try:
-            items.append(_conform(value, annotation))
-        except _WrongType:
-            is_list = isinstance(values, Sequence)  # a loader, say, is wrong as a whole
-            raise (_WrongType(value, index) if is_list else _WrongType(values)) from None
-
+    is_one_thing = is_scalar or (isinstance(value, str | bytes | Mapping) and len(value) > 0)
+    if Sequence not in classes or is_one_thing or not isinstance(value, Iterable):
+        raise _WrongType
+    (item_annotation,) = get_args(kinds[classes.index(Sequence)])
+    items = [_conform(item, item_annotation) for item in value]
     # A set is not given an order by chance: where order matters, the function refuses it.
-    return values if isinstance(values, Set) else items
+    return value if isinstance(value, Set) else items
 
 
 def _alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
-def _argument_error(function: str, signature: inspect.Signature, name: str, wrong: _WrongType) -> DetkitError:
-    subject = f"`{name}`" if wrong.index is None else f"item {wrong.index} of `{name}`"
-    found = f"of type {type(wrong.value).__name__}"
-    if isinstance(wrong.value, str | bytes | Real):
-        found = f"{reprlib.repr(wrong.value)}, {found}"
-    what = f"{subject} is {'None' if wrong.value is None else found}"
+def _argument_error(function: str, signature: inspect.Signature, name: str, value: object) -> DetkitError:
+    found = f"of type {type(value).__name__}"
+    if isinstance(value, str | bytes | Real | NoneType):
+        found = f"{reprlib.repr(value)}, {found}"
+    elif isinstance(value, list | tuple) and value:
+        found += f", with items of type {abridge(dict.fromkeys(type(item).__name__ for item in value))}"
 
     fix = f"give {_in_words(signature.parameters[name].annotation)}"
     data = signature.parameters.get("data")
-    if data and DatasetLike in _alternatives(data.annotation) and is_dataset(wrong.value):
+    if data and DatasetLike in _alternatives(data.annotation) and is_dataset(value):
         fix += "; pass a Dataset as data=..."
-    return DetkitError(what, f"the call of {function}", fix)
+    return DetkitError(f"`{name}` is {found}", f"the call of {function}", fix)
 
 
 def _in_words(annotation: Any) -> str:

@@ -97,6 +97,8 @@ def test_the_message_says_what_was_given_and_what_is_wanted():
         "  where: the call of load",
         "  fix: give a list (each item a string)",
     ]
+    with pytest.raises(detkit.DetkitError, match="`overrides` is of type list, with items of type str, int"):
+        detkit.load("best.safetensors", ["device=cpu", 3])
 
 
 def test_a_loader_is_told_from_its_dataset():
