@@ -18,6 +18,7 @@ from detkit.files import atomic_write, partial_files
 
 FORMAT_VERSION = 1
 LIST = ".detkit-outputs.jsonl"
+DIGITS = 16  # of a checksum, in a row
 ROW_START = b'{"format_version": '
 
 
@@ -46,7 +47,7 @@ class Output:
             return False
         versions = self._listed.get(self._name(path))
         if versions:
-            return (self._job, _checksum(path)) in versions
+            return (self._job, checksum(path)[:DIGITS]) in versions
         return self._recognises is not None and self._recognises(path)
 
     def listed(self) -> list[Path]:
@@ -94,7 +95,7 @@ class Output:
         with atomic_write(path) as temporary:
             yield temporary
             self.require_own([path])
-            self._add_row(self._name(path), _checksum(temporary))
+            self._add_row(self._name(path), checksum(temporary)[:DIGITS])
 
     def write_bytes(self, path: Path, content: bytes) -> None:
         with self.atomic_write(path) as temporary:
@@ -139,15 +140,15 @@ class Output:
             except (ValueError, KeyError, TypeError):  # a kill or a full disk has cut it short
                 continue
 
-    def _add_row(self, name: str, checksum: str) -> None:
-        row = {"format_version": FORMAT_VERSION, "file": name, "job": self._job, "sha256": checksum}
+    def _add_row(self, name: str, digits: str) -> None:
+        row = {"format_version": FORMAT_VERSION, "file": name, "job": self._job, "sha256": digits}
         with self._lock, (self.folder / LIST).open("ab") as file:
             file.write(b"\n" + json.dumps(row).encode())  # the row before may be cut short
             if name in self._listed:
                 # Or after a power cut the new file could look like an edit of the old one.
                 file.flush()
                 os.fsync(file.fileno())
-            self._listed[name].add((self._job, checksum))
+            self._listed[name].add((self._job, digits))
 
 
 def job_name(verb: str, *inputs: str | Path) -> str:
@@ -169,6 +170,7 @@ def are_rows(path: Path, start: bytes) -> bool:
     return all(start.startswith(line[: len(start)]) for line in lines)
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
+    """A file's SHA-256, in hex."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        return hashlib.file_digest(file, "sha256").hexdigest()

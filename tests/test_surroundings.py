@@ -57,7 +57,6 @@ def test_the_other_logs_go_on_when_tensorboards_cannot(tmp_path, caplog):
         for writer in build_writers(tmp_path, 0, load_config("quickstart")):
             for step in (1, 2, 3):
                 writer.write(LogEntry(step, {"loss": 1.0}, pictures={"noise": noise}))
-                writer.flush()
             writer.close(is_finished=True)
     assert [row["step"] for row in read_rows(tmp_path / "metrics.jsonl")] == [1, 2, 3]
     (warning,) = caplog.messages

@@ -68,10 +68,6 @@ class World:
             dist.broadcast_object_list(objects, src=0, group=self.object_group)
         return objects[0]
 
-    def wait_for_main(self) -> None:
-        """Return once rank 0 has come this far."""
-        self.from_main(lambda: None)
-
     def wait_for_all(self) -> None:
         """Return once every rank has come this far, even if that takes hours."""
         if self.size > 1:

@@ -68,10 +68,6 @@ def _check_device(name: str) -> str:
 
     if device.type == "cpu":
         return describe_device(device)
-    return _describe_gpu(device)
-
-
-def _describe_gpu(device: torch.device) -> str:
     gpu = torch.cuda.get_device_properties(device)
     memory = f"{gpu.total_memory / 2**30:.0f} GiB"
     runtime = f"CUDA {torch.version.cuda}" if is_nvidia(device) else f"ROCm {torch.version.hip}"
@@ -124,10 +120,7 @@ def check_sampler(device: torch.device, scene: Scene) -> str:
         "sampling": (sampled(states.to(device)), sampled(states)),
     }
 
-    wrong = []
-    for name, (found, expected) in primitives.items():
-        if not np.array_equal(found.cpu(), expected):
-            wrong.append(name)
+    wrong = [name for name, (found, expected) in primitives.items() if not np.array_equal(found.cpu(), expected)]
     if wrong:
         raise DetkitError(f"wrong results from {', '.join(wrong)}, on {count:,} elements")
     return f"{', '.join(primitives)} are right on {count:,} elements"
@@ -159,12 +152,8 @@ def _check_op(op: Op, device: torch.device, scene: Scene) -> str:
 
 def _dtypes(op: Op, device: torch.device) -> list[torch.dtype]:
     """The types that an op meets in training. Only RoIAlign reads features; boxes are float32."""
-    if op is not POOL_ROIS:
-        return [torch.float32]
-    training_dtype = DTYPES[device_precision(device)]
-    if training_dtype == torch.float32:
-        return [torch.float32]
-    return [torch.float32, training_dtype]
+    in_training = DTYPES[device_precision(device)] if op is POOL_ROIS else torch.float32
+    return list(dict.fromkeys([torch.float32, in_training]))
 
 
 def check_step(device: torch.device, scene: Scene) -> str:

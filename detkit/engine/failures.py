@@ -4,7 +4,6 @@ import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
@@ -68,22 +67,16 @@ def _explain(error: Exception, start: RunSetup, batches: TrainingBatches, world:
         fix = f"if the replay passes, the data is not at fault: {DEVICE_FIX}"
         return _with_record(what, fix, step, start, batches, world)
 
-    if _is_compile_error(error):
+    # The base class of torch.compile's errors has no public path. If its name changes, only the explanation is lost.
+    if any(kind.__name__ == "TorchDynamoException" for kind in type(error).__mro__):
         return RunError(f"torch.compile failed: {text}", "train.compile", COMPILE_FIX)
     return None
 
 
-def _is_compile_error(error: Exception) -> bool:
-    """The base class of torch.compile's errors has no public path, so it is known by its name.
-
-    That imports nothing private, and if the name changes, only the explanation is lost.
-    """
-    return any(kind.__name__ == "TorchDynamoException" for kind in type(error).__mro__)
-
-
 def _with_record(what: str, fix: str, step: int, start: RunSetup, batches: TrainingBatches, world: World) -> RunError:
     """Save a failed step's batches, and return an error that says how to replay them."""
-    path = _record_path(start.folder.path, step, world)
+    rank = f"-rank-{world.rank}" if world.size > 1 else ""
+    path = start.folder.path / f"failed-step-{step}{rank}.safetensors"
     try:
         recorded = _recent_batches(step, batches, world)
         run_output(start.folder.path).require_own([path])
@@ -95,11 +88,6 @@ def _with_record(what: str, fix: str, step: int, start: RunSetup, batches: Train
     where = f"step {step}, on {_describe(failed)}"
     command = f"detkit replay {shell_quoted(path)}"
     return RunError(what, where, f"{fix}\n  replay it on the CPU: {command}")
-
-
-def _record_path(folder: Path, step: int, world: World) -> Path:
-    rank = f"-rank-{world.rank}" if world.size > 1 else ""
-    return folder / f"failed-step-{step}{rank}.safetensors"
 
 
 def _recent_batches(step: int, batches: TrainingBatches, world: World) -> list[tuple[int, Batch]]:

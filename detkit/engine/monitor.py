@@ -22,14 +22,6 @@ RECENT_STEPS = 20
 DIVERGENCE_FIX = "lower train.optimizer.lr, lengthen train.schedule.warmup or set train.clip_norm"
 
 
-class _PendingStep(NamedTuple):
-    """A step whose metrics are still on the device."""
-
-    step: int
-    images: list[tuple[str, ...]]  # the names in each micro-batch
-    metrics: dict[str, Tensor]  # each [micro-batches]
-
-
 class _MicroBatch(NamedTuple):
     """The metrics of one micro-batch, read from the device."""
 
@@ -48,11 +40,13 @@ class Monitor:
         self._progress = progress
         self._world = world
         self._dtype = dtype
-        self._pending: list[_PendingStep] = []
+        self._pending: list[tuple[int, tuple[str, ...]]] = []  # each micro-batch's step and images
+        self._unread: list[dict[str, Tensor]] = []  # each step's metrics, as [micro-batches]
 
     def add(self, step: int, images: list[tuple[str, ...]], metrics: dict[str, Tensor]) -> None:
         """Keep what a TrainStep returned, with the names of each micro-batch's images."""
-        self._pending.append(_PendingStep(step, images, metrics))
+        self._pending += [(step, names) for names in images]
+        self._unread.append(metrics)
 
     def collect(self, is_last: bool = False) -> None:
         """Read what is pending on all ranks into rank 0's `progress.unlogged`, a row a step.
@@ -89,22 +83,16 @@ class Monitor:
         return means
 
     def _read_pending(self) -> list[_MicroBatch]:
-        pending = self._pending
-        self._pending = []
+        pending, unread = self._pending, self._unread
+        self._pending, self._unread = [], []
         if not pending:
             return []
 
         # One table [micro-batches, metrics], so that the device is read once.
-        names = list(pending[0].metrics)
-        columns = [torch.cat([one.metrics[name] for one in pending]).float() for name in names]
-        table = iter(torch.stack(columns, 1).tolist())
-
-        batches = []
-        for one in pending:
-            for images in one.images:
-                metrics = dict(zip(names, next(table), strict=True))
-                batches.append(_MicroBatch(one.step, images, metrics))
-        return batches
+        names = list(unread[0])
+        columns = [torch.cat([metrics[name] for metrics in unread]).float() for name in names]
+        rows = [dict(zip(names, values, strict=True)) for values in torch.stack(columns, 1).tolist()]
+        return [_MicroBatch(step, images, row) for (step, images), row in zip(pending, rows, strict=True)]
 
     def _note_bad_step(self, step: int, batches: list[_MicroBatch], is_last: bool) -> None:
         bad_steps = [bad for bad in self._progress.bad_steps if bad > step - RECENT_STEPS]
@@ -112,7 +100,8 @@ class Monitor:
         self._progress.bad_steps = bad_steps
 
         culprits = [batch for batch in batches if not math.isfinite(batch.metrics["loss"])]
-        cause = ", ".join(_non_finite_losses(culprits)) or "the gradient"
+        not_finite = {name for batch in culprits for name, value in batch.metrics.items() if not math.isfinite(value)}
+        cause = ", ".join(name for name in sorted(not_finite) if name.startswith("loss_")) or "the gradient"
         images = [name for batch in culprits or batches for name in batch.images]
         where = f"step {step}, on {abridge(images)}"
 
@@ -120,24 +109,10 @@ class Monitor:
         if len(bad_steps) >= MOST_BAD_STEPS or ends_diverged:
             how_often = f"in {len(bad_steps)} of the last {step - bad_steps[0] + 1} steps"
             what = f"training has diverged: {cause} was not finite, {how_often}"
-            raise RunError(what, where, self._divergence_fix())
+            precision = "; or use train.precision=fp32" if self._dtype == torch.float16 else ""
+            fix = f"{DIVERGENCE_FIX}{precision}; if the same images are named each time, look at their labels"
+            raise RunError(what, where, fix)
         log.warning("skipped %s: %s was not finite", where, cause)
-
-    def _divergence_fix(self) -> str:
-        fixes = [DIVERGENCE_FIX]
-        if self._dtype == torch.float16:
-            fixes.append("or use train.precision=fp32")
-        fixes.append("if the same images are named each time, look at their labels")
-        return "; ".join(fixes)
-
-
-def _non_finite_losses(batches: list[_MicroBatch]) -> list[str]:
-    names = set()
-    for batch in batches:
-        for name, value in batch.metrics.items():
-            if name.startswith("loss_") and not math.isfinite(value):
-                names.add(name)
-    return sorted(names)
 
 
 class Throughput:

@@ -16,13 +16,13 @@ from detkit.engine.device import choose_device, describe_device
 from detkit.engine.failures import explained
 from detkit.engine.fast_step.step import GraphedStep, checked_buckets, has_few_sizes, wants_fast_paths
 from detkit.engine.micro_batching import MemoryProbe, micro_batchings
-from detkit.engine.schedule import Progress, Schedule
+from detkit.engine.schedule import Schedule
 from detkit.engine.setup import RunSetup
 from detkit.engine.step_loader import StepLoader
 from detkit.engine.time_limit import Stopwatch, TimeLimit
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.engine.trainer import Trainer
-from detkit.engine.writers import ROWS_FILE, Writer, build_writers, read_rows
+from detkit.engine.writers import ROWS_FILE, build_writers, read_rows
 from detkit.errors import Stopped, shell_quoted
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
@@ -67,30 +67,16 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
         if not progress.is_finished:
             _announce(start, schedule, train_step)
 
-        checkpointer = None
-        time_limit = None
-        writers: list[Writer] = []
+        trainer = Trainer(train_step, schedule, progress, evaluator, splits.has_val, data.val, stopwatch)
         if world.is_main:
             write_config(folder, config, start.config_file)
             write_data_decisions(folder, splits, config.data.train + config.data.val)
-            writers = build_writers(folder.path, progress.logged_step, config)
-            stack.callback(_close_writers, writers, progress)
-            checkpointer = Checkpointer(folder, config, splits, train_step, progress)
+            trainer.writers = build_writers(folder.path, progress.logged_step, config)
+            stack.callback(_close_writers, trainer)
+            trainer.checkpointer = Checkpointer(folder, config, splits, train_step, progress)
             if minutes := config.train.max_minutes:
-                time_limit = TimeLimit(minutes, schedule, stopwatch, evaluator)
+                trainer.time_limit = TimeLimit(minutes, schedule, stopwatch, evaluator)
 
-        trainer = Trainer(
-            train_step,
-            schedule,
-            progress,
-            evaluator=evaluator,
-            has_val=splits.has_val,
-            val_images=data.val,
-            checkpointer=checkpointer,
-            writers=writers,
-            stopwatch=stopwatch,
-            time_limit=time_limit,
-        )
         stack.callback(steps.close)
         try:
             trainer.run(steps)
@@ -99,6 +85,7 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
             log.warning("stopped; to continue: detkit train --resume --out %s", out)
             raise
 
+        checkpointer = trainer.checkpointer
         evaluation = _best_evaluation(start, evaluator, checkpointer)
         if world.is_main:
             evaluation.warn_of_hidden_classes()
@@ -106,9 +93,9 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
         return world.from_main(lambda: checkpointer.best_metrics if checkpointer else {})
 
 
-def _close_writers(writers: list[Writer], progress: Progress) -> None:
-    for writer in writers:
-        writer.close(progress.is_finished)
+def _close_writers(trainer: Trainer) -> None:
+    for writer in trainer.writers:
+        writer.close(trainer.progress.is_finished)
 
 
 def _training_batches(start: RunSetup, data: TrainingData, device: torch.device, world: World) -> TrainingBatches:

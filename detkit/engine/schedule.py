@@ -156,26 +156,18 @@ class Schedule:
     def describe(self) -> str:
         """One line for the log."""
         config = self.config
+        images = f"steps of {config.batch_size} images"
+        optimizer = f"{config.optimizer.type} at learning rate {self.peak_lr:.3g}"
         if not self.has_stated_length:
-            return (
-                f"as many steps of {config.batch_size} images as fit into train.max_minutes={config.max_minutes:g}; "
-                f"{config.optimizer.type} at learning rate {self.peak_lr:.3g}, "
-                f"warm-up for {config.schedule.warmup:.0%} of them, {config.schedule.type} decay"
-            )
+            curve = f"warm-up for {config.schedule.warmup:.0%} of them, {config.schedule.type} decay"
+            return f"as many {images} as fit into train.max_minutes={config.max_minutes:g}; {optimizer}, {curve}"
 
-        if config.schedule.type == "cosine":
-            decay = "cosine decay"
-        else:
-            milestones = " and ".join(map(str, self.milestones))
-            decay = f"x{config.schedule.gamma:g} after steps {milestones}"
-
-        epochs = self.steps / self.epoch_steps
+        decay = "cosine decay"
+        if config.schedule.type == "step":
+            decay = f"x{config.schedule.gamma:g} after steps {' and '.join(map(str, self.milestones))}"
         limit = f", or as many as fit into train.max_minutes={config.max_minutes:g}" if config.max_minutes else ""
-        return (
-            f"{self.steps} steps of {config.batch_size} images ({epochs:.3g} epochs){limit}; "
-            f"{config.optimizer.type} at learning rate {self.peak_lr:.3g}, "
-            f"{self.warmup_steps} warm-up steps, {decay}"
-        )
+        length = f"{self.steps} {images} ({self.steps / self.epoch_steps:.3g} epochs){limit}"
+        return f"{length}; {optimizer}, {self.warmup_steps} warm-up steps, {decay}"
 
     def _rate_at(self, step: float) -> float:
         """The learning rate's curve: a linear warm-up, then a cosine or steps down."""

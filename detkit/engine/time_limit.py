@@ -6,7 +6,6 @@ without a limit. Once they do not fit, or if none are stated, the time decides t
 
 import logging
 import math
-from collections import deque
 from time import monotonic
 
 from detkit.engine.schedule import SETTLING_STEPS, VALIDATION_COST, Progress, Schedule
@@ -49,9 +48,7 @@ class TimeLimit:
         self._now = self._ready_at  # the end of the latest step or evaluation
         self._evaluated_at = 0.0
 
-        self._timed_steps = 0
-        self._later_half: deque[float] = deque()  # the seconds of those steps
-        self._later_half_sum = 0.0
+        self._totals = [0.0]  # the seconds of the first 0, 1, 2, ... steps since the start or the resume
         self._save_seconds = 0.0
         self._measured_evaluation: float | None = None
         self._skipped_evaluations = 0
@@ -69,7 +66,7 @@ class TimeLimit:
         Returns the steps that the run has time for in all, or 0 if its length stays as it is, and
         whether to skip the evaluation that is due.
         """
-        self._time_the_step()
+        self._totals.append(self._totals[-1] + self._lap())  # with its loading, and any save or log row before it
         step = progress.step
         if step >= self._schedule.last_step(progress):
             return 0, False
@@ -125,9 +122,15 @@ class TimeLimit:
             )
 
     @property
+    def _timed_steps(self) -> int:
+        return len(self._totals) - 1
+
+    @property
     def _step_seconds(self) -> float:
         """The mean over the later half of the steps, which forgets a slow start and evens out saves."""
-        return max(self._later_half_sum / len(self._later_half), 1e-6)  # a coarse clock may not have ticked
+        half = self._timed_steps // 2
+        mean = (self._totals[-1] - self._totals[half]) / (self._timed_steps - half)
+        return max(mean, 1e-6)  # a coarse clock may not have ticked
 
     @property
     def _evaluation_seconds(self) -> float:
@@ -144,14 +147,6 @@ class TimeLimit:
         """The seconds since the last lap."""
         before, self._now = self._now, self._stopwatch.read()
         return self._now - before
-
-    def _time_the_step(self) -> None:
-        """A step's time includes loading it, and any save or log row before it."""
-        self._timed_steps += 1
-        self._later_half.append(self._lap())
-        self._later_half_sum += self._later_half[-1]
-        if self._timed_steps % 2 == 0:
-            self._later_half_sum -= self._later_half.popleft()
 
     def _time_a_sample_once(self) -> None:
         """If no evaluation has been timed by half-time, time a few of its batches: the end depends on it."""

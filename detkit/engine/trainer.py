@@ -5,11 +5,10 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, Self
 
-import numpy as np
 from tqdm import tqdm
 
 from detkit.data.loading.dataset import Source
@@ -32,6 +31,7 @@ log = logging.getLogger(__name__)
 FORECAST_AFTER = 5  # steps; the first ones are slow
 
 
+@dataclass
 class Trainer:
     """Takes a run from its `progress` to its end.
 
@@ -40,37 +40,25 @@ class Trainer:
     `has_val`, those are training images, which serve only to choose the score threshold.
     """
 
-    def __init__(
-        self,
-        train_step: TrainStep,
-        schedule: Schedule,
-        progress: Progress,
-        evaluator: Evaluator,
-        has_val: bool,
-        val_images: Source,
-        checkpointer: Checkpointer | None,
-        writers: Sequence[Writer],
-        stopwatch: Stopwatch,
-        time_limit: TimeLimit | None,
-    ) -> None:
-        self.train_step = train_step
-        self.schedule = schedule
-        self.progress = progress
-        self.evaluator = evaluator
-        self.has_val = has_val
-        self.val_images = val_images
-        self.checkpointer = checkpointer
-        self.writers = writers
-        self.stopwatch = stopwatch
-        self.time_limit = time_limit
+    train_step: TrainStep
+    schedule: Schedule
+    progress: Progress
+    evaluator: Evaluator
+    has_val: bool
+    val_images: Source
+    stopwatch: Stopwatch
+    checkpointer: Checkpointer | None = None
+    writers: Sequence[Writer] = ()
+    time_limit: TimeLimit | None = None
 
-        self.world = train_step.world
+    def __post_init__(self) -> None:
+        self.world = self.train_step.world
         self.signals = DeferredSignals()
-        self.monitor = Monitor(progress, self.world, train_step.dtype)
-        self.throughput = Throughput(schedule.config.batch_size)
-        self._saved_at = stopwatch.read()
+        self.monitor = Monitor(self.progress, self.world, self.train_step.dtype)
+        self.throughput = Throughput(self.schedule.config.batch_size)
+        self._saved_at = self.stopwatch.read()
         self._is_diverging = False  # at the latest save, which then wrote nothing
-        self._first_step = progress.step
+        self._first_step = self.progress.step
         self._has_forecast = False
 
     def run(self, steps: StepLoader) -> None:
@@ -150,7 +138,7 @@ class Trainer:
         """Save the resume state, and before it last.safetensors if `with_last`."""
         self.monitor.collect(self._is_last_step)
         if self.checkpointer:
-            self._prepare_to_save()
+            self.progress.seconds = self.stopwatch.read()
             if with_last:
                 self.checkpointer.save_last()
             self.checkpointer.save_state()
@@ -199,9 +187,9 @@ class Trainer:
 
     def _finish(self) -> None:
         if self.checkpointer:
-            self._prepare_to_save()
+            self.progress.seconds = self.stopwatch.read()
             self.checkpointer.save_finished()
-        self.world.wait_for_main()
+        self.world.wait_for_all()
         if self.time_limit:
             self.time_limit.announce_end(self.progress)
 
@@ -254,12 +242,6 @@ class Trainer:
         else:
             error.add_note(note)
 
-    def _prepare_to_save(self) -> None:
-        """A state holds the time used, and says which rows are logged, so those must reach the disk first."""
-        for writer in self.writers:
-            writer.flush()
-        self.progress.seconds = self.stopwatch.read()
-
     def _score(self) -> Evaluation:
         # Every rank scores the model that rank 0 saves.
         self.world.broadcast_(bn_running_stats(self.train_step.eval_model))
@@ -275,7 +257,13 @@ class Trainer:
         return evaluation
 
     def _write(self, metrics: dict[str, float | None], evaluation: Evaluation, bar: tqdm) -> None:
-        entry = LogEntry(self.progress.step, metrics, evaluation.flat(), self._pictures(evaluation))
+        pictures = {}
+        if evaluation.outcomes:
+            threshold = evaluation.threshold or 0.0
+            drawn = sample_predictions(evaluation.outcomes, threshold, self.val_images, evaluation.class_names)
+            pictures = {f"predictions/{number}": picture for number, picture in enumerate(drawn, 1)}
+
+        entry = LogEntry(self.progress.step, metrics, evaluation.flat(), pictures)
         for writer in self.writers:
             writer.write(entry)
 
@@ -301,14 +289,6 @@ class Trainer:
         evaluations = self.progress.stale_evaluations
         log.info("stopping early: AP has not risen in %d evaluations", evaluations)
         return True
-
-    def _pictures(self, evaluation: Evaluation) -> dict[str, np.ndarray]:
-        """The predictions on a few validation images."""
-        if not evaluation.outcomes:
-            return {}
-        threshold = evaluation.threshold or 0.0
-        pictures = sample_predictions(evaluation.outcomes, threshold, self.val_images, evaluation.class_names)
-        return {f"predictions/{number}": picture for number, picture in enumerate(pictures, 1)}
 
     def _announce_scores(self, evaluation: Evaluation, is_best: bool) -> None:
         if not evaluation.metrics:

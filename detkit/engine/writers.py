@@ -20,7 +20,7 @@ import numpy as np
 from detkit.config.schema import Config
 from detkit.config.source import Tree
 from detkit.drawing.picture import as_jpeg
-from detkit.errors import DetkitError
+from detkit.errors import DetkitError, as_detkit_error
 from detkit.files import write_text
 from detkit.outputs import Output
 from detkit.sharing import shareable, shareable_text
@@ -54,9 +54,6 @@ class Writer:
         """Log an entry. After a resume, steps that were logged before may come again."""
         raise NotImplementedError
 
-    def flush(self) -> None:
-        """Put any buffered entries on the disk. It is called before a resume state is saved."""
-
     def close(self, is_finished: bool) -> None:
         """It is called once, however the run ends."""
 
@@ -75,10 +72,6 @@ class JsonLinesWriter(Writer):
         row = {"step": entry.step, **entry.train_metrics, **entry.scores}
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
-
-    def flush(self) -> None:
-        with self._path.open("ab") as file:
-            os.fsync(file.fileno())
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
@@ -99,7 +92,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
 
 def build_writers(folder: Path, logged_step: int, config: Config) -> list[Writer]:
     """Open the logs of the run in `folder`, to continue after `logged_step` (0 for a new run)."""
-    title = shareable_text(str(folder.absolute()))
+    title = shareable_text(str(folder.resolve()))
     settings = shareable(config.model_dump(mode="json"))
     openers: dict[str, Callable[[], Writer]] = {
         "tensorboard": lambda: TensorBoardWriter(folder, logged_step),
@@ -133,11 +126,6 @@ class FailsafeWriter(Writer):
             with self._guarded():
                 self._writer.write(entry)
 
-    def flush(self) -> None:
-        if self._writer and not self._has_failed:
-            with self._guarded():
-                self._writer.flush()
-
     def close(self, is_finished: bool) -> None:
         if self._writer:
             with self._guarded():
@@ -150,20 +138,13 @@ class FailsafeWriter(Writer):
                 yield
         except Exception as error:  # another project's client may raise anything
             if not self._has_failed:
-                self._warn(error)
+                cause = as_detkit_error(error)
+                fix = cause.fix or f"fix that before the next run or resume; {ROWS_FILE} has every metric"
+                if isinstance(error, ImportError):
+                    fix = f"install detkit's `{self._name}` extra"
+                what = f"the run goes on without its {self._name} log ({cause.what})"
+                log.warning("%s", DetkitError(what, cause.where, fix))
             self._has_failed = True
-
-    def _warn(self, error: Exception) -> None:
-        cause = f"{type(error).__name__}: {error}"
-        fix = f"fix that before the next run or resume; {ROWS_FILE} has every metric"
-        place = ""
-        if isinstance(error, ImportError):
-            fix = f"install detkit's `{self._name}` extra"
-        elif isinstance(error, DetkitError):
-            cause, place, fix = error.what, error.where, error.fix
-
-        what = f"the run goes on without its {self._name} log ({cause})"
-        log.warning("%s", DetkitError(what, place, fix))
 
 
 class TensorBoardWriter(Writer):
@@ -247,6 +228,7 @@ class MLflowWriter(Writer):
 
     def __init__(self, run_id: str, title: str, settings: Tree) -> None:
         from mlflow import MlflowClient
+        from mlflow.entities import Param
 
         self._client = MlflowClient()
         experiment = self._experiment_id()
@@ -257,7 +239,8 @@ class MLflowWriter(Writer):
         else:
             run = self._client.create_run(experiment, tags={MLFLOW_ID_TAG: run_id}, run_name=title)
             self._id = run.info.run_id
-            self._log_settings(settings)  # only now, since MLflow lets no parameter change
+            # Only a new run gets the settings, since MLflow lets no parameter change.
+            self._client.log_batch(self._id, params=[Param(key, str(value)) for key, value in _flattened(settings)])
 
     def write(self, entry: LogEntry) -> None:
         from mlflow.entities import Metric
@@ -277,11 +260,6 @@ class MLflowWriter(Writer):
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "detkit")
         experiment = self._client.get_experiment_by_name(name)
         return experiment.experiment_id if experiment else self._client.create_experiment(name)
-
-    def _log_settings(self, settings: Tree) -> None:
-        from mlflow.entities import Param
-
-        self._client.log_batch(self._id, params=[Param(key, str(value)) for key, value in _flattened(settings)])
 
 
 def _flattened(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:

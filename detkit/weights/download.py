@@ -2,9 +2,7 @@
 
 import base64
 import errno
-import hashlib
 import logging
-import os
 from collections.abc import Callable
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse, IncompleteRead, responses
@@ -16,9 +14,9 @@ from urllib.request import Request, urlopen
 from filelock import FileLock
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from detkit.cache import is_writable
 from detkit.errors import WeightsError, without_secrets
 from detkit.files import atomic_write, partial_files
+from detkit.outputs import checksum
 from detkit.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -29,8 +27,6 @@ LONGEST_WAIT = 60  # seconds, whatever the server asks for
 TIMEOUT = 30  # seconds of silence
 CHUNK_BYTES = 256 * 1024
 CANNOT_WRITE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
-
-HUB_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 
 
 def download(url: str, path: Path, sha256: str) -> Path:
@@ -48,12 +44,11 @@ def download(url: str, path: Path, sha256: str) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not is_intact(path, sha256):  # another process may have downloaded it meanwhile
-                _remove_partial_files(path)
+                for partial, target in partial_files(path.parent).items():
+                    if target == path:  # left by a process that was killed
+                        partial.unlink()
                 retrying(_is_transient)(_download_once, url, path, sha256)
     except HTTPError as error:
-        if error.headers.get("X-Error-Code") == "GatedRepo":
-            fix = "accept its terms, run hf auth login, and write it as hf://OWNER/REPOSITORY/FILE"
-            raise WeightsError("this file is in a gated Hugging Face repository", url, fix) from None
         raise status_error(url, path, error.code) from None
     except (OSError, HTTPException, ValueError) as error:
         if isinstance(error, OSError) and error.errno in CANNOT_WRITE:
@@ -67,7 +62,7 @@ def is_intact(path: Path, sha256: str) -> bool:
     """Whether a file exists and its checksum starts with `sha256`, which may be empty."""
     if not path.is_file():
         return False
-    return not sha256 or _checksum(path).startswith(sha256)
+    return not sha256 or checksum(path).startswith(sha256)
 
 
 def retrying(is_transient: Callable[[BaseException], bool]) -> Retrying:
@@ -95,6 +90,7 @@ def status_error(url: str, path: Path, status: int) -> WeightsError:
         advice = "the server is busy or down, so try again later"
     elif status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         advice = "the file needs a login, or its link has expired, so ask for a public link"
+        advice += "; for a gated repository of Hugging Face, run hf auth login and write hf://OWNER/REPOSITORY/FILE"
     else:
         advice = "check the address"
     reason = f"the server answers HTTP {status} {responses.get(status, '')}".strip()
@@ -105,13 +101,6 @@ def cache_error(error: OSError, folder: object, variable: str) -> WeightsError:
     """Make the error for a cache `folder` that cannot be written. The environment `variable` moves it."""
     fix = f"set {variable} to a folder that you can write to, and that has room"
     return WeightsError(f"the weights cannot be saved: {error.strerror}", folder, fix)
-
-
-def _remove_partial_files(path: Path) -> None:
-    """Remove what `atomic_write` left behind in processes that were killed mid-download."""
-    for partial, target in partial_files(path.parent).items():
-        if target == path:
-            partial.unlink()
 
 
 def _is_busy(status: int) -> bool:
@@ -151,7 +140,7 @@ def _download_once(url: str, path: Path, sha256: str) -> None:
 
         _save_body(response, temporary, label=path.name)
         if not is_intact(temporary, sha256):
-            raise ValueError(f"the checksum is wrong (SHA-256 {_checksum(temporary)}, not {sha256}...)")
+            raise ValueError(f"the checksum is wrong (SHA-256 {checksum(temporary)}, not {sha256}...)")
 
 
 def _request(url: str) -> Request:
@@ -177,37 +166,3 @@ def _save_body(response: HTTPResponse, path: Path, label: str) -> None:
     received = path.stat().st_size
     if total is not None and received < total:
         raise ConnectionError(f"the connection closed after {received} of {total} bytes")
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def is_hub_cache_read_only() -> bool:
-    """Whether the hub's cache is in its default place and cannot be written. A chosen one is respected."""
-    from huggingface_hub import constants
-
-    is_chosen = any(os.environ.get(name) for name in HUB_CACHE_VARIABLES)
-    return not is_chosen and not is_writable(Path(constants.HF_HUB_CACHE))
-
-
-def fetch_without_hub_cache(repository: str, file: str, path: Path) -> Path:
-    """The file in the hub's cache if it is there, and otherwise a download of it to `path`.
-
-    Another `cache_dir` for the hub's client would not do: its Xet transfers write into the home too.
-    """
-    from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache
-
-    cached = try_to_load_from_cache(repository, file)
-    if isinstance(cached, str):
-        return Path(cached)
-
-    fix = f"{constants.HF_HUB_CACHE} is read-only, so set HF_HOME to a writable folder"
-    if constants.HF_HUB_OFFLINE:
-        what = "the weights are not in the hub's cache, and its client is set offline"
-        raise WeightsError(what, repository, f"unset HF_HUB_OFFLINE, or put the file at {path}")
-    try:
-        return download(hf_hub_url(repository, file), path, sha256="")
-    except WeightsError as error:  # only the hub's client can log in, or list a repository's files
-        raise WeightsError(error.what, error.where, f"{fix}; or {error.fix}") from None

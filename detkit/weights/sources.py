@@ -1,13 +1,14 @@
 """Finds the file on this machine that a weights setting names, and downloads it if need be."""
 
 import hashlib
+import os
 import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import torch
 
-from detkit.cache import cache_path
+from detkit.cache import cache_path, is_writable
 from detkit.errors import WeightsError, abridge, suggest
 from detkit.sharing import is_hidden
 from detkit.weights.download import (
@@ -15,8 +16,6 @@ from detkit.weights.download import (
     cache_error,
     download,
     download_error,
-    fetch_without_hub_cache,
-    is_hub_cache_read_only,
     is_intact,
     retrying,
     status_error,
@@ -32,6 +31,7 @@ PUBLISHED = {
 }
 SUFFIXES = (".safetensors", ".pth", ".pt", ".pkl", ".ckpt", ".bin", ".onnx")
 DEFAULT_HUB_FILE = "model.safetensors"
+HUB_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 LOG_IN = "log in with hf auth login, or set HF_TOKEN"
 
 
@@ -189,11 +189,12 @@ def _split_hub_source(source: str) -> tuple[str, str]:
 
 def _hub_download(repository: str, file: str) -> Path:
     """Download `file`; or without one, DEFAULT_HUB_FILE or the repository's only weight file."""
-    from huggingface_hub import errors, hf_hub_download, list_repo_files
+    from huggingface_hub import constants, errors, hf_hub_download, list_repo_files
 
     wanted = file or DEFAULT_HUB_FILE
-    if is_hub_cache_read_only():
-        return fetch_without_hub_cache(repository, wanted, cache_path("weights", repository, wanted))
+    is_chosen = any(os.environ.get(name) for name in HUB_CACHE_VARIABLES)
+    if not is_chosen and not is_writable(Path(constants.HF_HUB_CACHE)) and not constants.HF_HUB_OFFLINE:
+        return _without_hub_cache(repository, wanted)
     try:
         return Path(hf_hub_download(repository, wanted))
     except errors.LocalEntryNotFoundError:
@@ -207,3 +208,16 @@ def _hub_download(repository: str, file: str) -> Path:
         what = f"the repository has no {wanted}; its weight files are: {found}"
         raise WeightsError(what, repository, f"name one, like hf://{repository}/FILE")
     return Path(hf_hub_download(repository, weight_files[0]))
+
+
+def _without_hub_cache(repository: str, file: str) -> Path:
+    """Another `cache_dir` for the hub's client would not do: its Xet transfers write into the home too."""
+    from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(repository, file), str):
+        return Path(cached)
+    try:
+        return download(hf_hub_url(repository, file), cache_path("weights", repository, file), sha256="")
+    except WeightsError as error:  # only the hub's client can log in, or list a repository's files
+        fix = f"{constants.HF_HUB_CACHE} is read-only, so set HF_HOME to a writable folder; or {error.fix}"
+        raise WeightsError(error.what, error.where, fix) from None

@@ -167,6 +167,12 @@ def test_a_runs_config_is_the_users_once_it_is_edited(edit, trained, tmp_path):
     assert config.read_text() == text and rows_of(folder)[-1]["step"] == int(edit[0])
 
 
+def test_a_run_that_was_copied_without_its_hidden_files_resumes(trained, tmp_path):
+    folder = Path(shutil.copytree(trained.folder, tmp_path / "run", ignore=shutil.ignore_patterns(".*")))
+    detkit.train(out=folder, overrides=["train.max_steps=2"], resume=True)
+    assert "max_steps: 2" in (folder / "config.yaml").read_text() and rows_of(folder)[-1]["step"] == 2
+
+
 def test_a_run_that_failed_before_it_saved_any_training_starts_again(run_verb, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(TrainStep, "__call__", lambda *_: 1 / 0)

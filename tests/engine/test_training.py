@@ -25,9 +25,9 @@ def test_the_run_folder(run, shapes):
     assert {"train/loss", "val/loss", "bbox/AP"} <= set(tags["scalars"]) and len(tags["images"]) == 4
 
 
-def test_the_weight_file_alone_gives_the_runs_scores(run, tmp_path):
+def test_the_weight_file_alone_gives_the_runs_scores(run, shapes, tmp_path):
     assert run.metrics["segm"]["AP50"] > 5
-    assert detkit.evaluate(shutil.copy(run.checkpoint, tmp_path)) == run.metrics
+    assert detkit.evaluate(shutil.copy(run.checkpoint, tmp_path), shapes) == run.metrics
 
 
 def test_classes_meet_by_name_whatever_their_ids_and_order(run, shapes, tmp_path):

@@ -32,7 +32,6 @@ def log(folder, logged_step, *entries, writers="tensorboard", is_finished=True):
     for writer in build_writers(folder, logged_step, config):
         for entry in entries:
             writer.write(entry)
-        writer.flush()
         writer.close(is_finished)
 
 

@@ -1,6 +1,7 @@
 """Saves a run's weights and its resume states."""
 
 import json
+import os
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from detkit.engine.checkpoint.run_folder import BEST_METRICS, RunFolder, run_out
 from detkit.engine.checkpoint.state_file import State, finished_file, mark_finished, write_state
 from detkit.engine.schedule import Progress
 from detkit.engine.train_step import TrainStep
+from detkit.engine.writers import ROWS_FILE
 from detkit.errors import WeightsError
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.metrics import Metrics, ap_sum
@@ -26,12 +28,7 @@ class Checkpointer:
     """
 
     def __init__(
-        self,
-        folder: RunFolder,
-        config: Config,
-        splits: Splits,
-        train_step: TrainStep,
-        progress: Progress,
+        self, folder: RunFolder, config: Config, splits: Splits, train_step: TrainStep, progress: Progress
     ) -> None:
         self._folder = folder
         self._output = run_output(folder.path)
@@ -74,11 +71,12 @@ class Checkpointer:
         return is_best
 
     def save_state(self) -> None:
-        """Write the resume state. Flush the writers first: it says which rows they have logged."""
+        """Write the resume state."""
         progress = self._progress
         if progress.is_diverging:  # ruined weights would push the good states out
             return
 
+        self._sync_rows()
         weights = self._checkpoint_of(self._train_step.model)
         state = State(weights, self._train_step.state_dict(), progress, self._fingerprints)
         path = self._folder.state(progress.step)
@@ -91,7 +89,7 @@ class Checkpointer:
             self._output.remove([finished_file(old), old])
 
     def save_finished(self) -> None:
-        """Record that the run has finished. Flush the writers first, as for `save_state`.
+        """Record that the run has finished.
 
         The last step's state was saved before its evaluation, which changes only the progress.
         So the tensors are not written again.
@@ -106,7 +104,13 @@ class Checkpointer:
         else:
             path = self._folder.state(step)
             self._output.require_own([finished_file(path)])
+            self._sync_rows()
             mark_finished(path, checksum, self._progress)
+
+    def _sync_rows(self) -> None:
+        """A state says which rows are logged, so those must reach the disk first."""
+        with (self._folder.path / ROWS_FILE).open("ab") as file:
+            os.fsync(file.fileno())
 
     def _checkpoint_of(self, model: Detector) -> Checkpoint:
         return Checkpoint(model.state_dict(), self._config, model.classes, seen=self._seen)

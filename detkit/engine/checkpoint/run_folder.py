@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 from filelock import FileLock, Timeout
 
-from detkit.config.resolver import dump_tree, validate_stored
+from detkit.config.resolver import dump_tree
 from detkit.data.formats.coco import is_written_coco, write_coco
 from detkit.data.preparation import Splits
 from detkit.distributed.launch import Launch
@@ -97,7 +97,7 @@ def claim_folder(
     new_folders = [one for one in (path, *path.parents) if not one.exists()]
     path.mkdir(parents=True, exist_ok=True)
     try:
-        with _locked(path):
+        with _lock(path):
             _claim_files(folder)
             write_text(path / LAUNCHES, "\n".join({launch.id for launch in launches}))
             yield folder
@@ -106,7 +106,7 @@ def claim_folder(
 
 
 def _choose(out: str | Path | None, name: str | None, resume: bool, launches: Sequence[Launch]) -> RunFolder:
-    candidates = [Path(out).expanduser()] if out else _earlier_runs()
+    candidates = [Path(out).expanduser()] if out else [config.parent for config in RUNS.glob(f"*/{CONFIG}")]
 
     # A restart resumes only its own launch's run: the first attempt may have failed because the
     # folder was another's.
@@ -120,13 +120,8 @@ def _choose(out: str | Path | None, name: str | None, resume: bool, launches: Se
 
     named = [path for path in candidates if name is None or _is_run_of(name, path)]
     if resume and named:
-        latest = max(named, key=_last_start)
-        return RunFolder(latest, resumes=True)
+        return RunFolder(max(named, key=_last_start), resumes=True)
     return RunFolder(new_run_folder(name or "train"), resume)
-
-
-def _earlier_runs() -> list[Path]:
-    return [config.parent for config in RUNS.glob("*/config.yaml")]
 
 
 def _last_start(path: Path) -> float:
@@ -174,32 +169,24 @@ def _refuse_to_overwrite_a_run(folder: RunFolder, output: Output) -> None:
             raise RunError(f"this would overwrite an earlier run's {path.name}", folder.path, fix)
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _lock(path: Path) -> AbstractContextManager[object]:
     """The system frees the lock when its process dies, so it is never stale."""
-    lock = FileLock(path / LOCK, timeout=LOCK_SECONDS)
     try:
-        lock.acquire()
+        return FileLock(path / LOCK).acquire(LOCK_SECONDS)
     except Timeout:
-        fix = "stop it, or choose another --out"
-        raise RunError("another run is writing to this folder", path, fix) from None
-    try:
-        yield
-    finally:
-        lock.release()
+        raise RunError("another run is writing to this folder", path, "stop it, or choose another --out") from None
 
 
 def _remove_if_unused(new_folders: list[Path]) -> None:
     """A run that was refused leaves no folder behind. The run's own comes first in the list."""
     if not new_folders:
         return
-
-    run_folder = new_folders[0]
     with suppress(OSError):
-        if any(entry.name not in (LOCK, LAUNCHES) for entry in run_folder.iterdir()):
+        entries = list(new_folders[0].iterdir())
+        if any(entry.name not in (LOCK, LAUNCHES) for entry in entries):
             return
-        (run_folder / LOCK).unlink(missing_ok=True)
-        (run_folder / LAUNCHES).unlink(missing_ok=True)
+        for entry in entries:
+            entry.unlink()
         for folder in new_folders:
             folder.rmdir()
 
@@ -250,22 +237,9 @@ def _is_as_written(folder: Path, path: Path) -> bool:
     text = path.read_text(encoding="utf-8")
     if path.name == BEST_METRICS:
         return json.loads(text) in map(read_metrics, folder.glob("best*.safetensors"))
-    if path.name == CONFIG:
-        return not (folder / RESOLVED_CONFIG).exists() and _is_saved_config(folder, text)
-    return path in (folder / RESOLVED_CONFIG, folder / APPLIED_CONFIG) and _is_dump(text)
-
-
-def _is_saved_config(folder: Path, text: str) -> bool:
-    """Whether it is the newest state's config, without a comment or a changed value."""
-    states = sorted(folder.glob(STATES))
-    if not states or not text.startswith("version: ") or not _is_dump(text):
+    if path.name == CONFIG and ((folder / RESOLVED_CONFIG).exists() or not text.startswith("version: ")):
         return False
-    header = json.loads(read_metadata(states[-1])[STATE_KEY])
-    return validate_stored(yaml.safe_load(text)) == validate_stored(header["config"])
-
-
-def _is_dump(text: str) -> bool:
-    return text == dump_tree(yaml.safe_load(text))
+    return path.suffix == ".yaml" and text == dump_tree(yaml.safe_load(text))
 
 
 def _all_lines_match(path: Path, pattern: bytes) -> bool:

@@ -85,13 +85,8 @@ def read_state(path: Path) -> State:
     header = json.loads(metadata[STATE_KEY])
     require_known_format(header["format_version"], FORMAT_VERSION, path)
 
-    weights = {}
-    train_step = {}
-    for name, tensor in tensors.items():
-        if name.startswith(MODEL_PREFIX):
-            weights[name.removeprefix(MODEL_PREFIX)] = tensor
-        else:
-            train_step[name] = tensor
+    names = [name for name in tensors if name.startswith(MODEL_PREFIX)]
+    weights = {name.removeprefix(MODEL_PREFIX): tensors.pop(name) for name in names}
 
     if header["format_version"] == 1:  # its run goes on with the pixels that it had; `predict` does see alpha
         header["config"]["model"]["input"]["extra_bands"] = "ignore"
@@ -99,7 +94,7 @@ def read_state(path: Path) -> State:
     classes = tuple(Category(*row) for row in header["classes"])
     progress = _read_final_progress(path, checksum) or _progress(header["progress"])
     seen = SeenImages(**header.get("seen", {}))
-    return State(Checkpoint(weights, config, classes, seen=seen), train_step, progress, _fingerprints(header))
+    return State(Checkpoint(weights, config, classes, seen=seen), tensors, progress, _fingerprints(header))
 
 
 def read_fingerprints(path: Path) -> dict[str, Fingerprint]:
