@@ -20,7 +20,7 @@ from detkit.data.images.naming import plain_split_of
 from detkit.data.leaks import without_learnt_images
 from detkit.data.preparation import accept_truth, read_truth
 from detkit.data.seen import SeenImages
-from detkit.engine.checkpoint.run_folder import HELD_OUT
+from detkit.engine.checkpoint.run_folder import BEST, HELD_OUT
 from detkit.errors import DataError
 from detkit.weights.build import same_dataset
 from detkit.weights.file import is_checkpoint, read_metrics, require_dataset
@@ -153,8 +153,9 @@ def _held_out_without_hashes(
 
 
 def _has_scored_counts(split: Annotations, checkpoint: Path) -> bool:
-    """Whether it has as many objects of each class as the split that the weights' stored metrics are for."""
-    metrics = read_metrics(checkpoint) if checkpoint.is_file() and is_checkpoint(checkpoint) else {}
+    """Whether it has as many objects of each class as the run was scored on. Only its best weights record those."""
+    files = [file for file in (checkpoint, checkpoint.with_name(BEST)) if file.is_file() and is_checkpoint(file)]
+    metrics = next(filter(None, map(read_metrics, files)), {})
     stored = Counter({name: row["objects"] for name, row in metrics.get("bbox", {}).get("per_class", {}).items()})
     return bool(stored) and stored == Counter(split.with_objects(~split.objects.crowd).class_counts())
 

@@ -30,13 +30,6 @@ Related = list[tuple[ImageEntry, Origin]]  # images whose names show a photo or 
 Leaks = dict[int, str]  # for the `id()` of each training image that is scored too: an example for the finding
 
 
-def leave_out_leaks(inspection: Inspection) -> None:
-    """Leave out of training what the validation or test split has too."""
-    if is_kept := check_leaks(inspection):
-        for splits in (inspection.written, inspection.repaired):
-            splits["train"] = splits["train"].with_images(is_kept)
-
-
 def check_leaks(inspection: Inspection) -> list[bool] | None:
     """Which training images a run can keep, if that is not all. Adds an error instead if too few would stay."""
     config = inspection.config.data
@@ -49,7 +42,9 @@ def check_leaks(inspection: Inspection) -> list[bool] | None:
     related: Leaks = {}
     if config.group_related:
         trained, scored = _related(train.images), _related([image for split in splits for image in split.images])
-        related = _photos(trained, scored) | _frames(train, trained, scored, findings)
+        # A photo may be scored under another name. Its augmented copies share the name of the one that was found.
+        renamed = [(image, origin) for image, origin in trained if id(image) in copies]
+        related = _photos(trained, scored + renamed) | _frames(train, trained, scored, findings)
     related = {key: example for key, example in related.items() if key not in copies}
 
     leaks = copies | related

@@ -17,7 +17,7 @@ from detkit.data.discovery.sources import DatasetLabels, named_split, training_l
 from detkit.data.findings import Findings
 from detkit.data.holdout import choose_held_out
 from detkit.data.interop.own_dataset import OwnDatasets
-from detkit.data.leaks import leaks_described, leave_out_leaks, without_learnt_images
+from detkit.data.leaks import check_leaks, leaks_described, without_learnt_images
 from detkit.data.loading.dataset import Dataset, Source
 from detkit.data.loading.sampler import TrainingSampler, repeat_factors
 from detkit.data.merge import with_trained_classes
@@ -221,7 +221,9 @@ def _separate_splits(inspection: Inspection, seen: SeenImages) -> None:
         inspection.repaired["val"] = without_learnt_images(val, is_learnt, inspection.findings)
         inspection.written["val"] = without_learnt_images(inspection.written["val"], is_learnt, Findings())
 
-    leave_out_leaks(inspection)
+    if is_kept := check_leaks(inspection):
+        for splits in (inspection.written, inspection.repaired):
+            splits["train"] = splits["train"].with_images(is_kept)
     if "val" not in inspection.written and not inspection.findings.errors():
         _hold_out(inspection, seen)
 

@@ -53,6 +53,13 @@ def test_a_single_video_may_be_cut_in_two_but_not_split_at_random(name, tmp_path
         splits_of(tmp_path)
 
 
+def test_the_augmented_copies_of_a_renamed_photo_are_left_out_too(tmp_path):
+    copies = {"cat_jpg.rf.1.bmp": picture(0), "cat_jpg.rf.2.bmp": picture(0).rotate(12)}
+    write_split(tmp_path, "train", copies | pictures([1, 2]))
+    write_split(tmp_path, "val", {"upload_jpg.rf.3.jpg": picture(0)})
+    assert names(splits_of(tmp_path).train) == {"1.bmp", "2.bmp"}
+
+
 def camera_frames(seeds):
     """One textured scene with a sensor's noise. Frames with an odd seed show a small object."""
     frames = {}
