@@ -91,14 +91,17 @@ def _lost_classes(train: Annotations, leaks: Leaks) -> str:
 
 
 def _too_few_left(train: Annotations, related: Leaks) -> str:
-    """As `_lost_classes`, but names alone must not cost most of the training images either."""
+    """For a message, why training needs these images: they are over half of it, or all of a class. Or else empty."""
     if 2 * len(related) > len(train.images):
         return f"{len(related)} of the {len(train.images)} training images would be left out"
     return _lost_classes(train, related)
 
 
 def _copies(trained: Sequence[ImageEntry], splits: Sequence[Annotations], read: PixelReader) -> Leaks:
-    """A fixed camera's empty frames look like copies. So a scored image without objects must be the very same file."""
+    """The training images that are scored too, as the same file or as a copy.
+
+    A fixed camera's empty frames all look like copies, so for a scored image without objects only its file counts.
+    """
     scored = [image for split in splits for image in split.images]
     with_objects = {split.images[index].digest for split in splits for index in np.unique(split.objects.image)}
     contents = contents_of([*scored, *trained], read)

@@ -125,7 +125,6 @@ class PixelFacts(NamedTuple):
     span: Span | None = None
     stored_bands: int = 3
     band_finding: str = ""  # the code of what an RGB model would miss
-    can_read_all: bool = True  # not if the other bands need a codec that is not installed
 
 
 def stated_levels(config: InputConfig, is_float: bool) -> Levels:

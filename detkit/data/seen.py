@@ -37,7 +37,10 @@ class SeenImages(NamedTuple):
         return SeenImages(b64encode(learnt[firsts].tobytes()).decode(), b64encode(scored).decode(), is_held_out)
 
     def recognises(self, split: Annotations, with_boxes: bool) -> bool:
-        """Whether a split is mostly the learnt or the scored files, or has most of them, maybe `with_boxes` as then."""
+        """Whether this is the model's training or validation split, though images may have been added or removed.
+
+        If `with_boxes` is set, a file counts only if its boxes are the same too.
+        """
         marks = _marks(split)
         for known in (_decoded(self.learnt), _decoded(self.scored)):
             _, own, theirs = np.intersect1d(marks["digest"], known["digest"], return_indices=True)

@@ -56,16 +56,15 @@ class Inspection:
         """Read each split's sources, merge them, and check the split on its own."""
         data = self.config.data
         labels = dataset.splits
-        by_split = {split: [self._read_source(split, files) for files in labels[split]] for split in labels}
+        named = [(split, files) for split in labels for files in labels[split]]
+        all_sources = [self._read_source(split, files) for split, files in named]
         if not self.labels_only:
             images.check_unlabelled_images(dataset.images, self._located_images, self.findings)
-        all_sources = [source for sources in by_split.values() for source in sources]
         if data.merge_similar_classes:
             all_sources = with_spellings_merged(all_sources, data, self.findings)
-            in_order = iter(all_sources)
-            by_split = {split: [next(in_order) for _ in labels[split]] for split in labels}
 
-        for split, sources in by_split.items():
+        for split in labels:
+            sources = [source for (name, _), source in zip(named, all_sources, strict=True) if name == split]
             has_usable_boxes = True
             for files, source in zip(labels[split], sources, strict=True):
                 others = [other for other in all_sources if other is not source]
