@@ -59,7 +59,11 @@ def convert(
         splits = {"train": only_split}
 
     entries = [image for annotations in splits.values() for image in annotations.images]
-    _refuse_fractions_of_unknown_sizes(entries)
+    for image in entries:
+        if image.size is None and (image.in_fractions or to != "coco"):
+            what = "an image's size is not known, so its labels cannot be converted between pixels and fractions"
+            raise DataError(what, image.place(), "put the images beside the labels, or name their folder with --images")
+
     input = inspection.config.model.input
     names = {} if labels_only else _names_of_copies(splits.values(), to, input)
     category_ids = shared_ids(splits.values())
@@ -99,14 +103,6 @@ def _dataset_files(out: Path, labels_only: bool, to: str) -> list[Path]:
     if not labels_only:
         paths += sorted(path for path in out.glob("images/**/*") if not path.is_dir())
     return [path for path in paths if not path.name.startswith(".")]
-
-
-def _refuse_fractions_of_unknown_sizes(images: Iterable[ImageEntry]) -> None:
-    for image in images:
-        if image.size is None and image.in_fractions:
-            what = "the labels are in fractions of an image whose size is not known"
-            fix = "put the images beside the labels, or name their folder with --images"
-            raise DataError(what, image.place(), fix)
 
 
 def _file_name(image: ImageEntry, copies: dict[Path, str]) -> str:

@@ -28,14 +28,15 @@ def find_masks(pictures: list[Path], root: Path, label_files: list[Path]) -> set
     must also be named after other pictures, unless they are the only labels that there could be.
     """
     by_folder = group_by(pictures, lambda picture: picture.parent)
-    homes = {folder: None if _has_pairs(group) else _mask_home(folder, root) for folder, group in by_folder.items()}
+    homes = {folder: home for folder in by_folder if (home := _mask_home(folder, root))}
+    homes = {folder: home for folder, home in homes.items() if not _beside_photos(by_folder[folder], root)}
 
     # In `mask_data/masks`, the outer folder is named after the whole dataset, and may hold the photos.
-    plain_homes = {home for home in homes.values() if home and words_of(home.name) <= MASK_WORDS}
+    plain_homes = {home for home in homes.values() if words_of(home.name) <= MASK_WORDS}
     outer_folders = {folder for home in plain_homes for folder in home.parents} - plain_homes
-    mask_folders = {folder for folder, home in homes.items() if home and home not in outer_folders}
+    mask_folders = {folder for folder, home in homes.items() if home not in outer_folders}
 
-    photo_stems = {fold(picture.stem) for picture in pictures if picture.parent not in mask_folders}
+    stems = {fold(picture.stem) for picture in pictures if picture.parent not in mask_folders}
     labelled = {(file.parent, file.stem) for file in label_files}
     masks: set[Path] = set()
     for folder in mask_folders:
@@ -44,12 +45,14 @@ def find_masks(pictures: list[Path], root: Path, label_files: list[Path]) -> set
             continue
 
         names = [name for picture in group for name in (picture.stem, stem_of_mask(picture))]
-        has_photos = not photo_stems.isdisjoint(map(fold, (*names, *folder.parts[len(root.parts) :][-2:])))
+        has_photos = not stems.isdisjoint(map(fold, (*names, *folder.parts[len(root.parts) :][-2:])))
         has_png = any(picture.suffix.lower() == ".png" for picture in group)
         # Beside other labels, these may well be the photos, so it takes both signs.
         if (has_photos and has_png) if label_files else (has_photos or has_png):
             masks.update(group)
-    return masks if masks or label_files else _masks_by_other_names(pictures, root)
+    if not masks and not label_files:
+        masks = _masks_by_other_names(pictures, root)
+    return masks | {picture for picture in pictures if masks and _first_mask(picture) in masks}
 
 
 def stated_masks(pictures: list[Path], root: Path, photos: Collection[Path], has_other_labels: bool) -> set[Path]:
@@ -59,8 +62,8 @@ def stated_masks(pictures: list[Path], root: Path, photos: Collection[Path], has
     """
     real_photos = set(real_paths(photos).values())
     others = [picture for picture, real in real_paths(pictures).items() if real not in real_photos] or pictures
-    others = [picture for picture in others if stem_of_mask(picture) != picture.stem] if _has_pairs(others) else others
-    groups = list(group_by(others, lambda picture: picture.parent).values())
+    others = sorted(_beside_photos(others, root)) or others
+    groups = list(group_by(others, lambda picture: (picture.parent, picture.suffix)).values())
 
     def is_in_images(picture: Path) -> bool:
         return any((words_of(name) - {"data"}) & IMAGE_WORDS for name in picture.parts[len(root.parts) : -1])
@@ -93,8 +96,15 @@ def photo_stems(masks: Collection[Path], photos: Collection[Path], root: Path) -
     ]
     pairings = [{mask: name for mask in masks for name in way(mask) if fold(name) in stems} for way in ways]
     best = max(pairings, key=lambda pairing: len(set(map(fold, pairing.values()))))
-    stems_by_mask = {mask: stem_of_mask(mask) for mask in masks}
+    all_masks = set(masks)
+    stems_by_mask = {mask: stem_of_mask(first if (first := _first_mask(mask)) in all_masks else mask) for mask in masks}
     return stems_by_mask if best is pairings[0] else stems_by_mask | best
+
+
+def _first_mask(picture: Path) -> Path:
+    """`a_mask.png` for `a_mask_1.png`, which has a further object. Any other picture is its own."""
+    first = picture.with_name(OBJECT_NUMBER.sub("", picture.stem) + picture.suffix)
+    return first if stem_of_mask(first) != first.stem else picture
 
 
 def _distinctive_parts(pictures: Collection[Path]) -> dict[Path, tuple[str, ...]]:
@@ -127,16 +137,19 @@ def _masks_by_other_names(pictures: list[Path], root: Path) -> set[Path]:
         elif any(map(is_mask_folder, telling)) or stem_of_mask(picture) != picture.stem:
             of_objects.add(picture)
 
-    candidates = of_objects or of_classes
-    photo_stems = {fold(picture.stem) for picture in pictures if picture not in candidates}
-    have_photos = any(fold(stem_of_mask(picture)) in photo_stems for picture in candidates)
-    return candidates if have_photos else set()
+    return _if_paired(of_objects or of_classes, pictures, root)
 
 
-def _has_pairs(pictures: list[Path]) -> bool:
-    """Whether a folder holds photos too, each beside its mask."""
-    stems = {picture.stem for picture in pictures}
-    return any(stem_of_mask(picture) in stems for picture in pictures if stem_of_mask(picture) != picture.stem)
+def _beside_photos(pictures: list[Path], root: Path) -> set[Path]:
+    """The masks with names like `a_mask.png`, if their photos are among the `pictures` too."""
+    return _if_paired({picture for picture in pictures if stem_of_mask(picture) != picture.stem}, pictures, root)
+
+
+def _if_paired(masks: set[Path], pictures: list[Path], root: Path) -> set[Path]:
+    """The `masks`, or none if none of them is named after one of the other `pictures`."""
+    photos = [picture for picture in pictures if picture not in masks] if masks else []
+    stems = map(fold, photo_stems(masks, photos, root).values())
+    return set() if {fold(photo.stem) for photo in photos}.isdisjoint(stems) else masks
 
 
 def _mask_home(folder: Path, root: Path) -> Path | None:

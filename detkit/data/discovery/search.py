@@ -286,11 +286,7 @@ def _no_labels_error(inventory: Inventory, wanted: Format | None) -> DataError:
         fix = f"give the folder that has both, or {label_folder}"
     else:
         what = f"there are no {wanted} labels in this folder" if wanted else "there are no labels in this folder"
-        may_be_masks = not wanted and len(inventory.image_stems) < len(inventory.images)  # they share names
-        advice = (
-            "if some pictures are masks, set data.format=masks" if may_be_masks else "put train.json beside images/"
-        )
-        fix = f"{advice}, or {SEE_FORMATS}"
+        fix = f"put train.json beside images/; if some pictures are masks, set data.format=masks; or {SEE_FORMATS}"
     return DataError(what, root, fix)
 
 

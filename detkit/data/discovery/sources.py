@@ -64,7 +64,8 @@ def dataset_labels(config: Config, findings: Findings, needs_train: bool = False
 
     if data.val:
         labels = labels.only(["train", "test"])
-        labels.splits["val"] = _validation_split(data.val, val_layouts)
+        masks = next((one for one in labels.splits.get("train", ()) if one.format == "masks"), None)
+        labels.splits["val"] = [replace(one, training_masks=masks) for one in _validation_split(data.val, val_layouts)]
     return labels
 
 

@@ -26,6 +26,8 @@ class LabelFiles:
     images: Mapping[Path, Path] = field(default_factory=dict)
     # For the masks of all the dataset's splits, the stem of each one's photo.
     photo_stems: Mapping[Path, str] = field(default_factory=dict, repr=False)
+    # For masks in `data.val`: those of the training data, which may show better what the values mean.
+    training_masks: "LabelFiles | None" = field(default=None, repr=False)
     # The dataset's images that may be this split's: the last resort, if none is in a usual place.
     nearby_images: Sequence[Path] = field(default=(), repr=False)
     # If a file assigns its records to splits, only those of this split are read. None reads all.

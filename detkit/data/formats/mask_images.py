@@ -5,7 +5,7 @@ A class mask beside an object mask, as in VOC, gives the objects their classes.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +14,16 @@ import numpy as np
 from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common.builder import Builder, Entry
 from detkit.data.formats.label_files import LabelFiles
-from detkit.data.formats.mask_values import BLACK, NEARLY_ALL, Blobs, Survey, find_background, objects_of, survey
+from detkit.data.formats.mask_values import (
+    BLACK,
+    MANY_SCATTERED,
+    NEARLY_ALL,
+    TOO_SCATTERED_FOR_IDS,
+    Regions,
+    Survey,
+    find_background,
+    survey,
+)
 from detkit.data.formats.yolo_settings import YoloSettings
 from detkit.data.images.mask_pixels import Colour, MaskPixels, most_of_border, read_mask
 from detkit.data.images.naming import MASK_WORDS, is_mask_folder, says_classes, split_of, stem_of_mask, words_of
@@ -28,13 +37,42 @@ NAME_AND_NUMBER = re.compile(r"([^\W\d_]{3,}(?:[ _-][^\W\d_]+)*)[ _-]?\d*")  # s
 def read(labels: LabelFiles, builder: Builder) -> None:
     """Add the objects of each mask to `builder`."""
     reader = _Reader(labels, builder)
-    paths = [path for path in labels.files if path in reader.stems]
-    for path, (folder, class_name) in _places(paths, reader.stems, labels.path, builder).items():
+    for path, (folder, class_name) in _places(reader.paths, reader.stems, labels.path, builder).items():
         with builder.noting("unreadable_label_file", path):
             reader.add(path, folder, class_name)
 
     for code, example in reader.notes.items():
         builder.findings.add(code, f"{labels.path}: {example}")
+
+
+class _Meaning:
+    """What the values mean in all the masks of a dataset. `stated` is `data.mask_values`."""
+
+    def __init__(self, labels: LabelFiles, background: Colour, stated: str | None) -> None:
+        stems, class_masks = _object_masks(labels, stated)
+        self.objects = survey([] if stated == "plain" else list(stems), background)
+        self.classes = survey(list(class_masks.values()), background) if class_masks else self.objects
+        self.names = _names_by_value(YoloSettings() if stated == "plain" else labels.settings, self.classes)
+
+        folders = {name for path in stems for name in path.parts[-3:-1]}
+        says_objects = any(words_of(name) & {"instance", "instances", "object"} for name in folders)
+        has_file_per_object = len({(path.parent, stem) for path, stem in stems.items()}) < len(stems)
+        scattered = self.objects.scattered
+
+        self.are_classes: bool | None  # None: it is not clear
+        if stated or any(map(says_classes, folders)):
+            self.are_classes = stated in ("classes", None)
+        elif scattered < TOO_SCATTERED_FOR_IDS and (class_masks or has_file_per_object):
+            self.are_classes = None if has_file_per_object and scattered >= MANY_SCATTERED else False
+        else:
+            self.are_classes = self.objects.are_classes(self.objects.values <= self.names.keys() and not says_objects)
+
+    def name_of(self, value: Colour | None, default: str | None) -> str | None:
+        """The class that has this `value`, if anything names it. None stands for an object whose class has none."""
+        names = set(self.names.values())
+        if value:
+            return self.names.get(value, default)
+        return default or (names.pop() if len(names) == 1 else None)
 
 
 class _Reader:
@@ -45,31 +83,29 @@ class _Reader:
         self.notes: dict[str, str] = {}  # findings that are made once for the split
         self._images: dict[tuple[Path, str], ImageEntry] = {}
         self._stated = builder.config.mask_values
+        # An inverted mask is an error, except where the user has asked for the values as they are.
+        self._doubt = "background_as_object" if self._stated == "plain" else "ambiguous_background"
 
-        stems = labels.photo_stems or {path: stem_of_mask(path) for path in labels.files}
-        self._class_masks = {} if self._stated == "plain" else _class_masks(list(stems))
-        of_classes = set(self._class_masks.values())
-        self.stems = {path: stem for path, stem in stems.items() if path not in of_classes}
-        self._background = _choose_background([path for path in labels.files if path in self.stems], builder)
+        self.stems, self._class_masks = _object_masks(labels, self._stated)
+        self.paths = [path for path in labels.files if path in self.stems]
+        self._background = self._choose_background()
 
-        has_several = len({(path.parent, stem) for path, stem in self.stems.items()}) < len(self.stems)
-        sampled = [] if self._stated == "plain" else list(self.stems)
-        self._objects = survey(sampled, self._background, like_ids=has_several or bool(of_classes))
-        self._classes = survey(sorted(of_classes), self._background) if of_classes else self._objects
-        self._names = _names_by_value(labels.settings, self._classes)
-
-        folders = {name for path in self.stems for name in path.parts[-3:-1]}
-        says_objects = any(words_of(name) & {"instance", "instances", "object"} for name in folders)
-        all_named = self._objects.values <= self._names.keys() and not (has_several or of_classes or says_objects)
-        seem_classes = self._objects.are_classes or all_named or any(map(says_classes, folders))
-        self._are_classes = self._stated == "classes" if self._stated else seem_classes
+        self._meaning = _Meaning(labels, self._background, self._stated)
+        if labels.training_masks:  # a value must mean the same in both splits
+            in_training = _Meaning(labels.training_masks, self._background, self._stated)
+            if self._meaning.classes.values <= in_training.classes.values:
+                self._meaning = in_training
+        if self._meaning.are_classes is None:
+            share = f"{self._meaning.objects.scattered:.0%} of the blobs lie apart from another of their value"
+            named = ", and a list of classes names all the values" if self._meaning.names else ""
+            self.notes["ambiguous_mask_values"] = share + named
 
     def add(self, path: Path, folder: Path, class_name: str | None) -> None:
         """Add one mask's objects. The masks in `folder` that have the same stem are of one photo."""
         mask = read_mask(path)
         class_mask = self._class_mask_of(path, mask)
-        objects = objects_of(mask, self._background)
-        self._check_background(path, mask, objects)
+        regions = Regions(mask, self._background)
+        self._check_background(path, regions)
         if mask.is_thresholded:
             self.builder.findings.add("soft_mask", str(path))
 
@@ -79,40 +115,38 @@ class _Reader:
             self._images[folder, stem] = self.builder.new_image(path, *names, size=mask.ids.shape[:2])
         image = self._images[folder, stem]
 
-        for id, rle in self._split(path, mask, self._without_void(mask, objects)):
-            value = mask.colour_of(id) if self._are_classes else None
-            if class_mask:
-                value = self._class_under(rle, class_mask)
-            name = class_name or self._name_of(value, mask.is_thresholded)
-            entry = Entry(f"of value {id}", image.id, self.builder.category_named(name), segmentation=rle)
-            self.builder.add_object(entry)
+        for id in self._without_void(regions):
+            for rle in self._objects_of(id, regions, path):
+                value = mask.colour_of(id) if self._meaning.are_classes and not mask.is_thresholded else None
+                name = class_name or self._name_of(self._class_under(rle, class_mask) if class_mask else value)
+                entry = Entry(f"of value {id}", image.id, self.builder.category_named(name), segmentation=rle)
+                self.builder.add_object(entry)
 
-    def _without_void(self, mask: MaskPixels, objects: dict[int, Rle]) -> dict[int, Rle]:
-        kept = {id: rle for id, rle in objects.items() if mask.colour_of(id) != self._objects.void}
+    def _without_void(self, regions: Regions) -> list[int]:
+        ids = {regions.mask.colour_of(id): id for id in regions.rles}
+        void = self._meaning.objects.void
         # Alone, 255 is a black-and-white mask's object. After 254, it is the next id.
-        is_alone = not kept and (mask.is_thresholded or not self._are_classes)
-        if is_alone or (254, 254, 254) in map(mask.colour_of, kept) or len(kept) == len(objects):
-            return objects
-        self.notes["not_an_object"] = f"{_describe(self._objects.void or BLACK)} marks the pixels to ignore"
+        is_alone = len(ids) == 1 and (regions.mask.is_thresholded or not self._meaning.are_classes)
+        if void in ids and not is_alone and (254, 254, 254) not in ids:
+            self.notes["not_an_object"] = f"{_describe(void)} marks the pixels to ignore"
+            del ids[void]
+        return list(ids.values())
+
+    def _objects_of(self, id: int, regions: Regions, path: Path) -> list[Rle]:
+        """Every blob of an id if the values are classes, and else the id as a whole."""
+        rle = regions.rles[id]
+        if not self._meaning.are_classes:
+            if not self._stated and regions.count_scattered(blobs := regions.blobs(id)):
+                self.builder.findings.add("one_id_many_blobs", f"{path} has {len(blobs)} blobs of value {id}")
+            return [rle]
+
+        blobs = regions.blobs(id)
+        kept = [blob.to_rle(rle.size) for blob in blobs if blob.area() >= self._meaning.objects.speck_area]
+        if len(kept) < len(blobs):
+            self.builder.findings.add("not_an_object", f"{path}: {len(blobs) - len(kept)} specks of value {id}")
+        if not self._stated and len(kept) > 1:
+            self.notes.setdefault("class_valued_masks", f"{path.name} has {len(kept)} blobs of value {id}")
         return kept
-
-    def _split(self, path: Path, mask: MaskPixels, objects: dict[int, Rle]) -> Iterator[tuple[int, Rle]]:
-        """Each object with its value: every blob if the values are classes, and else every value."""
-        findings = self.builder.findings
-        for id, rle in objects.items():
-            blobs = Blobs(mask, id, rle)
-            if not self._are_classes:
-                if not self._stated and blobs.count_scattered(objects):
-                    findings.add("one_id_many_blobs", f"{path} has {len(blobs.areas)} blobs of value {id}")
-                yield id, rle
-                continue
-
-            is_speck = blobs.areas < self._objects.speck_area
-            if is_speck.any():
-                findings.add("not_an_object", f"{path}: {is_speck.sum()} specks of value {id}")
-            if not self._stated and (count := (~is_speck).sum()) > 1:
-                self.notes.setdefault("class_valued_masks", f"{path.name} has {count} blobs of value {id}")
-            yield from ((id, blobs.bitmap(row).to_rle(rle.size)) for row in np.flatnonzero(~is_speck).tolist())
 
     def _class_mask_of(self, path: Path, mask: MaskPixels) -> MaskPixels | None:
         if not self._class_masks:
@@ -132,44 +166,54 @@ class _Reader:
         bitmap = rle.rasterise(rle.size, rle.size)
         ids, counts = np.unique(bitmap.under(class_mask.ids)[bitmap.pixels], return_counts=True)
         for id in ids[np.argsort(-counts)].tolist():
-            if class_mask.colour_of(id) not in (self._background, self._classes.void):
+            if class_mask.colour_of(id) not in (self._background, self._meaning.classes.void):
                 return class_mask.colour_of(id)
         raise ValueError("an object has no class in its class mask; data.mask_values=plain reads no class masks")
 
-    def _name_of(self, value: Colour | None, is_thresholded: bool) -> str:
+    def _name_of(self, value: Colour | None) -> str:
         """The class of an object whose class has this `value`, if anything gives it one."""
-        name = (value and self._names.get(value)) or self.builder.config.default_class
-        if name:
+        if self._meaning.classes.is_binary and value not in self._meaning.names:
+            value = None  # it only marks the foreground
+        if name := self._meaning.name_of(value, self.builder.config.default_class):
             return name
         self.notes["unnamed_classes"] = "the masks are not in a folder for each class, and no list names their values"
-        is_foreground = is_thresholded or (self._classes.is_binary and value in self._classes.values)
-        return "object" if value is None or is_foreground else _describe(value).strip("[]").replace(",", "_")
+        return _describe(value).strip("[]").replace(",", "_") if value else "object"
 
-    def _check_background(self, path: Path, mask: MaskPixels, objects: dict[int, Rle]) -> None:
+    def _choose_background(self) -> Colour:
+        stated = self.builder.config.mask_background
+        if stated is not None:
+            red, green, blue = [stated] * 3 if isinstance(stated, int) else stated
+            return red, green, blue
+
+        colour, rival = find_background(self.paths)
+        if colour != BLACK:
+            self.notes["mask_background"] = f"the background is {_describe(colour)}"
+        if rival:
+            self.notes[self._doubt] = f"{_describe(rival)} lines most of the masks' borders, but they have 0 too"
+        return colour
+
+    def _check_background(self, path: Path, regions: Regions) -> None:
         """An object that lines a mask's whole border may be the background of an inverted mask."""
+        mask = regions.mask
         at_border, share = most_of_border(mask.ids)
-        if at_border not in objects or share < NEARLY_ALL or self.builder.config.mask_background is not None:
+        if at_border not in regions.rles or share < NEARLY_ALL or self.builder.config.mask_background is not None:
             return
-        has_background = sum(rle.area() for rle in objects.values()) < mask.ids.size
-        code = "ambiguous_background" if has_background and self._stated != "plain" else "background_as_object"
+        has_background = sum(rle.area() for rle in regions.rles.values()) < mask.ids.size
         example = f"{path}: {_describe(mask.colour_of(at_border))} lines its border, not {_describe(self._background)}"
-        self.builder.findings.add(code, example)
+        self.builder.findings.add(self._doubt if has_background else "background_as_object", example)
 
 
-def _choose_background(paths: Sequence[Path], builder: Builder) -> Colour:
-    stated = builder.config.mask_background
-    if stated is not None:
-        red, green, blue = [stated] * 3 if isinstance(stated, int) else stated
-        return red, green, blue
-
-    colour, rival = find_background(paths)
-    if colour != BLACK:
-        builder.findings.add("mask_background", f"{builder.path}: the background is {_describe(colour)}")
-    if rival:
-        example = f"{builder.path}: {_describe(rival)} lines most of the masks' borders, but they have 0 too"
-        is_plain = builder.config.mask_values == "plain"
-        builder.findings.add("background_as_object" if is_plain else "ambiguous_background", example)
-    return colour
+def _object_masks(labels: LabelFiles, stated: str | None) -> tuple[dict[Path, str], dict[Path, Path]]:
+    """For each mask of a whole dataset, apart from its class masks: its photo's stem, and any class mask."""
+    stems = labels.photo_stems or {path: stem_of_mask(path) for path in labels.files}
+    if stated == "plain":  # a photo has one mask in a folder, so `a_mask_1.png` beside `a_mask.png` is not read
+        usual = {(path.parent, stem) for path, stem in stems.items() if stem == stem_of_mask(path)}
+        return {
+            path: stem for path, stem in stems.items() if stem == stem_of_mask(path) or (path.parent, stem) not in usual
+        }, {}
+    class_masks = _class_masks(list(stems))
+    of_classes = set(class_masks.values())
+    return {path: stem for path, stem in stems.items() if path not in of_classes}, class_masks
 
 
 def _class_masks(paths: Sequence[Path]) -> dict[Path, Path]:
@@ -193,15 +237,12 @@ def _class_masks(paths: Sequence[Path]) -> dict[Path, Path]:
 def _names_by_value(settings: YoloSettings, classes: Survey) -> dict[Colour, str]:
     """The class names of the masks' values. A list that leaves out the background must fit the values."""
     names = {number: name for number, name in settings.names.items() if isinstance(number, int)}
-    if BACKGROUND_NAME.fullmatch(names.get(0, "")):
-        del names[0]
-    elif 0 in names and len(names) > 1:
-        fits = max(classes.values, default=BLACK) == (len(names),) * 3
+    if 0 in names and not BACKGROUND_NAME.fullmatch(names[0]):
+        fits = len(names) == 1 or max(classes.values, default=BLACK) == (len(names),) * 3
         names = {number + 1: name for number, name in names.items() if fits}
 
-    if classes.is_binary and len(names) == 1:
-        return dict.fromkeys(classes.values, *names.values())
-    return {(number, number, number): name for number, name in names.items() if number} | settings.colours
+    by_value = {(number, number, number): name for number, name in names.items()} | settings.colours
+    return {value: name for value, name in by_value.items() if not BACKGROUND_NAME.fullmatch(name)}
 
 
 def _places(
@@ -243,6 +284,7 @@ def _class_folders(folders: set[Path], top: Path, is_top_masks: bool) -> dict[Pa
     # With only one class, the files' common folder is that class's own.
     outer = _without_splits(top.absolute().parent).name
     is_top_in_masks = outer.lower() in MASK_WORDS if is_top_masks else is_mask_folder(outer)
+    is_top_masks &= len({near.name for near in nearest.values()}) > 1  # `1/truth` and `2/truth` are no classes
 
     def is_below_masks(folder: Path) -> bool:
         if folder == top or not folder.is_relative_to(top):

@@ -4,8 +4,10 @@ One mask cannot show it. An object may fill a whole mask, and two blobs of one v
 of a class, or one object behind a pole. So a sample of the masks decides for all of them.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ import numpy as np
 
 from detkit.data.images.mask_pixels import Colour, MaskPixels, is_same_colour, most_of_border, read_mask
 from detkit.data.limits import MAX_OBJECTS
-from detkit.structures.masks import Bitmap, Rle, Window
+from detkit.structures.masks import Bitmap, Rle
 
 BLACK, WHITE = (0, 0, 0), (255, 255, 255)
 VOC_OUTLINE = (224, 224, 192)  # the colour of 255 in VOC's palette
@@ -28,56 +30,56 @@ NEARLY_ALL = 0.9
 
 MIN_BLOB_SHARE = 0.05  # of a usual blob's area; smaller ones say nothing about the values
 MAX_SPECK = 9  # pixels
-REACH = 2  # pixels, within which two blobs touch
 MAX_PIECES = 3  # into which other objects usually cut one
 FEW_CLASSES = 5  # more than this are seldom all in one image
-MAX_CLASSES = 30  # more values than this are likely to be ids
-# The share of all blobs that ids would merge into a distant one. From this on, the values are classes.
-SCATTERED = 0.1
-SCATTERED_IF_LIKE_IDS = 0.4
+# Limits for `Survey.scattered`. Ids are usually under the first, and classes over the second.
+FEW_SCATTERED, MANY_SCATTERED, TOO_SCATTERED_FOR_IDS = 0.1, 0.25, 0.4
 
 
-class Blobs:
-    """The connected pieces of the value `id` in a mask. `rle` has the pixels of all of them."""
+class Regions:
+    """The pixels of each id in a mask, apart from the background."""
 
-    def __init__(self, mask: MaskPixels, id: int, rle: Rle) -> None:
-        x0, y0, x1, y1 = (int(bound) for bound in rle.extent())
-        self._ids = mask.ids
-        self._origin = x0, y0
-        is_value = (mask.ids[y0:y1, x0:x1] == id).astype(np.uint8)
-        _, self._numbers, stats, _ = cv2.connectedComponentsWithStats(is_value)
-        self._boxes = stats[1:, :4]  # xywh from the origin, without the background
-        self.areas = stats[1:, 4]
+    def __init__(self, mask: MaskPixels, background: Colour) -> None:
+        self.mask = mask
+        self.rles = {id: rle for id, rle in _rles(mask.ids) if not mask.shows(id, background)}
 
-    def bitmap(self, row: int) -> Bitmap:
-        """The pixels of one blob."""
-        x, y, width, height = self._boxes[row].tolist()
-        return Bitmap(x, y, self._numbers[y : y + height, x : x + width] == row + 1).moved(*self._origin)
+    def blobs(self, id: int) -> list[Bitmap]:
+        """The connected pieces of an id, the largest first."""
+        x0, y0, x1, y1 = (int(bound) for bound in self.rles[id].extent())
+        is_id = (self.mask.ids[y0:y1, x0:x1] == id).astype(np.uint8)
+        _, numbers, stats, _ = cv2.connectedComponentsWithStats(is_id)
+        boxes = enumerate(stats[1:, :4].tolist(), 1)  # without the background
+        blobs = [Bitmap(x0 + x, y0 + y, numbers[y : y + h, x : x + w] == number) for number, (x, y, w, h) in boxes]
+        return sorted(blobs, key=Bitmap.area, reverse=True)
 
-    def neighbours(self, row: int) -> set[int]:
-        """The ids in and around one blob."""
-        blob = self.bitmap(row)
-        grown = cv2.dilate(np.pad(blob.pixels, REACH).astype(np.uint8), np.ones((2 * REACH + 1,) * 2, np.uint8))
-        height, width = self._ids.shape
-        around = Bitmap(blob.x0 - REACH, blob.y0 - REACH, grown > 0).within(Window(0, 0, width, height))
-        return set(np.unique(around.under(self._ids)[around.pixels]).tolist())
+    def count_scattered(self, blobs: list[Bitmap]) -> int:
+        """How many of an id's `blobs` are unlikely to be pieces of the same object as the largest.
 
-    def count_scattered(self, objects: Collection[int]) -> int:
-        """How many blobs are unlikely to be pieces of the same object as the largest.
-
-        Pieces are few, and either lie near each other, or touch one of the mask's `objects` that hides the rest.
+        Pieces are few, and they either lie near each other or are joined by the objects that hide the rest.
         """
-        largest = int(self.areas.argmax())
-        sizeable = np.flatnonzero(self.areas >= MIN_BLOB_SHARE * self.areas[largest])
-        if len(sizeable) == 1 or len(sizeable) > MAX_PIECES:
-            return len(sizeable) - 1
+        largest = blobs[0]
+        others = [blob for blob in blobs[1:] if blob.area() >= MIN_BLOB_SHARE * largest.area()]
+        if len(others) >= MAX_PIECES:
+            return MAX_PIECES  # and no more, so that one object in many pieces does not decide
+        far = [blob for blob in others if _gap(blob, largest) > largest.area() ** 0.5 / 2]
+        return sum(not self.are_joined(blob, largest) for blob in far)
 
-        starts = self._boxes[:, :2]
-        ends = starts + self._boxes[:, 2:]
-        gaps = np.maximum(starts - ends[largest], starts[largest] - ends).max(1)
-        far = sizeable[gaps[sizeable] > np.sqrt(self.areas[largest]) / 2]
-        touched = self.neighbours(largest).intersection(objects)
-        return sum(len(touched & self.neighbours(row)) < 2 for row in far)  # the value itself is one
+    def are_joined(self, one: Bitmap, other: Bitmap) -> bool:
+        """Whether two blobs touch, or a chain of touching objects leads from one to the other."""
+        first, second = (blob.under(self._clusters)[blob.pixels][0] for blob in (one, other))
+        return bool(first == second)
+
+    @cached_property
+    def _clusters(self) -> np.ndarray:
+        """A number for each group of touching objects, [H, W]. It bridges thin outlines of background."""
+        is_object = np.isin(self.mask.ids, list(self.rles)).astype(np.uint8)
+        return cv2.connectedComponents(cv2.dilate(is_object, np.ones((3, 3), np.uint8)))[1]
+
+
+def _gap(one: Bitmap, other: Bitmap) -> int:
+    """The distance between two blobs' boxes."""
+    first, second = one.extent(), other.extent()
+    return max(first.x0 - second.x1, second.x0 - first.x1, first.y0 - second.y1, second.y0 - first.y1)
 
 
 class Survey(NamedTuple):
@@ -86,71 +88,71 @@ class Survey(NamedTuple):
     values: frozenset[Colour] = frozenset()  # without the background and the void
     void: Colour | None = None  # it marks outlines and other pixels that are to be ignored
     is_binary: bool = False  # the values only mark the foreground
-    are_classes: bool = False
+    scattered: float = 0  # the share of the objects that would be lost if the values were read as ids
+    count_up: bool = False  # each mask starts with the same value, and goes on as far as it needs
+    are_chosen: bool = False  # each mask has its own choice from the same few values
     speck_area: float = 0  # a smaller blob is noise
 
+    def are_classes(self, are_named: bool) -> bool | None:
+        """Whether the values are classes and not ids, or None if unclear. `are_named`: a list names them all."""
+        if self.is_binary or self.scattered >= TOO_SCATTERED_FOR_IDS:
+            return True
+        if self.count_up:
+            return None if are_named else False
+        if are_named or self.are_chosen or self.scattered >= MANY_SCATTERED:
+            return True
+        return None if self.scattered >= FEW_SCATTERED else False
 
-class _Value(NamedTuple):
-    """One value in one mask."""
 
-    largest_area: int
-    scattered: int
-    touches_others: bool
-
-
-def survey(paths: Sequence[Path], background: Colour, like_ids: bool = False) -> Survey:
-    """Look at a sample of the masks. `like_ids` says that their layout is usual for ids, or for single objects."""
-    samples = []
+def survey(paths: Sequence[Path], background: Colour) -> Survey:
+    """Look at a sample of the masks."""
+    masks = []  # for each, the count of scattered blobs by value
+    areas = []  # of each mask's largest blob
+    white_touches = False
     for path in paths[:: 1 + len(paths) // VALUES_SAMPLE]:
         with suppress(ValueError):  # the reader reports that
-            samples.append(_values_in(read_mask(path), background))
+            regions = Regions(mask := read_mask(path), background)
+            # JPEG shifts a colour a little in each file, so a thresholded mask counts as white.
+            blobs = {WHITE if mask.is_thresholded else mask.colour_of(id): regions.blobs(id) for id in regions.rles}
+            masks.append({value: regions.count_scattered(pieces) for value, pieces in blobs.items()})
+            largest = {value: pieces[0] for value, pieces in blobs.items()}
+            areas += sorted(map(Bitmap.area, largest.values()))[-1:]
+            if white := largest.pop(WHITE, None):
+                white_touches |= any(regions.are_joined(white, blob) for blob in largest.values())
 
-    void = _void_of(samples)
-    samples = [kept for sample in samples if (kept := {key: value for key, value in sample.items() if key != void})]
-    if not samples:
+    void = _void_of(set().union(*masks), white_touches)
+    masks = [kept for counts in masks if (kept := {value: counts[value] for value in counts if value != void})]
+    if not masks:
         return Survey()
 
-    values = frozenset().union(*samples)
-    is_binary = len(values) == 1 or (values == {(1, 1, 1), WHITE} and max(map(len, samples)) == 1)
-    scattered = sum(value.scattered for sample in samples for value in sample.values())
-    share = scattered / (scattered + sum(map(len, samples)))
+    uses = Counter(value for counts in masks for value in counts)
+    lost = sum(sum(counts.values()) for counts in masks)
+    scattered = lost / (lost + uses.total())
+    lengths = set(map(len, masks))
 
-    # Ids count up, so a mask with more objects has all the values of one with fewer.
-    sets = sorted({frozenset(sample) for sample in samples}, key=len)
-    count_up = (len(sets) > 2 or len(values) > FEW_CLASSES) and all(map(frozenset.issubset, sets, sets[1:]))
-    if like_ids or count_up or len(values) > MAX_CLASSES:
-        are_classes = share >= SCATTERED_IF_LIKE_IDS
-    else:
-        are_classes = is_binary or share >= SCATTERED
-
-    usual_area = np.median([max(value.largest_area for value in sample.values()) for sample in samples])
-    return Survey(values, void, is_binary, are_classes, min(MAX_SPECK + 1, MIN_BLOB_SHARE * float(usual_area)))
-
-
-def _values_in(mask: MaskPixels, background: Colour) -> dict[Colour, _Value]:
-    values = {}
-    objects = objects_of(mask, background)
-    for id, rle in objects.items():
-        blobs = Blobs(mask, id, rle)
-        colour = WHITE if mask.is_thresholded else mask.colour_of(id)  # JPEG moves any other colour a little
-        touches = colour == WHITE and len(blobs.neighbours(int(blobs.areas.argmax())).intersection(objects)) > 1
-        values[colour] = _Value(int(blobs.areas.max()), blobs.count_scattered(objects), touches)
-    return values
+    # A mask with three ids has the three commonest, unless one of its objects is wholly hidden.
+    commonest = [value for value, _ in uses.most_common()]
+    are_in_order = sum(len(counts.keys() & commonest[: len(counts)]) for counts in masks) >= NEARLY_ALL * uses.total()
+    # If masks with several values never repeat one, the values may be ids from a short list of colours.
+    may_be_chosen = uses.total() >= 1.5 * len(uses) and (lengths == {1} or scattered >= FEW_SCATTERED)
+    return Survey(
+        values=frozenset(uses),
+        void=void,
+        is_binary=len(uses) == 1 or (uses.keys() == {(1, 1, 1), WHITE} and lengths == {1}),
+        scattered=scattered,
+        count_up=are_in_order and (len(lengths) > 2 or len(uses) > FEW_CLASSES),
+        are_chosen=may_be_chosen and not are_in_order,
+        speck_area=min(MAX_SPECK + 1, MIN_BLOB_SHARE * float(np.median(areas))),
+    )
 
 
-def _void_of(samples: list[dict[Colour, _Value]]) -> Colour | None:
+def _void_of(values: set[Colour], white_touches: bool) -> Colour | None:
     """VOC's outlines keep their 255 or their colour when the masks are saved without a palette."""
-    others = {colour for sample in samples for colour in sample} - {WHITE}
+    others = values - {WHITE}
     are_numbers = all(len(set(colour)) == 1 and colour[0] < MAX_CLASS_NUMBER for colour in others)
-    touches = any(value.touches_others for sample in samples for value in sample.values())
-    if are_numbers and (touches or len(others) > 1):
+    if are_numbers and (white_touches or len(others) > 1):
         return WHITE
     return VOC_OUTLINE if len(others) > 1 else None
-
-
-def objects_of(mask: MaskPixels, background: Colour) -> dict[int, Rle]:
-    """The pixels of each id, apart from the background."""
-    return {id: rle for id, rle in _rles(mask.ids) if not mask.shows(id, background)}
 
 
 def _rles(ids: np.ndarray) -> Iterator[tuple[int, Rle]]:

@@ -3,7 +3,6 @@
 That includes the formats that detkit does not read, so that it can name them and say how to convert them.
 """
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -53,13 +52,11 @@ BY_SUFFIX = {
     ".parquet": UnsupportedFormat("Parquet", f"save its images as files, and {AS_TABLE}"),
 }
 
-BY_XML_ROOT = {
-    "HRSC_Image": UnsupportedFormat("HRSC2016's XML", AS_TABLE),
-    "ASAP_Annotations": UnsupportedFormat("ASAP's XML", f"cut the slides into tiles, and {AS_COCO}"),
-    "PcGts": UnsupportedFormat("PAGE XML", AS_COCO),
-}
-# For roots that other files have too: a tag that must follow.
+# An XML file's root, and the tags that must follow if other files have that root too.
 BY_XML_TAGS = {
+    ("HRSC_Image",): UnsupportedFormat("HRSC2016's XML", AS_TABLE),
+    ("ASAP_Annotations",): UnsupportedFormat("ASAP's XML", f"cut the slides into tiles, and {AS_COCO}"),
+    ("PcGts",): UnsupportedFormat("PAGE XML", AS_COCO),
     ("dataset", "images"): UnsupportedFormat("dlib's imglab XML", AS_TABLE),
     ("sequence", "target_list"): UnsupportedFormat("UA-DETRAC's XML", AS_TABLE),
 }
@@ -111,7 +108,7 @@ _HAS_PIXELS = rf"(?=.*[ ,]{_PIXELS}[ ,])"
 _IMAGE = r".+\.(?:jpe?g|png|bmp|tiff?|webp)"
 
 # What every line of a text file must look like, with single spaces between its words.
-_ROWS = {
+BY_ROWS = {
     rf"(?:imagesource|gsd):.*|{_HAS_PIXELS}(?:{_NUMBER} ){{8}}[^\W\d]\S*(?: \d)?": UnsupportedFormat(
         "DOTA",
         "convert it with Ultralytics' `convert_dota_to_yolo_obb`, whose output detkit reads",
@@ -143,7 +140,6 @@ _ROWS = {
         f"{AS_TABLE}; YOLO's rows begin with the class's number instead",
     ),
 }
-BY_ROWS = {re.compile(pattern): format for pattern, format in _ROWS.items()}
 
 Recognised = Format | UnsupportedFormat | None
 
@@ -181,24 +177,19 @@ def format_of(path: Path) -> Recognised:
             return "voc"
 
         head = decode_text(content, errors="ignore")  # it may be cut inside a character
-        is_cut = len(content) == HEAD_BYTES[suffix]
-
-        if suffix == ".json":
-            format = _json_format(head)
-            if format == "coco" and is_cut and _ends_as_panoptic(path):
-                return PANOPTIC
-            return format
     except (OSError, UnicodeError):
         return None
 
+    if suffix == ".json":
+        return _json_format(head)
     if suffix == ".xml":
         return _xml_format(head)
     if suffix in JSON_LINES_SUFFIXES:
         return JSON_LINES if JSON_LINES_GEOMETRY.search(head) else None
 
     lines = [line for line in head.splitlines() if line.strip()]
-    if is_cut and len(lines) > 1:
-        lines.pop()
+    if len(content) == HEAD_BYTES[suffix] and len(lines) > 1:
+        lines.pop()  # it may be cut short
     return _text_format(lines) if suffix == ".txt" else _table_format(lines) or _rows_format(lines)
 
 
@@ -255,13 +246,6 @@ def _is_createml(marks: set[str], is_list: bool) -> bool:
     return has_objects and ("coordinates{" in marks or has_only_images)
 
 
-def _ends_as_panoptic(path: Path) -> bool:
-    """A large file's images fill its head, but its annotations then reach nearly to its end."""
-    with path.open("rb") as file:
-        file.seek(-HEAD_BYTES[".json"], os.SEEK_END)
-        return "segments_info[" in _json_marks(decode_text(file.read(), errors="ignore"))
-
-
 def _xml_format(head: str) -> Recognised:
     tags = (match[1] for match in XML_ROOT.finditer(head) if match[1])
     root = next(tags, "")
@@ -273,10 +257,9 @@ def _xml_format(head: str) -> Recognised:
         if "track" in inner and "image" not in inner:
             return CVAT_VIDEO
         return "cvat" if inner & {"version", "meta", "image"} else None
-    for (known_root, tag), format in BY_XML_TAGS.items():
-        if root == known_root and tag in inner:
-            return format
-    return BY_XML_ROOT.get(root)
+    return next(
+        (format for tags, format in BY_XML_TAGS.items() if tags[0] == root and inner.issuperset(tags[1:])), None
+    )
 
 
 def _text_format(lines: list[str]) -> Recognised:
@@ -301,10 +284,9 @@ def _rows_format(lines: list[str]) -> UnsupportedFormat | None:
     # A list of images fits some of the patterns, but it has no numbers.
     if not any(THREE_NUMBERS.search(row) and not values.is_image_name(row) for row in rows):
         return None
-    for pattern, format in BY_ROWS.items():
-        if all(pattern.fullmatch(row) for row in rows):
-            return format
-    return None
+    return next(
+        (format for pattern, format in BY_ROWS.items() if all(re.fullmatch(pattern, row) for row in rows)), None
+    )
 
 
 def _table_format(lines: list[str]) -> Recognised:

@@ -23,7 +23,7 @@ from detkit.data.formats.common.builder import Builder, Entry
 from detkit.data.formats.common.drawings import UNLABELLED
 from detkit.data.formats.common.keypoint_table import distinct_names
 from detkit.data.formats.label_files import LabelFiles
-from detkit.data.formats.recognise import AS_TABLE
+from detkit.data.formats.recognise import AS_COCO, AS_TABLE
 from detkit.data.formats.yolo_settings import YoloSettings
 from detkit.data.images.naming import image_names_for, is_image
 from detkit.structures.category import Id
@@ -110,7 +110,7 @@ def _parse_lines(lines: list[str], image: ImageEntry, builder: Builder) -> list[
             label, *numbers = _parse_numbers(content)
             if len(numbers) < BOX_NUMBERS:
                 raise _wrong_count(numbers)
-            _check_box(label, numbers)
+            _check_fractions(numbers[:BOX_NUMBERS])
             rows.append(_Row(number, image.id, values.parse_id(label, "the class"), array("d", numbers)))
         except ValueError as error:
             builder.findings.add("bad_entry", f"{builder.place(f'on line {number}', image.id)}: {error}")
@@ -232,20 +232,11 @@ def _keypoints(numbers: Sequence[float], shape: tuple[int, int]) -> list[float]:
     return points
 
 
-def _check_box(label: float, numbers: Sequence[float]) -> None:
-    """Rows in pixels are seldom in YOLO's order, so dividing them by the image's size would give wrong boxes."""
-    if max(map(abs, numbers[:BOX_NUMBERS])) > 1 + MAX_OVERHANG:
-        x0, y0, x1, y1, last = label, *numbers[:BOX_NUMBERS]
-        hint = ", perhaps as two corners with the class last" if x0 < x1 and y0 < y1 and last < min(x1, y1) else ""
-        fault = f"a number is not a fraction of the image, so the row is not YOLO's: it is in pixels{hint}"
-        raise ValueError(f"{fault}; {AS_TABLE}")
-    _check_fractions(numbers[:BOX_NUMBERS])
-
-
 def _check_fractions(numbers: Sequence[float]) -> None:
+    """Rows in pixels are seldom in YOLO's order, so dividing them by the image's size would give wrong boxes."""
     if min(numbers) < -MAX_OVERHANG or max(numbers) > 1 + MAX_OVERHANG:
-        fault = f"{max(numbers, key=abs):g} is not a fraction of the image, so it seems to be in pixels"
-        raise ValueError(f"{fault}; divide each such x by the image's width, and each y by its height")
+        fault = f"{max(numbers, key=abs):g} is not a fraction of the image, so the row is not YOLO's"
+        raise ValueError(f"{fault}: it is in pixels, and may have the class last; {AS_TABLE}, or {AS_COCO}")
 
 
 def _wrong_count(numbers: Sequence[float]) -> ValueError:

@@ -22,7 +22,7 @@ Task = Literal["detect", "segment", "pose"]  # a row has a box, a polygon, or a 
 def yolo_files(
     splits: Mapping[str, Annotations], file_names: Mapping[str, list[str]], wants_pose: bool, bands: int
 ) -> tuple[dict[Path, str], dict[Path, Path]]:
-    """Lay out splits that share their categories. `file_names` has a name for each image of each.
+    """Lay out splits that share their categories. Each image must have a size, and a name in `file_names`.
 
     Returns the text of each label file and the source of each image, by their path from the dataset's folder.
     """
@@ -92,10 +92,7 @@ def _label_texts(annotations: Annotations, task: Task) -> list[str]:
     numbers = {id: number for number, id in enumerate(annotations.categories)}
     lines: list[list[str]] = [[] for _ in annotations.images]
     for position, (image, entry) in zip(annotations.objects.image, annotations.entries(), strict=True):
-        if image.size is None:
-            what = "YOLO's labels are fractions of the image, whose size is not known"
-            raise DataError(what, image.place(), "put the images beside the labels, or name their folder with --images")
-        if not entry.crowd:
+        if image.size and not entry.crowd:
             values = _polygon(entry, image.size) if task == "segment" else _box(entry, image.size, task == "pose")
             lines[position].append(f"{numbers[entry.category]} {' '.join(f'{value:.6f}' for value in values)}\n")
     return ["".join(rows) for rows in lines]

@@ -244,11 +244,11 @@ def _two_levels(colours: np.ndarray, ids: np.ndarray) -> _TwoLevels:
     levels = _TwoLevels(common, other, is_other=distance > contrast / 2)
     if colours.dtype == np.float64:
         colours = colours.astype(np.float32)  # as OpenCV's median filter needs
-    _require_two_levels(colours, levels, contrast, len(values))
+    _require_two_levels(colours, levels, contrast)
     return levels
 
 
-def _require_two_levels(colours: np.ndarray, levels: _TwoLevels, contrast: float, value_count: int) -> None:
+def _require_two_levels(colours: np.ndarray, levels: _TwoLevels, contrast: float) -> None:
     """Only the slopes along the outlines may differ from both levels."""
     smooth = np.atleast_3d(cv2.medianBlur(colours, 5))  # without JPEG's ringing
     distance = np.minimum(_distance(smooth, levels.common), _distance(smooth, levels.other)) / contrast
@@ -258,29 +258,19 @@ def _require_two_levels(colours: np.ndarray, levels: _TwoLevels, contrast: float
     is_flat = ~_in_any_channel(darkest != brightest)
     has_third_level = np.count_nonzero(is_flat & (distance > BLEED_TOLERANCE)) > MAX_THIRD_LEVEL
 
-    tolerance = GRAY_TOLERANCE if _is_gray(levels) else COLOUR_TOLERANCE
-    is_off_level = distance > tolerance
-    is_stray = is_off_level & ~_is_near_outline(levels.is_other)
+    tolerance = COLOUR_TOLERANCE if np.ptp(levels.common) or np.ptp(levels.other) else GRAY_TOLERANCE
+    is_stray = (distance > tolerance) & ~_is_near_outline(levels.is_other)
     smaller_area = min(levels.is_other.sum(), (~levels.is_other).sum())
     has_strays = is_stray.sum() > MAX_STRAY_SHARE * smaller_area
-    if is_mostly_level and not has_third_level and not has_strays:
-        return
-
-    has_plateaus = is_flat.mean() > 0.5 and is_flat[is_off_level].sum() > 0.05 * is_off_level.sum()
-    if has_plateaus and not _is_ramp(smooth[..., 0], brightest - darkest):
-        fault = "it has several levels with soft edges or JPEG noise, so its objects cannot be separated"
-        raise ValueError(f"{fault}; {SAVE_AGAIN}")
-    raise ValueError(f"its {value_count} values blend into each other: it is a photo or a smooth map, not a mask")
+    if has_third_level or has_strays or not is_mostly_level:
+        fault = "its values blend into each other, as in a photo, a smooth map, or several levels with soft edges"
+        raise ValueError(f"{fault}; if it is a mask, {SAVE_AGAIN}")
 
 
 def _is_near_outline(is_inside: np.ndarray) -> np.ndarray:
     reach = max(EDGE_REACH, round(EDGE_REACH_SHARE * max(is_inside.shape)))
     lowest, highest = _extremes_nearby(is_inside.astype(np.uint8), size=2 * reach + 1)
     return (lowest != highest)[..., 0]
-
-
-def _is_gray(levels: _TwoLevels) -> bool:
-    return not np.ptp(levels.common) and not np.ptp(levels.other)
 
 
 def _is_ramp(ids: np.ndarray, local_range: np.ndarray) -> bool:

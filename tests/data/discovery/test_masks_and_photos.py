@@ -8,7 +8,7 @@ import detkit
 from detkit.api.check import inspect
 from tests.data import writers
 from tests.data.formats.test_mask_images import paint, save
-from tests.data.formats.test_mask_values import A, B, C, dataset, named, photo, read
+from tests.data.formats.test_mask_values import AS_RELEASED, A, B, C, dataset, named, photo, read
 from tests.data.writers import EXPECTED, WRITERS, objects_of, write_text
 from tests.helpers import findings, write_image
 
@@ -57,6 +57,31 @@ def test_photos_and_masks_may_each_have_a_word_of_their_own(image, mask, tmp_pat
         save(tmp_path / "masks" / f"{mask.format(number)}.png", paint((1, box)))
     paired = [(image.path.stem, image.source.stem) for image in inspect(tmp_path).written["train"].images]
     assert paired == [(image.format(number), mask.format(number)) for number in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "overrides"),
+    [
+        ("{}_img.png", "{}_masks.png", []),
+        ("{}.jpg", "{}.png", ["data.format=masks"]),
+        ("site{0}/images/{0}.jpg", "site{0}/truth/{0}.png", ["data.format=masks"]),
+    ],
+)
+def test_labels_beside_their_photos(image, mask, overrides, tmp_path):
+    root = tmp_path / ("cells" if overrides else "cell_masks")
+    for number, box in enumerate([A, B]):
+        photo(root / image.format(number))
+        save(root / mask.format(number), paint((1, box)))
+    assert read(root, *overrides)[0] == [named("object", A), named("object", B)]
+
+
+@pytest.mark.parametrize("folder", [".", "masks"])
+def test_a_further_mask_has_a_further_object(folder, tmp_path):
+    for name, box in [("a_mask", A), ("a_mask_1", B), ("b_mask", C)]:
+        photo(tmp_path / f"{name[0]}.png")
+        save(tmp_path / folder / f"{name}.png", paint((255, box)))
+    assert read(tmp_path)[0] == [named("object", A, B), named("object", C)]
+    assert read(tmp_path, *AS_RELEASED)[0] == [named("object", A), named("object", C)]
 
 
 def test_a_mask_whose_photo_is_lost_is_not_given_to_another(tmp_path):

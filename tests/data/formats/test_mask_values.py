@@ -99,6 +99,54 @@ def test_ids_that_count_up_are_ids_although_one_lies_in_two_places(tmp_path):
     assert [len(own) for own in rows] == [1, 2, 3] and "one_id_many_blobs" in codes
 
 
+def test_a_choice_of_one_value_for_each_mask_is_a_class(tmp_path):
+    rows, _ = read(dataset(tmp_path, *[paint((value, A)) for value in (1, 2, 2, 1)]))
+    assert rows == [named(name, A) for name in "1221"]
+
+
+def test_many_classes_are_no_ids(tmp_path):
+    masks = [paint((value, A), (value, B), (value + 20, C)) for value in range(1, 19)]
+    assert read(dataset(tmp_path, *masks))[0][0] == named("1", A, B) + named("21", C)
+
+
+@pytest.mark.parametrize(
+    ("masks", "names", "counts"),
+    [
+        ([paint((1, A), (1, B), (2, C)), paint((1, A), (2, C)), paint((1, A), (2, B))], "", {"ids": 6, "classes": 7}),
+        ([paint((1, A)), paint((1, A), (2, B)), paint((1, A), (2, B), (3, C))], "a\nb\nc", {"ids": 6, "classes": 6}),
+    ],
+    ids=["a few blobs apart", "named values that count up"],
+)
+def test_values_that_may_be_ids_or_classes_are_refused_until_the_user_chooses(masks, names, counts, tmp_path):
+    write_text(dataset(tmp_path, *masks) / "classes.txt", names)
+    assert [finding.code for finding in inspect(tmp_path).findings.errors()] == ["ambiguous_mask_values"]
+    for meaning, count in counts.items():
+        rows, _ = read(tmp_path, f"data.mask_values={meaning}")
+        assert sum(map(len, rows)) == count
+        assert ({name for row in rows for name, _ in row} == {"object"}) == (meaning == "ids")
+
+
+def test_the_only_name_in_a_list_is_the_class_of_ids(tmp_path):
+    write_text(dataset(tmp_path, paint((1, A), (2, B))) / "classes.txt", "cell")
+    assert read(tmp_path) == ([named("cell", A, B)], set())
+    assert read(tmp_path, *AS_RELEASED)[0] == [named("object", A, B)]
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "expected"),
+    [
+        (paint((1, A), (1, B), (2, C)), paint((1, C), (2, D)), named("cat", C) + named("dog", D)),
+        (paint((1, A), (2, B), (3, C)), paint((1, C), (1, D)), named("object", (40, 60, 76, 24))),
+        (paint((255, A), (255, B)), paint((1, C), (2, D)), named("object", C, D)),
+    ],
+    ids=["classes", "ids", "other values"],
+)
+def test_a_value_in_data_val_means_what_it_does_in_training(train, val, expected, tmp_path):
+    write_text(dataset(tmp_path / "one", train) / "classes.txt", "background\ncat\ndog")
+    dataset(tmp_path / "other", val)
+    assert read(tmp_path / "one", f"data.val={tmp_path / 'other'}", split="val")[0] == [expected]
+
+
 def voc_mask(mode, *objects):
     """With a void outline around each object."""
     outlines = [(255, (x - 2, y - 2, w + 4, h + 4)) for _, (x, y, w, h) in objects]

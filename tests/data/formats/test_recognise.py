@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import detkit
 from detkit.data.formats.recognise import HEAD_BYTES, LABEL_SUFFIXES, UnsupportedFormat, format_of
 
 BOX = {"x": 1, "y": 2, "width": 3, "height": 4}
@@ -103,5 +104,6 @@ def test_a_file_without_labels(name, content, tmp_path):
 
 def test_panoptic_annotations_beyond_the_head(tmp_path):
     images = [{"file_name": "a" * HEAD_BYTES[".json"]}]
-    assert told(tmp_path, "a.json", {"images": images, "annotations": [{"bbox": []}]}) == "coco"
-    assert "panoptic" in told(tmp_path, "a.json", {"images": images, "annotations": [{"segments_info": []}]}).name
+    told(tmp_path, "a.json", {"images": images, "annotations": [{"segments_info": []}]})
+    (finding,) = detkit.check(tmp_path)["findings"]
+    assert finding["level"] == "error" and "COCO panoptic" in finding["examples"][0]
