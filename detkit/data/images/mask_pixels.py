@@ -6,6 +6,7 @@ not objects: such a mask is thresholded if it has two levels, and refused otherw
 `colours` are always [H, W, C], and `ids` [H, W] number their distinct values.
 """
 
+import io
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,16 +14,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from detkit.data.images.decoding import (
-    DECODE_ERRORS,
-    decode,
-    has_16_bits,
-    is_tiff,
-    open_image,
-    read_content,
-    reason,
-    tiff_bands,
-)
+from detkit.config.model import InputConfig
+from detkit.data.images.decoding import DECODE_ERRORS, has_16_bits, open_image, pages_of, read_content, reason
 
 Colour = tuple[int, int, int]  # a gray level or an id is the same number three times
 
@@ -112,20 +105,19 @@ def most_of_border(ids: np.ndarray) -> tuple[int, float]:
 
 
 def _decode(content: bytes) -> _Decoded:
+    page, *others = pages_of(io.BytesIO(content), InputConfig(channels=1, exif="ignore"))
+    if others:
+        raise ValueError("it has several pages; save one image in which each object has its own value")
     try:
         image = open_image(content)
-    except OSError:
-        if not is_tiff(content):
-            raise
-        return _Decoded(_as_integers(tiff_bands(content)))  # Pillow reads no 64-bit pixels
+    except OSError:  # Pillow reads no 64-bit pixels
+        return _Decoded(_as_integers(page().bands))
 
     with image:
-        if image.format in ("TIFF", "GIF") and getattr(image, "n_frames", 1) > 1:
-            raise ValueError("it has several pages; save one image in which each object has its own value")
         if image.mode == "P":
             return _decode_palette(image)
         if image.mode == "RGB" and has_16_bits(content, image):
-            return _Decoded(np.ascontiguousarray(decode(content, upright=False).pixels))
+            return _Decoded(np.ascontiguousarray(page().bands[..., :3]))
 
         is_plain = image.mode.startswith(("1", "I", "F")) or image.mode in ("L", "LA", "RGB", "RGBA")
         pixels = np.atleast_3d(np.asarray(image if is_plain else image.convert("RGB")))
