@@ -132,7 +132,7 @@ def test_other_separators_and_comments(row, tmp_path):
 )
 def test_keypoints_arrive_in_pixels_and_survive_conversion(points, settings, tmp_path):
     folder = write_rows(tmp_path / "set", f"{BOX} {points}\n1{BOX[1:]}", settings)
-    assert list(findings(folder)) == ([] if settings else ["undeclared_keypoints"])
+    assert list(findings(folder)) == [*([] if settings else ["undeclared_keypoints"]), "unpaired_keypoints"]
     for path in (folder, detkit.convert(folder, tmp_path / "out")[0]):
         train = inspect(path).repaired["train"]
         assert train.objects.boxes[0].tolist() == [16, 12, 32, 24] and not train.has_masks()
