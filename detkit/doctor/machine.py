@@ -24,7 +24,6 @@ PACKAGES = {
     "av": "av",
     "PIL.Image": "pillow",
     "pycocotools.mask": "pycocotools",
-    "hotcoco": "hotcoco",
     "loky": "loky",
     "cloudpickle": "cloudpickle",
     "msgspec": "msgspec",
