@@ -108,7 +108,7 @@ def _copies(trained: Sequence[ImageEntry], splits: Sequence[Annotations], read: 
     files = {image.digest: image for image in scored if image.digest}
     twins = {content: image for content, image in zip(contents, scored, strict=False) if image.digest in with_objects}
 
-    leaks = {}
+    leaks: Leaks = {}
     for image, content in zip(trained, contents[len(scored) :], strict=True):
         if content and (twin := files.get(image.digest) or twins.get(content)):
             leaks[id(image)] = _example(image, "is", twin)
@@ -122,7 +122,7 @@ def _related(images: Sequence[ImageEntry]) -> Related:
 def _photos(trained: Related, scored: Related) -> Leaks:
     """Roboflow's augmented copies of a scored photo."""
     copies = group_by(scored, lambda pair: pair[1].photo)
-    leaks = {}
+    leaks: Leaks = {}
     for image, origin in trained:
         if origin.photo:
             # A name like `image` or `0001` proves nothing, so there the pixels must look alike too.
@@ -140,7 +140,7 @@ def _frames(train: Annotations, trained: Related, scored: Related, findings: Fin
     warning. detkit's own hold-out cuts a single video in the same way.
     """
     scored_videos = _by_video(scored)
-    leaks = {}
+    leaks: Leaks = {}
     are_stretches = True
     for key, frames in _by_video(trained).items():
         others = scored_videos.get(key)
