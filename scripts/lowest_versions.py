@@ -33,6 +33,7 @@ TESTS = (
     "tests/data/images",  # Pillow and tifffile on odd files
     "tests/evaluation/test_scoring.py",  # detkit's AP against pycocotools'
     "tests/ops/cuda/test_compiler.py",  # Maxwell, Pascal and Volta too, while this torch brings CUDA 12's NVRTC
+    "tests/results/test_video.py",  # PyAV on damaged files
     "tests/weights/test_sources.py",  # the hub's errors
 )
 # An .mp4's track header says by one of these matrices how to show its frames.

@@ -8,6 +8,7 @@ from typing import Any
 
 from detkit.api.evaluate import split_named
 from detkit.api.load import torch_backend
+from detkit.api.threshold import stored_threshold
 from detkit.api.truth import truth_in_files
 from detkit.config.resolver import DataPaths
 from detkit.config.source import read_overrides
@@ -29,7 +30,6 @@ from detkit.public import public
 from detkit.report.audit_page import write_audit_page
 from detkit.report.page import check_destination
 from detkit.sharing import shareable_names
-from detkit.structures.threshold import FALLBACK_THRESHOLD
 from detkit.weights.build import restore
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def audit(
     detector = assemble(torch_backend(model, config, growth), audit_views(config, model.classes))
     images = Dataset(truth, (), config.model.input)
     with sharing_the_cores(model.device):
-        evidence = list(_evidence(detector, truth, images, weights.threshold or FALLBACK_THRESHOLD))
+        evidence = list(_evidence(detector, truth, images, stored_threshold(weights, config)))
     suspects = find_suspects(evidence, class_names)
 
     rows = list(_rows(suspects, truth))

@@ -5,7 +5,6 @@ far better, since its AP would then be low without the model being at fault.
 """
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +23,7 @@ log = logging.getLogger(__name__)
 
 CLOSE_IOU = 0.7  # a box is seldom this close to an object by chance
 FITTING_SHARE = 0.25  # of the surest detections; if so many are close to an object, a reading fits
+MANY_OBJECTS = 20  # that only another reading finds. That is no chance, even with a weak model
 
 
 def images_by_stem(images: Sequence[ImageEntry]) -> dict[Id, ImageEntry]:
@@ -31,7 +31,8 @@ def images_by_stem(images: Sequence[ImageEntry]) -> dict[Id, ImageEntry]:
     keyed: list[tuple[Id, ImageEntry]] = []
     for image in images:
         file = PureWindowsPath(image.path or image.file_name)  # it takes either slash
-        keyed += [(key, image) for key in {file.name, file.stem, *map(int, re.findall(r"^\d+$", file.stem))}]
+        keys: set[Id] = {file.name, file.stem, int(file.stem) if file.stem.isdecimal() else file.stem}
+        keyed += [(key, image) for key in keys]
     uses = Counter(key for key, _ in keyed)
     return {key: image for key, image in keyed if uses[key] == 1}
 
@@ -69,7 +70,10 @@ class ConventionCheck:
         )
 
     def check_images(self, used: Mapping[Id, ImageEntry], other: Mapping[Id, ImageEntry], is_guess: bool) -> None:
-        """The file's image ids were looked up in `used`, and may mean the `other` images instead."""
+        """The file's image ids were looked up in `used`, and may mean the `other` images instead.
+
+        If that look-up `is_guess`, the boxes must confirm it.
+        """
         fix = "give each row its image's file_name, or give --data the COCO file that the ids are from"
         moved = {image.id: other[id].id for id, image in used.items() if id in other}
         pairs = self._close_pairs([replace(one, image=moved[one.image]) for one in self._surest if one.image in moved])
@@ -109,6 +113,14 @@ class ConventionCheck:
                 what = f"{truth.path} has no category ids, and the detections' do not fit those that detkit gives it"
                 raise DataError(what, self._path, fix)
 
+    def warn_if_nothing_fits(self) -> None:
+        """The model may be that bad, or the file may be in a convention that no check knows."""
+        if len(self._pairs.objects) < len(self._surest) / 50:
+            log.warning(
+                "hardly any detection is on an object; if the model is better than that, check that the boxes are "
+                "in pixels of the original images, not of resized ones, and that each image_id is the labels' own"
+            )
+
     def _close_pairs(self, results: Sequence[CocoResult]) -> Pairs:
         scored = {image.id for image in self._truth.images}
         return overlapping_pairs(self._truth, [one for one in results if one.image in scored], "bbox", CLOSE_IOU)
@@ -117,11 +129,11 @@ class ConventionCheck:
         return len(set(pairs.objects.tolist())) >= FITTING_SHARE * len(self._surest)
 
     def _refuse_if_better(self, other: Pairs, written: Pairs, what: str, fix: str) -> None:
-        """A bad model fits another reading a little better by chance, so where both fit badly it only warns."""
+        """A bad model may fit another reading on a few objects by chance, so that is only a warning."""
         gained = np.setdiff1d(other.objects, written.objects).size
         lost = np.setdiff1d(written.objects, other.objects).size
         if gained <= 3 * lost + 1 + len(self._surest) / 20:
             return
-        if self._fits(other):
+        if self._fits(other) or gained >= MANY_OBJECTS:
             raise DataError(what, self._path, fix)
         log.warning("%s: %s, though they fit badly either way\n  fix: %s", self._path, what, fix)

@@ -161,7 +161,7 @@ def _halves(boxes: np.ndarray, others: np.ndarray) -> Iterator[tuple[np.ndarray,
 def _oks(points: np.ndarray, objects: Objects, sigmas: np.ndarray) -> np.ndarray:
     """COCO's object keypoint similarity of D detections' `points` [D, P, 3] with N objects, [D, N]."""
     is_labelled = objects.keypoints[..., 2] > 0  # [N, P]
-    has_labels = is_labelled.any(1)[:, None]
+    has_labels: Any = np.any(is_labelled, axis=1, keepdims=True)
     # Without a labelled keypoint, the distance is to a box that is three times as large as the object's.
     corner, sides = objects.boxes[:, None, :2], objects.boxes[:, None, 2:]
     xy = points[:, None, :, :2]

@@ -46,13 +46,14 @@ def score_results_file(path: Path, truth: Annotations, config: Config) -> Evalua
     rows = with_dataset_ids(written, truth, config.data.rename_classes, path)
     for position in _beyond_the_cap(written, truth, config.model):
         rows.pop(position, None)
-    has_file_names = any(row_name(row, "file_name") for row in rows.values())
-    ids = {row_id(row, "image_id") for row in rows.values()}
+
     listed = listed_images(truth)
-    images, other = {image.id: image for image in listed}, images_by_stem(listed)
-    are_stems = not has_file_names and (not truth.states_image_ids or (not ids <= {*images} and ids <= {*other}))
-    if are_stems:
-        images, other = other, images
+    by_id, by_stem = {image.id: image for image in listed}, images_by_stem(listed)
+    ids = {row_id(row, "image_id") for row in rows.values()}
+    has_names = {key: any(row_name(row, key) for row in rows.values()) for key in ("file_name", "category")}
+    # No other program knows the ids that detkit makes up for labels without any.
+    may_be_ids = truth.states_image_ids and (ids <= by_id.keys() or not ids <= by_stem.keys())
+    images, other = (by_id, by_stem) if has_names["file_name"] or may_be_ids else (by_stem, by_id)
 
     results = _parse_rows(rows, images, truth, config.data.results_box_format, path)
     kinds = _kinds_to_score(rows, results, truth, path)
@@ -63,11 +64,12 @@ def score_results_file(path: Path, truth: Annotations, config: Config) -> Evalua
         check = ConventionCheck(results, truth, path)
         if config.data.results_box_format is None and all(row.get("bbox") for row in rows.values()):
             check.check_boxes()
-        if not has_file_names:
-            may_be_positions = len(listed) > 1 and ids <= {*range(len(listed) + 1)}
-            check.check_images(images, other, is_guess=are_stems and may_be_positions)
-        if not any(row_name(row, "category") for row in rows.values()):
+        if not has_names["file_name"]:
+            may_be_positions = len(listed) > 1 and ids <= set(range(len(listed) + 1))
+            check.check_images(images, other, is_guess=images is by_stem and may_be_positions)
+        if not has_names["category"]:
             check.check_classes()
+        check.warn_if_nothing_fits()
 
     merged = truth.merged_ids
     results = [replace(one, category=merged[one.category]) if one.category in merged else one for one in results]

@@ -144,6 +144,11 @@ def test_boxes_in_another_format_are_refused_until_it_is_stated(format, box_of, 
     assert ap(rows, labels, overrides=[key]) == pytest.approx(100)
 
 
+def test_boxes_of_resized_images_get_a_hint(caplog):
+    assert ap(perfect(category_ids=range(1, 5), box_of=lambda *box: [v / 2 for v in box]), write_labels("coco")) < 1
+    assert "resized" in caplog.text
+
+
 def test_boxes_in_fractions_are_refused():
     rows = perfect(box_of=lambda *box: (box / np.array([WIDTH, HEIGHT] * 2)).tolist())
     with pytest.raises(detkit.DetkitError, match="fractions"):
