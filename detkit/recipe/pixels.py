@@ -36,8 +36,7 @@ def _take_all_bands(repairs: "Repairs", splits: list[Annotations]) -> None:
     are_alike = all(image.stored_bands == count for image in images)
     # In a tile that is mostly without data, a band that is saved as alpha looks like transparency.
     if are_alike and np.mean([bool(image.band_finding) for image in images]) > 0.5:
-        settings = {"model.input.channels": count, "model.backbone.frozen_stages": 0}  # the stem must learn them
-        repairs.repair("many_bands", f"they have {count}", settings)
+        repairs.repair("many_bands", f"they have {count}", {"model.input.channels": count})
 
 
 def _choose_levels(repairs: "Repairs", config: InputConfig, spans: list[Span]) -> None:

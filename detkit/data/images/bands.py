@@ -42,8 +42,8 @@ class UnknownBands(UnreadableBands):
 
     def __init__(self, count: int) -> None:
         fix = f"choose three or one, as in model.input.use_bands={'[3,2,1]' if count > 2 else '[1]'}"
-        fix += f", or train with model.input.channels={count}"
         super().__init__(f"it has {count} bands, and the model takes RGB", fix)
+        self.count = count
 
 
 def takes_stored_bands(config: InputConfig) -> bool:

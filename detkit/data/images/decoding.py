@@ -95,9 +95,8 @@ def read_content(path: Path) -> bytes:
         raise ValueError("it is not an image") from None
 
 
-def decode(content: bytes, config: InputConfig = AS_RGB, upright: bool = True) -> Picture:
+def decode(content: bytes, config: InputConfig = AS_RGB) -> Picture:
     """Decode the first page in a file's bytes to the bands that `config` asks for. Raises one of `DECODE_ERRORS`."""
-    config = config if upright else config.model_copy(update={"exif": "ignore"})
     return choose_bands(next(pages_of(io.BytesIO(content), config))(), config)
 
 
@@ -229,14 +228,6 @@ class _TiffPages:
             if not (image and is_plain and header.compression.name == "LZW"):
                 raise
             return _opencvs_bands(self._file, image), f"{samples} bands"
-
-
-def is_tiff(content: bytes) -> bool:
-    return content.startswith(SIGNATURES)
-
-
-def tiff_bands(content: bytes) -> np.ndarray:
-    return np.dstack([page().bands for page in pages_of(io.BytesIO(content), AS_RGB)])
 
 
 def _lost_pages() -> Stored:

@@ -26,7 +26,8 @@ class Tiff:
         import tifffile
 
         logging.getLogger("tifffile").setLevel(logging.ERROR)  # or it warns of GDAL's no-data values at each read
-        self._tiff: Any = tifffile.TiffFile(file, offset=0, _multifile=False)
+        tiff: Any = tifffile.TiffFile(file, offset=0, _multifile=False)
+        self._tiff = tiff
         self._directories = list(self._tiff.pages)
         self._series = self._tiff.series[0]
 

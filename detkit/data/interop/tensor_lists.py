@@ -18,7 +18,7 @@ from torch import Tensor
 
 from detkit.config.model import InputConfig
 from detkit.data.checks.targets import Rule, box_rules, refuse_first
-from detkit.data.images.bands import Picture, UnreadableBands, choose_bands, picture_of_array
+from detkit.data.images.bands import Picture, UnknownBands, UnreadableBands, choose_bands, picture_of_array
 from detkit.data.images.decoding import stored_in
 from detkit.data.pixel_range import is_white_below_1
 from detkit.errors import DataError
@@ -65,7 +65,8 @@ def as_picture(image: Any, input: InputConfig, name: str) -> Picture:
         _image_size(image, name)
         return picture_of_array(channels_last(image) if _is_deep(image, input) else _uint8_pixels(image, name), input)
     except UnreadableBands as error:
-        raise DataError(f"the image cannot be used: {error}", name, error.fix) from None
+        to_train = f"; or set model.input.channels={error.count}" if isinstance(error, UnknownBands) else ""
+        raise DataError(f"the image cannot be used: {error}", name, error.fix + to_train) from None
 
 
 def channels_last(image: Tensor) -> np.ndarray:

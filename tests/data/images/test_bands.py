@@ -51,7 +51,7 @@ def test_a_fourth_band_is_named_and_the_advice_works(kind, planes, dtype, tmp_pa
     tifffile.imwrite(path := tmp_path / "a.tif", stored, planarconfig=planes, extratags=GEO_TAGS, **tags)
 
     if kind == "minisblack":
-        with pytest.raises(detkit.DetkitError, match=r"use_bands=\[3,2,1\]"):
+        with pytest.raises(detkit.DetkitError, match=r"use_bands=\[3,2,1\]$"):
             as_pixels(path, InputConfig(white_level=255))
     else:
         assert np.array_equal(as_pixels(path, InputConfig(white_level=255)), pixels[..., :3])
@@ -144,7 +144,8 @@ def test_six_bands_train_and_predict(tmp_path):
         pixels = random.integers(0, 256, (48, 64, 6), np.uint8)
         tifffile.imwrite(tmp_path / image["file_name"], pixels, photometric="minisblack", planarconfig="contig")
     (labels := tmp_path / "train.json").write_text(json.dumps(document))
-    assert "model.input.channels=6" in findings(labels)["many_bands"]["examples"][0]
+    repairs = str(findings(labels, overrides=["model.size=small"])["many_bands"]["examples"])
+    assert "model.input.channels=6" in repairs and "frozen_stages=0" in repairs
     assert "unknown_bands" in findings(labels, overrides=["model.input.channels=rgb"])
     recipe = [*TINY, "train.max_steps=2", "data.val_fraction=0"]
     predictor = detkit.load(detkit.train("quickstart", labels, tmp_path / "run", recipe).checkpoint)
