@@ -96,8 +96,8 @@ def photo_stems(masks: Collection[Path], photos: Collection[Path], root: Path) -
     ]
     pairings = [{mask: name for mask in masks for name in way(mask) if fold(name) in stems} for way in ways]
     best = max(pairings, key=lambda pairing: len(set(map(fold, pairing.values()))))
-    all_masks = set(masks)
-    stems_by_mask = {mask: stem_of_mask(first if (first := _first_mask(mask)) in all_masks else mask) for mask in masks}
+    firsts = {mask: _first_mask(mask) for mask in masks}
+    stems_by_mask = {mask: stem_of_mask(first if first in firsts else mask) for mask, first in firsts.items()}
     return stems_by_mask if best is pairings[0] else stems_by_mask | best
 
 

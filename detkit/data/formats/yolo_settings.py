@@ -16,7 +16,8 @@ OTHER_FILES_KEYS = {"backbone", "head", "anchors", "epochs", "lr0"}
 CLASSES_KEY = re.compile(r"(?im)^\s*(names|nc)\s*:")
 NOT_A_PATH = re.compile(r"(?i)true|false|yes|no|on|off|\d*\.\d+")  # such as a training's `val: true`
 NUMBERED_NAME = re.compile(r"(?P<number>\d{1,9})(\s*(?P<mark>[:,;=])\s*|\s+)(?P<name>\S.*)")
-COLOURED_NAME = re.compile(r"([^#:][^:]*):(\d+),(\d+),(\d+):")  # a line of CVAT's labelmap.txt
+COLOURED_NAME = re.compile(r"([^#:][^:]*):\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*:")  # a line of CVAT's labelmap.txt
+NUMBER_AND_NAME = re.compile(r'"?(\d{1,9})(?:\.0*)?"?\s*[,;\t]\s*"?([^,;\t"]+)')  # a row's first two cells
 MAX_KEYPOINTS = 1000
 
 
@@ -45,7 +46,11 @@ def read_name_list(path: Path) -> YoloSettings:
     if coloured := [match for line in lines if (match := COLOURED_NAME.match(line))]:
         colours = {(int(match[2]), int(match[3]), int(match[4])): match[1] for match in coloured}
         return YoloSettings(path, dict(enumerate(match[1] for match in coloured)), colours=colours)
-    numbered = _numbered_names(lines) or (path.suffix.lower() == ".csv" and _numbered_names(lines[1:]))
+    numbered = _numbered_names(lines)
+    rows: dict[Id, str] = {int(match[1]): match[2].strip() for line in lines if (match := NUMBER_AND_NAME.match(line))}
+    # A table's header and titles are no names. Roboflow's file is always a table, but not always of classes.
+    if path.name == "_classes.csv" or (path.suffix.lower() == ".csv" and rows and not numbered):
+        return YoloSettings(path, rows)
     return YoloSettings(path, numbered or dict(enumerate(lines)))
 
 

@@ -68,7 +68,9 @@ def test_dots_are_objects_where_all_are_that_small(tmp_path):
         ((1, 2), "classes.txt", "cat\ndog", ("cat", "dog")),
         ((1, 2), "classes.txt", "road\ncat\ndog", ("1", "2")),
         ((1, 2), "_classes.csv", "Pixel Value, Class\n0, background\n1, cat\n2, dog", ("cat", "dog")),
-        ((RED, GREEN), "labelmap.txt", "# x\nbackground:0,0,0::\ndog:0,200,0::\ncat:200,0,0::", ("cat", "dog")),
+        ((1, 2), "_classes.csv", 'Pets;\n"Value";"Class"\n0;bg;\n;\n"1";"cat";x\n2.0;dog', ("cat", "dog")),
+        ((1, 2), "_classes.csv", "Class,Value\ncat,1", ("1", "2")),
+        ((RED, GREEN), "labelmap.txt", "# x\nbackground:0,0,0::\ndog:0, 200, 0::\ncat:200,0,0::", ("cat", "dog")),
     ],
 )
 def test_values_that_are_classes_are_so_in_every_split(values, file, text, names, tmp_path):
