@@ -60,16 +60,10 @@ class FixedShape(NamedTuple):
         Without examples, images are taken to have the input's shape.
         """
         self.require_room_for_tiles(config)
-        # A square input is for square images, and for photos of 4:3 that lie either way.
-        sizes = examples or [(7, 8) if self.height == self.width else (self.height, self.width)]
         if config.tiles:
-            sizes = [(round(config.tiles.size / config.tiles.scale),) * 2]
-
-        factors = [self.magnification(size, config) for size in sizes]
-        shape = self
-        if not all(map(is_tolerable, factors)):
-            shape = self._replace(zoom=1 / math.sqrt(min(factors) * max(factors)))
-        if not all(is_tolerable(factor * shape.zoom) for factor in factors):
+            examples = [(round(config.tiles.size / config.tiles.scale),) * 2]
+        shape = self._replace(zoom=self._zoom_for(examples, config))
+        if not all(is_tolerable(shape.magnification(size, config)) for size in examples):
             what = "the images differ so much in shape that one input cannot show all at the size of training"
             raise DetkitError(what, "--image", "export a file for each shape, or leave out --input-size")
 
@@ -104,6 +98,15 @@ class FixedShape(NamedTuple):
         spare = unlabelled(np.zeros((1, 1, config.bands), np.uint8))
         samples = [self._fitted(image, config) for image in images] + [spare] * (self.batch - len(images))
         return collate(samples, classes=0, pad=lambda _: (self.height, self.width))
+
+    def _zoom_for(self, examples: Sequence[Size], config: InputConfig) -> float:
+        if not examples and self.height == self.width:
+            # The images may be square, or photos of 4:3. Suiting those enlarges the others, which costs less.
+            between_the_two = self.magnification((7, 8), config)
+            return 1 if is_tolerable(between_the_two) else 1 / self.magnification((3, 4), config)
+
+        factors = [self.magnification(size, config) for size in examples or [(self.height, self.width)]]
+        return 1 if all(map(is_tolerable, factors)) else 1 / math.sqrt(min(factors) * max(factors))
 
     def _scale_to_fit(self, size: Size) -> float:
         return min(self.height / size[0], self.width / size[1])
