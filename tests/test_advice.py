@@ -49,7 +49,7 @@ def test_every_key_that_a_message_names_exists_and_takes_the_advised_value(sente
         for key, value in re.findall(rf"({KEY})(?:=(\[\S*\]|[^\s,;:`']+))?", text):
             if key not in known and not re.fullmatch(NO_KEY, key):
                 unknown.append((path, key))
-            if value and not re.search(rf"[A-Z{UNKNOWN}%]", value):
+            if value and not re.search(rf"[A-Z{UNKNOWN}%{{]", value):
                 settings.add(f"{key}={value.rstrip('.')}")
 
     assert not unknown and len(settings) > 30

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from detkit.api.threshold import Calibrated, is_imported, stored_threshold
+from detkit.api.threshold import Calibrated, WithFrameworksCaps, is_imported, stored_threshold
 from detkit.config.resolver import DataPaths
 from detkit.config.schema import Config
 from detkit.config.source import read_overrides
@@ -20,7 +20,7 @@ from detkit.inference.backend import ImageDetector, TorchBackend, inference_batc
 from detkit.inference.predictor import Predictor, assemble
 from detkit.inference.runner import RunnerSettings
 from detkit.inference.tta import TTASettings
-from detkit.models.crowds import Growth
+from detkit.models.crowds import NO_GROWTH, Growth
 from detkit.models.detector import Detector
 from detkit.public import public
 from detkit.weights.build import restore
@@ -57,6 +57,7 @@ def open_predictor(
     `in_python`, imported weights keep their framework's low threshold, and so give its detections.
     """
     chosen_at: tuple[float, ...] = (1.0,)  # the scales
+    capped = None
     growth = Growth.unless_stated(read_overrides(overrides))
     if is_onnx(path):
         exported, config, _ = open_onnx(path, overrides)
@@ -68,9 +69,12 @@ def open_predictor(
         stored = stored_threshold(checkpoint, config)
         if in_python and is_imported(checkpoint):
             stored = config.model.box_head.score_threshold
+            capped = assemble(torch_backend(model, config, NO_GROWTH), TTASettings.of(config, model.classes))
         chosen_at = checkpoint.config.inference.scales
 
     detector = assemble(backend, TTASettings.of(config, backend.model.classes))
+    if capped:
+        detector = WithFrameworksCaps(detector, capped, checkpoint.config.model.box_head.score_threshold)
     if threshold is None and _states_a_threshold(overrides):
         threshold = config.model.box_head.score_threshold
     if threshold is not None:

@@ -48,6 +48,17 @@ def is_imported(checkpoint: Checkpoint) -> bool:
     return is_foreign and checkpoint.threshold is None and not checkpoint.config.data.train
 
 
+class WithFrameworksCaps(ImageDetector):
+    """Up to their framework's `threshold`, imported weights give its detections, so they are `capped` as there."""
+
+    def __init__(self, detector: ImageDetector, capped: ImageDetector, threshold: float) -> None:
+        self.model, self.growth = detector.model, detector.growth
+        self._detector, self._capped, self._threshold = detector, capped, threshold
+
+    def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
+        return (self._capped if threshold <= self._threshold else self._detector)(samples, threshold)
+
+
 class Calibrated(ImageDetector):
     """Stretches each image's scores, so that as many pass `threshold` as pass it in the `reference`.
 

@@ -100,11 +100,12 @@ def test_sizes_after_resizing_and_objects_that_no_anchor_fits(tmp_path):
     document = coco()
     document["images"] = [row | {"height": 1080, "width": 1920} for row in document["images"]]
     document["annotations"][1] |= {"bbox": [34, 20, 18, 9], "segmentation": []}
-    summary = detkit.check(write_dataset(tmp_path, document), labels_only=True)
+    classic = {"config": "faster_rcnn_r50_fpn", "labels_only": True}
+    summary = detkit.check(write_dataset(tmp_path, document), **classic)
     assert summary["sizes"]["dog"] == {"smallest": 8.8, "median": 8.8, "largest": 8.8, "no_anchor": 1}
     assert "1 of 1 'dog'" in str(summary["findings"]) and "12 x 6 px" in str(summary["findings"])
     small = ["model.rpn.anchors.sizes=[[8], [16], [32], [64], [128]]"]
-    assert "no_anchor_fits" not in findings(tmp_path, labels_only=True, overrides=small)
+    assert "no_anchor_fits" not in findings(tmp_path, overrides=small, **classic)
 
 
 def test_a_crowded_image_can_reach_ap_100_with_a_higher_cap_which_is_labelled(tmp_path):
