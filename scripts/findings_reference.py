@@ -13,7 +13,7 @@ from detkit.data.finding_kinds import BAD_RECORDS, ERRORS, REPAIRS, WARNINGS, Ki
 PAGE = Path(__file__).resolve().parents[1] / "docs/errors.md"
 TABLE = re.compile(r"^\| Code \|.*\n(\|.*\n)*", re.MULTILINE)
 # Messages write settings, flags and file names bare, since a terminal would show the backticks.
-CODE = re.compile(r"\b(data|model|augment|obj)(\.\w+)+(=[\w\[\]]+)?|--[a-z]+")
+CODE = re.compile(r"\b(data|model|augment|obj)(\.\w+)+(=(\[\S*\]|\w+))?|--[a-z]+")
 
 
 def reference() -> str:
