@@ -35,7 +35,7 @@ def fit_to_data(
     `trained` is the model in the user's `model.weights`.
     """
     splits = inspection.repaired
-    data = Survey.of(splits["train"], *splits.values())
+    data = Survey.of(splits["train"], *splits.values(), read=None if inspection.labels_only else inspection.pixels)
 
     explanations = []
     if data and resolver.leaves_the_recipe_open:

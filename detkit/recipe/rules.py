@@ -226,6 +226,11 @@ def _choose_mixing(choices: Choices, data: Survey, budget: Budget) -> None:
     if choices.has(TILES):
         return  # each sample would decode several large images
 
+    if pair := data.classes_by_surroundings():
+        reason = f"{pair[0]!r} and {pair[1]!r} look alike and differ by their surroundings, which mixing would change"
+        choices.choose({"augment.copy_paste": 0, "augment.mosaic": 0}, reason)
+        return
+
     if choices.has("model.mask_head") and data.masked_share >= 0.5:
         choices.choose({"augment.copy_paste": 1}, "pasted objects give each step more to learn from")
 

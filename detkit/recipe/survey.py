@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from detkit.data.annotations import Annotations
+from detkit.data.copies import PixelReader
 from detkit.data.grouping import rows_by_value
+from detkit.recipe.surroundings import classes_by_surroundings
 
 # The 10th and the 90th percentile of a normal distribution are this many standard deviations apart.
 DECILE_RANGE = 2.56
@@ -28,9 +31,11 @@ class Survey:
     masked_share: float  # the fraction of the objects that have a mask
     most_objects: int  # in one image of any split
     keypoint_share: float = 0.0  # the fraction of the objects that have a labelled keypoint
+    # Finds two classes that differ only by their surroundings. It reads images, so it runs only if it is asked.
+    classes_by_surroundings: Callable[[], tuple[str, str] | None] = lambda: None
 
     @classmethod
-    def of(cls, train: Annotations, *others: Annotations) -> Survey | None:
+    def of(cls, train: Annotations, *others: Annotations, read: PixelReader | None = None) -> Survey | None:
         """Survey the training split. The other splits count only towards `most_objects`.
 
         It is None if the images' sizes are not all known, as when only the labels are checked.
@@ -50,6 +55,7 @@ class Survey:
             masked_share=float(objects.has_mask.mean()),
             most_objects=max(int(object_counts(split).max(initial=0)) for split in (train, *others)),
             keypoint_share=float(has_keypoints.mean()),
+            classes_by_surroundings=lambda: classes_by_surroundings(train, read) if read else None,
         )
 
     @property

@@ -211,7 +211,8 @@ def test_a_rank_without_objects_and_a_rank_with_nan_keep_in_step(shapes, tmp_pat
     document = json.loads((shapes / "train.json").read_text())
     document["annotations"] = [row for row in document["annotations"] if row["image_id"] == 1]
     (tmp_path / "train.json").write_text(json.dumps(document))
-    command = on(tmp_path / "train.json", tmp_path / "run", [*PAIR, f"data.images={shapes / 'images'}"])
+    settings = [*PAIR, f"data.images={shapes / 'images'}", "data.images_without_labels=background"]
+    command = on(tmp_path / "train.json", tmp_path / "run", settings)
     errors = run_ranks(2, FAULTY, "train", *command, fault="nan:1:1")[1]
     assert [row["skipped"] for row in rows_of(tmp_path / "run")] == [1] + [0] * 7
     assert "skipped step 1, on " in errors and "loss_class was not finite" in errors
