@@ -9,8 +9,9 @@ from detkit.config.schema import Config
 from detkit.config.validation import validate_each_key
 from detkit.data.checks.inspection import Inspection
 from detkit.recipe.choices import Machine
+from detkit.recipe.pixels import repair_pixels
 from detkit.recipe.rules import choose_recipe
-from detkit.recipe.safety import choose_safe_settings
+from detkit.recipe.safety import Repairs, choose_safe_settings
 from detkit.recipe.survey import Survey
 
 
@@ -35,6 +36,12 @@ def fit_to_data(
     `trained` is the model in the user's `model.weights`.
     """
     splits = inspection.repaired
+    # First the pixels, since the recipe may look at images.
+    pixels = Repairs(resolver.stated, inspection.findings)
+    repair_pixels(pixels, inspection.config.model.input, list(splits.values()))
+    resolver = resolver.with_chosen(pixels.chosen)
+    inspection.config = reading_config(resolver)
+
     data = Survey.of(splits["train"], *splits.values(), read=None if inspection.labels_only else inspection.pixels)
 
     explanations = []

@@ -1,4 +1,4 @@
-"""The settings that keep the labels true and the pixels visible. The data decides them under every config.
+"""The settings that keep the labels true, which the data decides under every config. See also pixels.py.
 
 A rule changes only what would go wrong, and reports that as a repair. If the user has stated the
 key, it stays, and the rule warns instead.
@@ -17,7 +17,6 @@ from detkit.data.mirrors import character_classes, mirrored_names, stated_pairs,
 from detkit.errors import abridge
 from detkit.recipe import from_data
 from detkit.recipe.choices import Choices
-from detkit.recipe.pixels import repair_pixels
 from detkit.recipe.survey import Survey, object_counts
 
 FLIP, SWAP_CLASSES, SWAP_KEYPOINTS = "augment.flip", "augment.swap_classes", "augment.swap_keypoints"
@@ -46,9 +45,8 @@ def choose_safe_settings(
 ) -> ConfigSource:
     """What must change in `config` for these splits. `data` is None if the images' sizes are unknown."""
     repairs = Repairs(user, findings)
-    repair_pixels(repairs, config.model.input, list(splits.values()))
-    bands = repairs.chosen.get("model.input.channels") or config.model.input.bands
-    if bands not in (1, 3) and config.model.backbone.frozen_stages and not config.model.backbone.is_own:
+    backbone = config.model.backbone
+    if config.model.input.bands != 3 and backbone.frozen_stages and not backbone.is_own:
         repairs.repair("many_bands", "the stem has to learn them", {"model.backbone.frozen_stages": 0})
     _repair_flips(repairs, config, splits["train"])
     _repair_caps(repairs, config, splits)

@@ -14,6 +14,7 @@ from detkit.data.annotations import Annotations
 from detkit.data.copies import PixelReader
 from detkit.data.grouping import rows_by_value
 from detkit.data.images.decoding import viewable
+from detkit.errors import DataError
 from detkit.structures.masks import Mask, Polygons
 
 MOST_IMAGES, MOST_PIXELS = 120, 1e8  # that are read
@@ -37,7 +38,10 @@ def classes_by_surroundings(train: Annotations, read: PixelReader) -> tuple[str,
     sampled, folds, features = [], [], []
     for number, position in enumerate(random.permutation(len(by_image))[:image_count]):
         rows = random.permutation(by_image[position])[:MOST_OBJECTS]
-        pixels = viewable(read(train.images[objects.image[rows[0]]]))
+        try:
+            pixels = viewable(read(train.images[objects.image[rows[0]]]))
+        except DataError:  # its bands do not suit the settings, which the checks report for all images at once
+            return None
         sampled += rows.tolist()
         folds += [number % FOLDS] * len(rows)  # by image, or a classifier would learn each image's colours
         features += [_features(pixels, objects.boxes[row], train.masks[objects.mask[row]]) for row in rows]

@@ -47,10 +47,18 @@ def test_images_are_mixed_unless_only_the_surroundings_show_the_class(difference
     assert mixing(draw(difference, has_masks)) == expected
 
 
+def test_12_bit_images_are_looked_at_with_their_levels():
+    data = draw("ground", True)
+    for path in Path().glob("*.png"):
+        Image.fromarray(np.asarray(Image.open(path))[..., 1].astype(np.uint16) * 16).save(path)
+    assert mixing(data) == (0, 0)
+
+
 def test_the_user_can_mix_them_anyway():
     assert mixing(draw("ground", True), "augment.copy_paste=0.5") == (0.5, 0)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("name", ["fruits-nuts", "coco-mini", "bccd"])
 def test_real_classes_are_mixed(name):
