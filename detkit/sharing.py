@@ -133,6 +133,6 @@ def _without_folders(text: str, kept: set[Path]) -> str:
 
 
 def _login() -> str:
-    with suppress(KeyError, OSError):  # a container's user may have no name
+    with suppress(KeyError, OSError, ImportError):  # a container's user may have no name; Windows then lacks `pwd`
         return getpass.getuser()
     return USER

@@ -98,7 +98,7 @@ def test_every_verb_works_under_windows_rules_and_on_a_cp437_console(shapes, tmp
         ["predict", "--checkpoint", best, str(data / "images/val_0001.png"), "--out", "found"],
     ]
     program = [sys.executable, "-X", "warn_default_encoding", ROOT / "tests/as_on_windows.py", json.dumps(commands)]
-    environment = os.environ | {"PYTHONIOENCODING": "cp437"}
+    environment = os.environ | {"PYTHONIOENCODING": "cp437", "USERNAME": "someone"}
     result = subprocess.run(program, cwd=tmp_path, env=environment, capture_output=True, encoding="cp437")
     assert result.returncode == 0, result.stderr
     assert r"\u5186" in result.stdout
