@@ -10,6 +10,7 @@ from detkit.config.resolver import ConfigResolver
 from detkit.config.sizes import SIZE, size_settings
 from detkit.config.source import ConfigSource, as_override
 from detkit.config.validation import all_keys
+from detkit.data.findings import Findings
 
 CHOSEN = "chosen from the data"  # the origin of such a setting, in messages
 
@@ -45,15 +46,16 @@ class Choices:
         self.explanations: list[str] = []
         self._fields = all_keys()
 
-    def choose(self, settings: Mapping[str, Any], reason: str) -> None:
-        """Take those settings that neither the user nor the size has set, and note them with the reason."""
+    def choose(self, settings: Mapping[str, Any], reason: str) -> str:
+        """Take the settings that neither the user nor the size has set. Returns those as KEY=VALUE texts."""
         size = size_settings(self.merged().get(SIZE), self.user)
         taken = {key: value for key, value in settings.items() if not self.set_by_user(key) and not size.has(key)}
         for key, value in taken.items():
             self.chosen.set(key, value, CHOSEN)
+        overrides = " ".join(as_override(key, value) for key, value in taken.items())
         if taken:
-            overrides = " ".join(as_override(key, value) for key, value in taken.items())
             self.explanations.append(f"chose {overrides}\n    because {reason}")
+        return overrides
 
     def set_by_user(self, *keys: str) -> bool:
         """Whether the user has set any of these keys, something under one, or a section above one to null."""
@@ -86,3 +88,17 @@ class Choices:
             if section in self.user.origins and self.user.get(section) is None:
                 return True
         return False
+
+
+class Repairs(Choices):
+    """Choices that are reported as findings."""
+
+    def __init__(self, user: ConfigSource, findings: Findings) -> None:
+        super().__init__(user)
+        self.findings = findings
+
+    def repair(self, code: str, cause: str, settings: Mapping[str, Any]) -> bool:
+        """Take those settings that the user has not set. Returns whether there were any."""
+        if overrides := self.choose(settings, cause):
+            self.findings.add(code, f"{cause}, so {overrides}")
+        return bool(overrides)

@@ -8,10 +8,10 @@ from detkit.config.resolver import ConfigResolver
 from detkit.config.schema import Config
 from detkit.config.validation import validate_each_key
 from detkit.data.checks.inspection import Inspection
-from detkit.recipe.choices import Machine
+from detkit.recipe.choices import Machine, Repairs
 from detkit.recipe.pixels import repair_pixels
 from detkit.recipe.rules import choose_recipe
-from detkit.recipe.safety import Repairs, choose_safe_settings
+from detkit.recipe.safety import choose_safe_settings
 from detkit.recipe.survey import Survey
 
 

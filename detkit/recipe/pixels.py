@@ -1,21 +1,17 @@
 """The rules that keep the pixels visible: which bands a model reads, and which values are black and white."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from detkit.config.model import InputConfig
 from detkit.data.annotations import Annotations
 from detkit.data.checks.pixels import labelled_spans
 from detkit.data.pixel_range import DIM, Levels, Span, stated_levels
-
-if TYPE_CHECKING:
-    from detkit.recipe.safety import Repairs
+from detkit.recipe.choices import Repairs
 
 WHITE, BLACK = "model.input.white_level", "model.input.black_level"
 
 
-def repair_pixels(repairs: "Repairs", config: InputConfig, splits: list[Annotations]) -> None:
+def repair_pixels(repairs: Repairs, config: InputConfig, splits: list[Annotations]) -> None:
     """`config` has what the user states, over the settings of the weights that training starts from."""
     if not repairs.user.get("model.weights"):
         _take_all_bands(repairs, splits)
@@ -27,7 +23,7 @@ def repair_pixels(repairs: "Repairs", config: InputConfig, splits: list[Annotati
         _choose_levels(repairs, config, [span for _, span in spans])
 
 
-def _take_all_bands(repairs: "Repairs", splits: list[Annotations]) -> None:
+def _take_all_bands(repairs: Repairs, splits: list[Annotations]) -> None:
     """The objects may show in any band, so a new model takes all, if the images agree on their number."""
     if repairs.set_by_user("model.input.channels", "model.input.use_bands", "model.input.extra_bands"):
         return
@@ -39,7 +35,7 @@ def _take_all_bands(repairs: "Repairs", splits: list[Annotations]) -> None:
         repairs.repair("many_bands", f"they have {count}", {"model.input.channels": count})
 
 
-def _choose_levels(repairs: "Repairs", config: InputConfig, spans: list[Span]) -> None:
+def _choose_levels(repairs: Repairs, config: InputConfig, spans: list[Span]) -> None:
     """One pair of levels keeps what brightness says about an object. But it must not leave many images dim."""
     low, high = min(span.low for span in spans), max(span.high for span in spans)
     cause = f"their values run from {low:g} to {high:g}"

@@ -5,39 +5,22 @@ key, it stays, and the rule warns instead.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from detkit.config.schema import Config
-from detkit.config.source import ConfigSource, as_override
+from detkit.config.source import ConfigSource
 from detkit.data.annotations import Annotations
 from detkit.data.findings import Findings
 from detkit.data.mirrors import character_classes, mirrored_names, stated_pairs, unpaired_classes, unpaired_keypoints
 from detkit.errors import abridge
 from detkit.recipe import from_data
-from detkit.recipe.choices import Choices
+from detkit.recipe.choices import Repairs
 from detkit.recipe.survey import Survey, object_counts
 
 FLIP, SWAP_CLASSES, SWAP_KEYPOINTS = "augment.flip", "augment.swap_classes", "augment.swap_keypoints"
 Pairs = Sequence[tuple[str, str]]
 Danger = tuple[str, str]  # a finding's code, and the cause
-
-
-class Repairs(Choices):
-    """Choices that are reported as findings."""
-
-    def __init__(self, user: ConfigSource, findings: Findings) -> None:
-        super().__init__(user)
-        self.findings = findings
-
-    def repair(self, code: str, cause: str, settings: Mapping[str, Any]) -> bool:
-        """Take those settings that the user has not set. Returns whether there were any."""
-        taken = {key: value for key, value in settings.items() if not self.set_by_user(key)}
-        if taken:
-            self.choose(taken, cause)
-            self.findings.add(code, f"{cause}, so {' '.join(as_override(*setting) for setting in taken.items())}")
-        return bool(taken)
 
 
 def choose_safe_settings(
