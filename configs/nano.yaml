@@ -3,6 +3,7 @@
 # file sets from your data and your device, and prints each choice with its reason.
 model:
   size: nano
+  bf16_on_cpu: true
   backbone: {type: resnet, depth: 18, weights: timm/resnet18.a1_in1k}
   # GroupNorm lets new layers learn sooner. A mask or keypoint head gets the neck's width and norm.
   neck: {channels: 64, norm: gn}
@@ -14,6 +15,8 @@ model:
     fc_channels: 256
     # A cascade gives tighter boxes, for little more work.
     cascade_ious: [0.6, 0.7]
+    shared_layers: true
+    refined_foreground: true
     agnostic_boxes: true
 
 # The image size and the length of the run are chosen within these limits.

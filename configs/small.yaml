@@ -3,7 +3,12 @@
 # file sets from your data and your device, and prints each choice with its reason.
 model:
   size: small
-  backbone: {name: vit_small_patch14_dinov2, weights: facebook/dinov2-small}
+  bf16_on_cpu: true
+  backbone:
+    name: vit_small_patch14_dinov2
+    weights: facebook/dinov2-small
+    # The ViT knows what an object is, and a ResNet beside it knows where its edges are.
+    cnn_weights: timm/resnet18.a1_in1k
   # GroupNorm lets new layers learn sooner. A mask or keypoint head gets the neck's width and norm.
   neck: {channels: 64, norm: gn}
   box_head:
@@ -14,6 +19,8 @@ model:
     fc_channels: 256
     # A cascade gives tighter boxes, for little more work.
     cascade_ious: [0.6, 0.7]
+    shared_layers: true
+    refined_foreground: true
     agnostic_boxes: true
 
 # The image size and the length of the run are chosen within these limits.

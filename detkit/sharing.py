@@ -17,7 +17,7 @@ from detkit.errors import HIDDEN, without_secrets
 USER = "${USER}"
 # The settings that hold paths or URLs. So may the options of a custom part.
 LOCATION_KEYS = re.compile(
-    r"data\.(train|val|images|names|unlabelled)|model\.(weights|weights_classes|backbone\.weights)|.*\.options"
+    r"data\.(train|val|images|names|unlabelled)|model\.(weights|weights_classes|backbone\.(cnn_)?weights)|.*\.options"
 )
 # How a path starts if it leads out of the working folder, on any system.
 ROOT = r"(?:(?:~\w*|(?:\./)?\.\.|[A-Za-z]:|file:)[/\\]|/|\\\\)"

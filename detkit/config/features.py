@@ -109,6 +109,11 @@ class ViTConfig(_TimmKeys):
     """A plain vision transformer from timm, with a learnt feature pyramid."""
 
     type: Text = "vit"
+    token_stride: Annotated[int, Field(ge=8, le=32)] = 16
+    """For `vit`: how many pixels a patch covers along each side. 24 takes under half the time of 16."""
+    cnn_weights: PathText | None = None
+    """For `vit`: a pretrained ResNet-18, whose first three stages run [beside the
+    ViT](models.md#vision-transformers). Unset: a thin branch without pretrained weights."""
 
     @property
     def norm(self) -> str:

@@ -170,6 +170,10 @@ class BoxHeadConfig(BoxLossConfig, HeadConfig):
     cascade_ious: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = ()
     """Makes the head a [cascade](models.md#cascade), with one more stage for each of these IoUs,
     like `[0.6, 0.7]`."""
+    shared_layers: bool = False
+    """Whether a cascade's stages share all but their output layers."""
+    refined_foreground: bool = False
+    """Whether the mask and keypoint heads train on the RoIs of a cascade's last stage, not its first."""
     agnostic_boxes: bool = False
     """Whether box regression is class-agnostic: an RoI gets one box, not one for each class."""
     agnostic_nms: bool = False
@@ -223,6 +227,12 @@ class MaskHeadConfig(HeadConfig):
     """The number of channels after upsampling. Unset: the same as `channels`."""
     norm: Norm = "none"
     """The normalisation layer after each convolution."""
+    unet: bool = False
+    """Whether the `convs` run at half the resolution, [inside a U-Net](models.md#masks)."""
+    refine: bool = False
+    """Whether the upsampled mask is [refined](models.md#masks) with features of the image at stride 2."""
+    dice_weight: NonNegativeFloat = 0
+    """The weight of the Dice loss, which is added to the cross entropy."""
     predictor_init: Literal["near_zero", "shared"] = "near_zero"
     """How the last layer is initialised. `near_zero` follows the paper. `shared` starts every class's
     output weights from the same vector of norm 1, so a short run learns masks much sooner."""

@@ -62,13 +62,13 @@ def rename(old: str, new: str) -> Step:
     return step
 
 
-def _keep_the_split_and_the_labels(source: ConfigSource) -> None:
-    """A run from before these two keys existed must get the same validation split and losses again."""
+def _keep_the_run_as_it_was(source: ConfigSource) -> None:
+    """A run's config must give the same split, losses and model again, whatever a size now sets the newer keys to."""
     # A short hand-written file lacks them too, but it means the defaults.
     always_stored = ("val_fraction", "split_seed", "drop_bad_records", "repeat_threshold")
     if all(source.has(f"data.{key}") for key in always_stored):
-        for key, value in {"data.group_related": "false", "data.labelled_classes": "all"}.items():
-            if not source.has(key):
+        for key, value in BEFORE_THESE_KEYS.items():
+            if not source.has(key) and source.get(key.rpartition(".")[0]) is not None:
                 source.set(key, value, source.origin("version") or "")
 
 
@@ -89,9 +89,21 @@ def _split_the_backbone_keys(source: ConfigSource) -> None:
         source.remove(*(f"model.backbone.{key}" for key in ("depth", "width", "norm_eps", "stride_in_1x1")))
 
 
+BEFORE_THESE_KEYS = {
+    "data.group_related": "false",
+    "data.labelled_classes": "all",
+    "model.bf16_on_cpu": "false",
+    "model.backbone.token_stride": "16",
+    "model.backbone.cnn_weights": None,
+    "model.box_head.shared_layers": "false",
+    "model.box_head.refined_foreground": "false",
+    "model.mask_head.unet": "false",
+    "model.mask_head.refine": "false",
+    "model.mask_head.dice_weight": "0",
+}
 # For each earlier format, the steps that lead to the next one.
 MIGRATIONS: dict[int, list[Step]] = {
-    1: [_keep_the_split_and_the_labels, _name_the_box_loss, _split_the_backbone_keys],
+    1: [_keep_the_run_as_it_was, _name_the_box_loss, _split_the_backbone_keys],
 }
 # A run of format 1 is resumed and scored on its data as it read it. A new run from its YAML file gets the defaults.
 KEPT_BY_FORMAT_1_RUNS: dict[str, str | list[str]] = {

@@ -136,6 +136,8 @@ class ModelConfig(Section):
     keep_weights_classes: bool = False
     """Whether the model [keeps the classes](weights.md#adding-classes) of those weights that the
     data has no objects of. They are not trained as background."""
+    bf16_on_cpu: bool = False
+    """Whether the [precision](fast-paths.md#precision) `auto` is bf16 on a CPU that has instructions for it."""
     input: InputConfig = InputConfig()
     backbone: AnyBackboneConfig = ResNetConfig()
     neck: NeckConfig = NeckConfig()

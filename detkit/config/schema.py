@@ -244,7 +244,7 @@ class TrainConfig(Section):
     anchors and RoIs."""
     precision: Precision = "auto"
     """The precision of training. `auto` [depends on the device](fast-paths.md#precision): bf16 or
-    fp16 on a GPU with tensor cores, and fp32 elsewhere."""
+    fp16 on a GPU with tensor cores, and fp32 elsewhere unless `model.bf16_on_cpu` is set."""
     compile: bool = False
     """Whether training uses `torch.compile` for the backbone, the neck and the RPN's head."""
     gradient_checkpointing: bool = False

@@ -38,6 +38,8 @@ def size_settings(size: object, stated: ConfigSource) -> ConfigSource:
     settings = deepcopy(_read_size(size))
     if _has_another_backbone(stated, settings):
         settings.remove(BACKBONE)
+    elif stated.has(f"{BACKBONE}.weights") and stated.get(f"{BACKBONE}.weights") is None:  # from scratch
+        settings.remove(f"{BACKBONE}.cnn_weights")
     if stated.has("model.box_head.positive_iou"):  # the cascade's IoUs might be lower
         settings.remove("model.box_head.cascade_ious", "model.box_head.agnostic_boxes")
     return settings

@@ -65,7 +65,9 @@ class Splits:
 
         repeats = None
         if config.data.repeat_threshold:
-            repeats = repeat_factors(self.train, config.data.repeat_threshold)
+            is_object = ~self.train.objects.crowd
+            images, labels = self.train.objects.image, self.train.labels(list(self.train.first_ids()))
+            repeats = repeat_factors(images[is_object], labels[is_object], len(sizes), config.data.repeat_threshold)
 
         tiles = config.model.input.tiles
         if tiles:

@@ -110,7 +110,7 @@ def _training_batches(start: RunSetup, data: TrainingData, device: torch.device,
 def _choose_precision(start: RunSetup, device: torch.device, world: World) -> str:
     setting = start.config.train.precision
     earlier = start.progress.precision
-    precision = choose_precision(setting, device, world, earlier)
+    precision = choose_precision(setting, device, world, earlier, start.config.model.bf16_on_cpu)
     if setting == "auto":
         if earlier not in (None, precision):
             log.warning("the run goes on in %s, since %s does not suit its devices now", precision, earlier)

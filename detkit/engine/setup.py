@@ -38,7 +38,8 @@ from detkit.weights.build import (
 from detkit.weights.file import Checkpoint
 
 log = logging.getLogger(__name__)
-PATH_KEYS = ("data.train", "data.val", "data.images", "data.names", "model.weights", "model.backbone.weights")
+WEIGHTS_KEYS = ("model.weights", "model.backbone.weights", "model.backbone.cnn_weights")
+PATH_KEYS = ("data.train", "data.val", "data.images", "data.names", *WEIGHTS_KEYS)
 
 
 @dataclass(frozen=True)

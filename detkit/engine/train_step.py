@@ -137,7 +137,8 @@ class TrainStep:
     def update(self, rate: float) -> dict[str, Tensor]:
         """Apply the gradients and clear them. Returns `grad_norm`, `skipped` and `overflow`, each []."""
         self._lr.fill_(rate)
-        outcome = self._update()
+        with fast_products(self.model.device):  # Muon is nearly all matrix products
+            outcome = self._update()
         self.clear_gradients()
         return outcome
 

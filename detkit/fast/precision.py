@@ -15,10 +15,10 @@ VOLTA, AMPERE = 7, 8  # their major compute capabilities
 TURING_WITHOUT_TENSOR_CORES = r"GTX 16\d\d|MX[45]50|\bT([456][05]0|[12][02]00)\b"
 
 
-def device_precision(device: torch.device) -> str:
-    """The precision that `auto` means on a device: half precision only where it has tensor cores."""
+def device_precision(device: torch.device, bf16_on_cpu: bool = False) -> str:
+    """The precision that `auto` means on a device: half precision only where it has hardware for it."""
     if device.type != "cuda":
-        return "fp32"
+        return "bf16" if bf16_on_cpu and _cpu_has_bfloat16() else "fp32"
     major, _ = torch.cuda.get_device_capability(device)
     if major >= AMPERE:
         return "bf16"  # which cannot overflow
@@ -27,7 +27,13 @@ def device_precision(device: torch.device) -> str:
     return "fp16"
 
 
-def choose_precision(setting: str, device: torch.device, world: World | None = None, earlier: str | None = None) -> str:
+def choose_precision(
+    setting: str,
+    device: torch.device,
+    world: World | None = None,
+    earlier: str | None = None,
+    bf16_on_cpu: bool = False,
+) -> str:
     """Resolve a config's precision. Call it on every rank: `auto` gives one that suits all their devices.
 
     A resumed run keeps its `earlier` precision, if the devices can compute in it.
@@ -35,9 +41,7 @@ def choose_precision(setting: str, device: torch.device, world: World | None = N
     if setting != "auto":
         return setting
 
-    best = device_precision(device)
-    if earlier and device.type == "cpu" and _cpu_has_bfloat16():
-        best = "fp32" if earlier == "fp16" else earlier
+    best = device_precision(device, earlier == "bf16" if earlier else bf16_on_cpu)
     names = list(DTYPES)
     (index,) = (world or World()).all_reduce_max(max(names.index(best), names.index(earlier or best)))
     return names[index]

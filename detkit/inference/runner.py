@@ -29,20 +29,21 @@ OVERFLOW_WARNING = "the model's outputs were not finite in half precision, so su
 
 @dataclass(frozen=True)
 class RunnerSettings:
-    """The config's `fast_paths` and `inference.precision`."""
+    """The config's `fast_paths`, `inference.precision` and `model.bf16_on_cpu`."""
 
     fast_paths: str = "auto"
     precision: str = "auto"
+    bf16_on_cpu: bool = False
 
     @classmethod
     def of(cls, config: Config) -> RunnerSettings:
-        return cls(config.fast_paths, config.inference.precision)
+        return cls(config.fast_paths, config.inference.precision, config.model.bf16_on_cpu)
 
     def resolved(self, device: torch.device, world: World | None = None) -> RunnerSettings:
         """With a precision in place of `auto`. With a `world`, call it on every rank."""
         if self.precision == "auto" and self.fast_paths == "off":
             return replace(self, precision="fp32")
-        return replace(self, precision=choose_precision(self.precision, device, world))
+        return replace(self, precision=choose_precision(self.precision, device, world, None, self.bf16_on_cpu))
 
     def in_training(self, trained_in: str, device: torch.device) -> RunnerSettings:
         """For validation within a run, where `auto` on a GPU is the training's precision."""

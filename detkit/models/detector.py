@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -28,7 +29,7 @@ from detkit.models.roi_heads.box_head import BoxHead
 from detkit.models.roi_heads.cascade import Cascade
 from detkit.models.roi_heads.foreground import compact, every_slot, select_foreground
 from detkit.models.roi_heads.keypoint_head import KeypointHead
-from detkit.models.roi_heads.mask_head import MaskHead, rescore
+from detkit.models.roi_heads.mask_head import DETAIL_CHANNELS, MaskHead, rescore
 from detkit.models.roi_heads.roi_head import RoiHead
 from detkit.models.rpn import RPN
 from detkit.ops.cpu.onednn import fast_products
@@ -80,6 +81,10 @@ class Detector(nn.Module):
         self.mask_head: MaskHead | None = None
         if config.mask_head:
             self.mask_head = build_head(MaskHead, config.mask_head, config.roi_align, channels, len(classes), ops)
+        self.detail: nn.Module | None = None  # the features with which the mask head refines its masks
+        if config.mask_head and config.mask_head.refine:
+            stem = ConvNorm(config.input.network_channels, DETAIL_CHANNELS, kernel=3, stride=2, norm="gn")
+            self.detail = nn.Sequential(stem, nn.ReLU())
         self.keypoint_head: KeypointHead | None = None
         if config.keypoint_head:
             self.keypoint_head = build_head(KeypointHead, config.keypoint_head, config.roi_align, channels, ops)
@@ -103,7 +108,10 @@ class Detector(nn.Module):
         """Run the backbone and the neck: five maps [B, C, h, w], at strides 4 to 64."""
         images = self.normalise(batch.images, batch.sizes)
         maps = self.neck(self.backbone(images))
-        return Pyramid.of(maps, [1 / stride for stride in PYRAMID_STRIDES])
+        pyramid = Pyramid.of(maps, [1 / stride for stride in PYRAMID_STRIDES])
+        if self.detail is None:
+            return pyramid
+        return replace(pyramid, detail=Pyramid.of([self.detail(images)], [1 / 2]))
 
     def losses(self, pyramid: Pyramid, batch: Batch, static: bool = False) -> dict[str, Tensor]:
         """Compute the losses from the batch's `features`.
@@ -233,6 +241,9 @@ def folded_copy(model: Detector, dtype: torch.dtype) -> Detector:
             _fold(module, dtype)
         elif isinstance(module, BoxHead):
             module.fcs.to(dtype)
+    for name, module in folded.named_modules():
+        if isinstance(module, nn.Linear) and name.startswith("backbone.vit."):
+            module.to(dtype)
     return folded
 
 

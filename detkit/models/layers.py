@@ -106,7 +106,11 @@ class ConvNorm(nn.Conv2d):
             return self._convolve(input, weight, bias, pad)
 
         output = self._convolve(input, self.weight, self.bias, pad)
-        return output if self.norm is None else self.norm(output)
+        if self.norm is None:
+            return output
+        if output.is_cpu and output.dtype == torch.bfloat16 and isinstance(self.norm, nn.GroupNorm):
+            return self.norm(output.float()).to(output.dtype)  # its bfloat16 kernels take four times as long
+        return self.norm(output)
 
     def relu(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """Compute `relu(self(input) + residual)`."""

@@ -57,7 +57,7 @@ OUTSIDE_KEYS = (
     "model.mask_head.paste",
 )
 # They say where a run started from, so a run's config.yaml may have them.
-ORIGIN_KEYS = ("model.backbone.weights", "model.weights")
+ORIGIN_KEYS = ("model.backbone.weights", "model.backbone.cnn_weights", "model.weights")
 SMALLEST_TILE = 64  # that the config allows
 
 

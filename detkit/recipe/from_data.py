@@ -10,6 +10,7 @@ from detkit.recipe.choices import Budget
 from detkit.recipe.survey import Survey
 
 VANISHING_SIDE = 12  # an object that is scaled to fewer pixels is hardly ever found
+THICKNESS_SHARE = 1 / 3  # of the small objects' wanted side, which the usual mask should have in thickness
 WIDE_SPREAD = 2  # between the large and the small objects of a class
 MAX_ELONGATION = 3  # of max_side over short_side
 THIN_SHARE = 0.1  # with more thin objects than this, they get an anchor ratio of their own
@@ -36,12 +37,13 @@ def tile_scale(data: Survey, budget: Budget) -> float:
 
 
 def short_side(data: Survey, budget: Budget) -> int:
-    """The short side, within the budget, at which the small objects have the wanted size."""
+    """The short side, within the budget, at which the small objects have the wanted size, and thin ones too."""
     object_side: float = budget.small_object_side
     if data.size_spread() >= WIDE_SPREAD:
         # Some objects are then far smaller still, and the scale jitter shrinks them further.
         object_side *= 4 / 3
     wanted = object_side / data.small_object_side(short_side=1)
+    wanted = max(wanted, THICKNESS_SHARE * budget.small_object_side / data.median_thickness(short_side=1))
 
     without_upscaling = min(wanted, data.short_side)
     least, most = budget.short_sides
@@ -123,6 +125,11 @@ def roi_samples(data: Survey) -> int:
     if data.objects_per_image < 75:
         return 128
     return 256
+
+
+def repeat_threshold(data: Survey) -> float:
+    """The share of the images under which a class is rare. With 1200 classes it is near LVIS's 0.001."""
+    return round(3 / max(len(np.unique(data.labels)), 10), 4)
 
 
 def tiles_per_epoch(data: Survey, size: int, scale: float) -> float:

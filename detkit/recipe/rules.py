@@ -22,6 +22,7 @@ from detkit.recipe.training import (
 
 SHORT_SIDE, MAX_SIDE, TILES = "model.input.short_side", "model.input.max_side", "model.input.tiles"
 FEWEST_PROPOSALS = 400
+OBJECT_HEAD_CONVS = {"model.mask_head": 2, "model.keypoint_head": 4}  # the U-Net has three more
 
 
 def choose_recipe(user: ConfigSource, data: Survey, machine: Machine, trained: ModelConfig | None = None) -> Choices:
@@ -51,6 +52,7 @@ def choose_recipe(user: ConfigSource, data: Survey, machine: Machine, trained: M
     if not is_fine_tuning:
         _choose_box_counts(choices, data)
         _choose_mixing(choices, data, budget)
+    _choose_repeats(choices, data)
 
     choose_batch_size(choices, data, machine)
     choose_optimiser(choices, machine, trained)
@@ -98,6 +100,9 @@ def _choose_starting_model(choices: Choices, machine: Machine, trained: ModelCon
 
     if kind == "vit" and not machine.gpu_memory:
         choices.choose({"model.backbone.frozen_stages": 5}, "frozen blocks leave a CPU time for more steps")
+        if choices.has("model.backbone.cnn_weights") and not trained:
+            reason = "the ResNet gives the detail, so the ViT can do with under half of the patches"
+            choices.choose({"model.backbone.token_stride": 24}, reason)
 
 
 def _coco_detector(choices: Choices) -> str:
@@ -126,9 +131,11 @@ def _choose_new_heads(choices: Choices, machine: Machine) -> None:
         choices.choose(borrowed, f"the neck and the box head of the size {size.get(SIZE)} suit the device")
 
     for head in object_heads(choices):
-        layers = {"channels": choices.get("model.neck.channels"), "norm": "gn", "convs": 4}
+        layers = {"channels": choices.get("model.neck.channels"), "norm": "gn", "convs": OBJECT_HEAD_CONVS[head]}
         choices.choose({f"{head}.{key}": value for key, value in layers.items()}, "this head should match the neck")
     if choices.has("model.mask_head"):
+        masks = {"model.mask_head.unet": True, "model.mask_head.refine": True, "model.mask_head.dice_weight": 1}
+        choices.choose(masks, "thin and overlapping objects then get better masks")
         choices.choose({"model.mask_head.predictor_init": "shared"}, "masks are then learnt much sooner")
         choices.choose({"model.mask_head.rescore": True}, "an object with an unsure mask should rank lower")
 
@@ -219,6 +226,14 @@ def _choose_jitter_and_crop(choices: Choices, data: Survey, budget: Budget) -> N
     colour = {"brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.03}
     reason = "lighting varies; the hue changes little, in case colour tells the classes apart"
     choices.choose({f"augment.colour.{key}": value for key, value in colour.items()}, reason)
+
+
+def _choose_repeats(choices: Choices, data: Survey) -> None:
+    threshold = from_data.repeat_threshold(data)
+    has_several_classes = data.labels.min() < data.labels.max()  # one would only push the empty images out
+    if has_several_classes and data.mean_repeats(threshold) > 1:
+        reason = f"some classes are in under {threshold:.1%} of the images, and AP counts them like the others"
+        choices.choose({"data.repeat_threshold": threshold}, reason)
 
 
 def _choose_mixing(choices: Choices, data: Survey, budget: Budget) -> None:

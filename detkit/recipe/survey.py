@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import numpy as np
 from detkit.data.annotations import Annotations
 from detkit.data.copies import PixelReader
 from detkit.data.grouping import rows_by_value
+from detkit.data.loading.sampler import repeat_factors
 from detkit.recipe.surroundings import classes_by_surroundings
 
 # The 10th and the 90th percentile of a normal distribution are this many standard deviations apart.
@@ -31,6 +33,7 @@ class Survey:
     masked_share: float  # the fraction of the objects that have a mask
     most_objects: int  # in one image of any split
     keypoint_share: float = 0.0  # the fraction of the objects that have a labelled keypoint
+    mask_areas: np.ndarray | None = None  # [objects]; NaN for one without a mask
     # Finds two classes that differ only by their surroundings. It reads images, so it runs only if it is asked.
     classes_by_surroundings: Callable[[], tuple[str, str] | None] = lambda: None
 
@@ -55,6 +58,7 @@ class Survey:
             masked_share=float(objects.has_mask.mean()),
             most_objects=max(int(object_counts(split).max(initial=0)) for split in (train, *others)),
             keypoint_share=float(has_keypoints.mean()),
+            mask_areas=np.where(objects.has_mask, objects.area, np.nan),
             classes_by_surroundings=lambda: classes_by_surroundings(train, read) if read else None,
         )
 
@@ -87,6 +91,14 @@ class Survey:
         """The median of the objects' sides, with images scaled to `short_side` if given."""
         return float(np.median(self._object_sides(short_side)))
 
+    def median_thickness(self, short_side: float) -> float:
+        """The median of a mask's area over its box's diagonal, with images scaled to `short_side`."""
+        if self.mask_areas is None or not (self.mask_areas > 0).any():
+            return math.inf
+        scales = short_side / self.image_sizes[self.object_images, 0]
+        thicknesses = scales * self.mask_areas / np.hypot(*self.object_sizes.T)
+        return float(np.median(thicknesses[self.mask_areas > 0]))
+
     def large_object_size(self, short_side: int, max_side: int) -> np.ndarray:
         """The height and width [2] after resizing that nine in ten objects, and half of each class, stay within."""
         scales = ((short_side, max_side) / self.image_sizes).min(1)
@@ -105,6 +117,10 @@ class Survey:
         class_means = np.bincount(self.labels, log_sides) / np.maximum(class_counts, 1)
         deviations = log_sides - class_means[self.labels]
         return float(np.exp(DECILE_RANGE * deviations.std()))
+
+    def mean_repeats(self, threshold: float) -> float:
+        """How many times longer an epoch is with repeat-factor sampling at this `threshold`."""
+        return float(repeat_factors(self.object_images, self.labels, self.images, threshold).mean())
 
     def thin_shares(self) -> tuple[float, float]:
         """The shares of objects that are over three times as wide as tall, and as tall as wide."""

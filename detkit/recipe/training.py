@@ -14,7 +14,7 @@ GPU_BUDGET = Budget(
     short_sides=(640, 1024), small_object_side=32, crop=1024, tile=1024, images_seen=40_000, epochs=(12, 100)
 )
 # In a size's minutes, two of the fastest cores see about this many crops. A faster CPU ends sooner.
-CPU_IMAGES_SEEN = 3200
+CPU_IMAGES_SEEN = 8000
 # A mask or keypoint head that trains on this many RoIs costs about as much as the rest of the model.
 ROIS_OF_EQUAL_COST = 128
 EVALUATIONS = 4  # in a whole run
@@ -99,7 +99,7 @@ def choose_optimiser(choices: Choices, machine: Machine, trained: ModelConfig | 
 def choose_schedule(choices: Choices, data: Survey, budget: Budget) -> None:
     """Choose as many epochs as the device can afford, and how often to evaluate."""
     affordable_samples = budget.images_seen / _sample_cost(choices, budget)
-    epoch_samples = _samples_per_epoch(choices, data, budget)
+    epoch_samples = _samples_per_epoch(choices, data, budget) * data.mean_repeats(choices.get("data.repeat_threshold"))
     least, most = budget.epochs
     epochs = min(max(round(affordable_samples / epoch_samples), least), most)
 

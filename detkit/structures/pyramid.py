@@ -34,6 +34,7 @@ class Pyramid:
     levels: tuple[Level, ...]
     images: int  # B, the number of images
     maps: tuple[Tensor, ...] = ()  # one [B, C, h, w] for each level
+    detail: Pyramid | None = None  # one map at stride 2, if the mask head refines its masks
 
     @classmethod
     def of(cls, maps: Sequence[Tensor], scales: Sequence[float]) -> Pyramid:

@@ -57,7 +57,7 @@ def timm_preprocessing(config: BackboneConfig) -> ConfigSource:
 def load_backbone(model: Detector, source: str) -> None:
     """Fill every tensor of the model's backbone from `source`, or raise a WeightsError.
 
-    A ViT's adapter has no pretrained weights, and stays as it is.
+    A ViT's adapter stays as it is; see `load_cnn`.
     """
     backbone = model.backbone.vit if isinstance(model.backbone, ViTBackbone) else model.backbone
     config = model.config.backbone
@@ -83,6 +83,22 @@ def load_backbone(model: Detector, source: str) -> None:
     if faults:
         raise _misfit_error(faults, state, source)
     backbone.load_state_dict(tensors, strict=False)  # only BatchNorm's counters may differ
+
+
+def load_cnn(model: Detector) -> None:
+    """Fill the ResNet beside a ViT, if the model has one, from `model.backbone.cnn_weights`."""
+    config = model.config.backbone
+    if not isinstance(config, ViTConfig) or not config.cnn_weights:
+        return
+
+    cnn = model.get_submodule("backbone.adapter.cnn")
+    state = without_counters(read_state(locate(config.cnn_weights)))
+    used = {name: tensor for name, tensor in state.items() if not name.startswith(("layer4.", "fc."))}
+    tensors = with_adapted_stem(rename_tensors(used, RESNET_RULES), cnn, model.config.input.network_channels)
+    if faults := misfits(cnn, tensors):
+        what = f"{config.cnn_weights} is not a ResNet-18: {abridge(faults.values(), 2)}"
+        raise WeightsError(what, "model.backbone.cnn_weights", "give timm/resnet18.a1_in1k, or null to do without")
+    cnn.load_state_dict(tensors)
 
 
 def _in_backbone_names(state: Tensors, model: Detector, source: str) -> Tensors:

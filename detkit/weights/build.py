@@ -18,7 +18,7 @@ from detkit.errors import WeightsError, abridge, without_secrets
 from detkit.models.detector import Detector
 from detkit.ops.dispatch import Ops
 from detkit.structures.category import Category
-from detkit.weights.backbone import load_backbone, timm_preprocessing
+from detkit.weights.backbone import load_backbone, load_cnn, timm_preprocessing
 from detkit.weights.class_names import are_unnamed, rename_classes
 from detkit.weights.file import Checkpoint, is_checkpoint, read_checkpoint
 from detkit.weights.fit import misfits
@@ -90,7 +90,7 @@ def initial_model(config: Config, classes: Sequence[Category], weights: Checkpoi
     """Build the detector that training starts from, on the CPU.
 
     It is initialised from `train.seed`. Then it takes all that fits of `weights`, or without those,
-    its backbone takes `model.backbone.weights` if that is set.
+    its backbone takes `model.backbone.weights` and `cnn_weights` if they are set.
     """
     require_allowed(config.model, config.allow_imports, config.model.weights or "the config")
     with torch.random.fork_rng(devices=[]):
@@ -99,8 +99,11 @@ def initial_model(config: Config, classes: Sequence[Category], weights: Checkpoi
 
     if weights:
         transfer(weights, model)
-    elif config.model.backbone.weights:
+        return model
+
+    if config.model.backbone.weights:
         load_backbone(model, config.model.backbone.weights)
+    load_cnn(model)
     return model
 
 

@@ -44,6 +44,14 @@ def test_a_format_1_config_means_the_same_as_a_file_a_base_and_inside_weights():
     assert validate_stored(stored) == in_weights
 
 
+def test_a_format_1_run_of_a_size_keeps_its_model_though_the_size_has_changed():
+    stored = yaml.safe_load(FORMAT_1.read_text())
+    stored["model"] |= {"size": "small", "backbone": {"type": "vit", "name": "test_vit", "weights": "mine.pth"}}
+    model = load(yaml.safe_dump(stored)).model
+    assert model == validate_stored(stored).model
+    assert not (model.bf16_on_cpu or model.backbone.cnn_weights or model.box_head.shared_layers)
+
+
 def test_a_short_file_of_format_1_keeps_its_meaning_and_todays_defaults():
     model = "{rpn: {smooth_l1_beta: 0.5}, backbone: {name: test_vit, norm: bn}}"
     config = load(f"version: 1\nbase: quickstart\nmodel: {model}")

@@ -80,3 +80,11 @@ def test_a_format_1_state_resumes_in_its_bfloat16_or_says_why_not(has_bfloat16, 
     assert ("the run goes on in fp32" in caplog.text) != has_bfloat16
     if has_bfloat16:
         assert_same_run(resumed.folder, detkit.train("quickstart", shapes, tmp_path / "unbroken", recipe).folder)
+
+
+@pytest.mark.parametrize("has_bfloat16", [True, False])
+def test_a_cpu_takes_bfloat16_only_if_it_has_it_and_the_model_asks(has_bfloat16, monkeypatch):
+    monkeypatch.setattr(precision, "cpu_capabilities", lambda: {"amx_bf16": has_bfloat16})
+    cpu = torch.device("cpu")
+    assert choose_precision("auto", cpu, bf16_on_cpu=True) == ("bf16" if has_bfloat16 else "fp32")
+    assert choose_precision("auto", cpu) == choose_precision("auto", cpu, earlier="fp32", bf16_on_cpu=True) == "fp32"

@@ -16,7 +16,7 @@ from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.models.gradient_checkpointing import CheckpointedBlock
 from detkit.models.losses import BoxLoss
 from detkit.models.sampling import SampledIndices
-from detkit.structures.boxes import decode, encode
+from detkit.structures.boxes import decode, encode, take
 from tests.helpers import liven, random_batch, random_boxes, tiny_model
 
 CASCADE = "model.box_head.cascade_ious=[0.6, 0.7]"
@@ -49,6 +49,27 @@ def test_agnostic_nms_leaves_no_two_classes_on_one_place():
         best.add(found.labels[0, 0].item())
         assert len(best) == 1 and len(model.box_head.regressor.bias) == 4
     assert overlaps[0] == 1 and overlaps[1] <= 0.5
+
+
+def test_a_cascade_with_shared_layers_is_saved_and_loaded_as_one(tmp_path):
+    model = liven(tiny_model(CASCADE, "model.box_head.shared_layers=true", "model.box_head.convs=1")).eval()
+    loaded = detkit.load(detkit.save(model, tmp_path / "w.safetensors"), device="cpu").model
+    first, _, last = loaded.box_head.stages
+    assert last.fcs is first.fcs and last.convs is first.convs and last.regressor is not first.regressor
+    torch.testing.assert_close(loaded.detect(random_batch()).boxes, model.detect(random_batch()).boxes)
+
+
+def test_the_refined_foreground_is_as_large_and_fits_the_last_stage():
+    batch, rois = random_batch(), {}
+    for is_refined in (False, True):
+        model = liven(tiny_model(CASCADE, f"model.box_head.refined_foreground={is_refined}"))
+        pyramid = model.features(batch)
+        rois[is_refined], _ = model.box_head(pyramid, model.rpn(pyramid, batch)[0], batch)
+    plain, refined = rois.values()
+    assert torch.equal(plain.samples.positive, refined.samples.positive)
+    moved = (plain.boxes != refined.boxes).any(2)
+    ious = torchvision.ops.box_iou(refined.boxes[moved], take(batch.targets.boxes, refined.objects)[moved]).diagonal()
+    assert moved.any() and (ious >= 0.7).all()
 
 
 def test_a_cascades_stages_see_refined_boxes_and_ask_for_more():

@@ -120,9 +120,9 @@ def test_zooming_is_pillows_resizing_of_each_image_whatever_its_padding_holds(zo
 
 CASCADE = [
     "model.keypoint_head={convs: 1, channels: 8, names: [a, b]}",
-    "model.box_head={cascade_ious: [0.6], agnostic_nms: true}",
+    "model.box_head={cascade_ious: [0.6], agnostic_nms: true, shared_layers: true}",
     "model.input.channels=4",
-    "model.mask_head.rescore=true",
+    "model.mask_head={rescore: true, unet: true, refine: true}",
 ]
 LIKE_TORCHVISION = [
     "model.input.resize=torchvision",
@@ -133,7 +133,7 @@ LIKE_TORCHVISION = [
 TIMM = "model.backbone={{type: timm, name: {}, weights: null, norm: bn, frozen_stages: 0}}"
 MODELS = {
     "cascade": CASCADE,
-    "vit-cascade": [*VIT, *CASCADE],
+    "vit-cascade": [*VIT, *CASCADE, "model.backbone.token_stride=24"],
     "faster": ["model.mask_head=null", "model.input.channels=gray"],
     "torchvision": LIKE_TORCHVISION,
     "vit": [text.replace("test_vit", "test_vit2") for text in VIT],

@@ -84,6 +84,27 @@ def test_crowded_and_thin_objects():
     assert min(config.model.rpn.anchors.ratios) == 0.2
 
 
+def test_thin_masks_get_more_pixels_than_their_boxes_ask_for():
+    full, thin, none = (survey(mask_areas=np.full(600, area)) for area in (5000.0, 970.0, np.nan))
+    assert [chosen(data).model.input.short_side for data in (full, thin, none)] == [320, 448, 320]
+
+
+@pytest.mark.parametrize("gpu", [None, 16])
+def test_rare_classes_are_repeated_within_the_same_budget(gpu):
+    even = survey(2000, labels=np.arange(6000) % 2)
+    uneven = replace(even, labels=np.maximum(np.arange(6000) // 300 - 10, 0))
+    one_class_in_few_images = replace(survey(2000), object_images=np.zeros(6000, int))
+    assert [chosen(data, gpu=gpu).data.repeat_threshold for data in (even, uneven)] == [0, 0.3]
+    assert chosen(one_class_in_few_images, gpu=gpu).data.repeat_threshold == 0
+    assert chosen(uneven, gpu=gpu).train.epochs < chosen(even, gpu=gpu).train.epochs
+
+
+def test_only_a_cpu_gets_coarse_patches_and_a_run_from_scratch_downloads_nothing():
+    assert [chosen(survey(), "model.size=small", gpu=gpu).model.backbone.token_stride for gpu in (None, 16)] == [24, 16]
+    scratch = chosen(survey(), "model.size=small", "model.backbone={weights: null, frozen_stages: 0}").model.backbone
+    assert (scratch.cnn_weights, scratch.token_stride) == (None, 16)
+
+
 def test_more_images_mean_fewer_epochs():
     epochs = [chosen(survey(images)).train.epochs for images in (5, 200, 100_000)]
     assert epochs[0] == 100 and 3 < epochs[1] < 60 and epochs[2] == 1

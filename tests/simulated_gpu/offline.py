@@ -26,5 +26,5 @@ def random_detector(name):
 
 
 sources._from_torchvision = random_detector
-build.load_backbone = lambda *_: None
+build.load_backbone = build.load_cnn = lambda *_: None
 sys.exit(main(sys.argv[1:]))

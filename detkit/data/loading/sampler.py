@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from detkit.data.annotations import Annotations
 from detkit.data.grouping import group_by
 from detkit.data.loading.dataset import Source
 from detkit.structures.instances import Sample
@@ -85,19 +84,17 @@ class RandomImages:
         return sample if self._keeps_masks else sample.without_masks()
 
 
-def repeat_factors(annotations: Annotations, threshold: float) -> np.ndarray:
+def repeat_factors(
+    object_images: np.ndarray, object_labels: np.ndarray, image_count: int, threshold: float
+) -> np.ndarray:
     """LVIS's repeat factor sampling: how often each image comes in an epoch, float64 [images].
 
     A class that is in a fraction f of the images repeats them sqrt(threshold / f) times, if that is
-    more than once. An image's rarest class decides.
+    more than once. An image's rarest class decides. The arrays, int [N], give each object's image and class.
     """
-    objects = annotations.objects
-    names = list(annotations.first_ids())
-    image_count = len(annotations.images)
-
     # Each (image, class) pair as one number, so that a class counts once for each image.
-    pairs = objects.image.astype(np.int64) * len(names) + annotations.labels(names)
-    images, labels = np.divmod(np.unique(pairs[~objects.crowd]), len(names))
+    pairs = object_labels.astype(np.int64) * image_count + object_images
+    labels, images = np.divmod(np.unique(pairs), image_count)
     frequencies = np.bincount(labels)[labels] / image_count
 
     factors = np.ones(image_count)

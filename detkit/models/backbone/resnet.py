@@ -54,13 +54,13 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
-    """A ResNet without its classifier: a stem and four stages, for images of `inputs` channels.
+    """A ResNet without its classifier: a stem and its first `stages`, for images of `inputs` channels.
 
     `config.frozen_stages` counts the stem as the first. A frozen stage's BatchNorm is frozen with
-    it. `self.channels` lists the channels of the four feature maps.
+    it. `self.channels` lists the channels of the feature maps.
     """
 
-    def __init__(self, config: ResNetConfig, inputs: int = 3) -> None:
+    def __init__(self, config: ResNetConfig, inputs: int = 3, stages: int = 4) -> None:
         super().__init__()
         stem_norm = _norm_at(config, position=0)
         self.stem = ConvNorm(inputs, config.width, kernel=7, stride=2, norm=stem_norm, eps=config.norm_eps)
@@ -68,7 +68,7 @@ class ResNet(nn.Module):
         self.stages = nn.ModuleList()
         self.channels: list[int] = []
         channels = config.width
-        for stage in range(len(RESNET_BLOCKS[config.depth])):
+        for stage in range(stages):
             blocks = _stage_blocks(config, stage, channels)
             channels = blocks[-1].channels
             self.stages.append(nn.Sequential(*blocks))
@@ -80,7 +80,7 @@ class ResNet(nn.Module):
             part.requires_grad_(False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """[B, C, H, W] -> the four feature maps, at strides 4, 8, 16 and 32."""
+        """[B, C, H, W] -> a feature map for each stage, at strides 4, 8, 16 and 32."""
         features, maps = self.frozen_part(images)
         if self.frozen_stages == 0:
             features = self._run_stem(features)

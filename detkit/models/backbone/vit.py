@@ -9,15 +9,11 @@ from torch.nn import functional as F
 from detkit.config.features import ViTConfig
 from detkit.errors import ConfigError
 from detkit.models.backbone.timm_backbone import pretrained_config
+from detkit.models.backbone.vit_adapter import ViTAdapter
 from detkit.models.gradient_checkpointing import no_grad_while_frozen
-from detkit.models.layers import ConvNorm
+from detkit.ops.cpu.attention import fast_attention
 
-TOKEN_STRIDE = 16
 STAGES = 4  # the blocks count as this many stages of equal length
-# The adapter's widths.
-TOKEN_CHANNELS = 256
-UPSAMPLED_CHANNELS = 64
-DETAIL_CHANNELS = (16, 32, 64)  # at strides 2, 4 and 8
 
 
 class ViTBackbone(nn.Module):
@@ -30,8 +26,9 @@ class ViTBackbone(nn.Module):
     def __init__(self, config: ViTConfig, inputs: int) -> None:
         super().__init__()
         self.vit = _create_vit(config, inputs)
-        self.adapter = ViTAdapter(inputs, STAGES * self.vit.embed_dim)
+        self.adapter = ViTAdapter(config, inputs, STAGES * self.vit.embed_dim)
         self.channels = self.adapter.channels
+        self.token_stride = config.token_stride
 
         depth = len(self.vit.blocks)
         self._stage_bounds = [round(depth * stage / STAGES) for stage in range(STAGES + 1)]
@@ -43,9 +40,8 @@ class ViTBackbone(nn.Module):
         return self.adapter(images, torch.cat(self.stage_outputs(images), 1))
 
     def stage_outputs(self, images: Tensor) -> list[Tensor]:
-        """[B, C, H, W] -> each stage's patch tokens after the final norm, [B, D, H / 16, W / 16]."""
-        count, _, height, width = images.shape
-        grid = (count, height // TOKEN_STRIDE, width // TOKEN_STRIDE, self.vit.embed_dim)
+        """[B, C, H, W] -> each stage's patch tokens after the final norm, [B, D, rows, columns]."""
+        grid = (images.shape[0], *self._grid(images), self.vit.embed_dim)
 
         frozen = self.frozen_part(images)
         tokens = frozen[0] if frozen else self._embed(images)
@@ -66,19 +62,28 @@ class ViTBackbone(nn.Module):
             return []
 
         blocks = list(self.vit.blocks)[: self._stage_bounds[self.frozen_stages - 1]]
-        with no_grad_while_frozen(self.vit.patch_embed, *blocks):
+        with no_grad_while_frozen(self.vit.patch_embed, *blocks), fast_attention(images.device):
             tokens = [self._embed(images)]
             for stage in range(1, self.frozen_stages):
                 tokens.append(self._run_stage(stage, tokens[-1]))
         return tokens
 
     def depths(self) -> dict[nn.Parameter, int]:
-        """For each of the ViT's parameters, count the blocks that come after it."""
+        """For each pretrained parameter, count the ViT's blocks that come after it."""
+        cnn = self.adapter.cnn
+        return self._vit_depths() | dict.fromkeys(cnn.parameters() if cnn else (), 0)
+
+    def _vit_depths(self) -> dict[nn.Parameter, int]:
         blocks = self.vit.blocks
         depths = dict.fromkeys(self.vit.parameters(), len(blocks))  # the embeddings'
         for depth, block in enumerate(reversed(blocks)):
             depths |= dict.fromkeys(block.parameters(), depth)
         return depths | dict.fromkeys(self.vit.norm.parameters(), 0)
+
+    def _grid(self, images: Tensor) -> list[int]:
+        """The rows and columns of the patches of images [B, C, H, W]."""
+        stride = self.token_stride
+        return [(side + stride // 2) // stride for side in images.shape[2:]]
 
     def _run_stage(self, stage: int, tokens: Tensor) -> Tensor:
         """Run the blocks of stage 1 to 4 on tokens [B, N, D]."""
@@ -91,13 +96,12 @@ class ViTBackbone(nn.Module):
         return self.vit.norm_pre(self._tokens(self._embed_patches(images)))
 
     def _embed_patches(self, images: Tensor) -> Tensor:
-        """[B, C, H, W] -> [B, D, H / 16, W / 16]."""
-        # The image is scaled so that a patch, of 14 pixels in DINOv2, covers 16 of the original's.
+        """[B, C, H, W] -> [B, D, rows, columns]."""
+        # The image is scaled so that a patch, of 14 pixels in DINOv2, covers `token_stride` of the original's.
         # Unlike a resized kernel, that leaves the pretrained network exactly as it was.
         patch, _ = self.vit.patch_embed.patch_size
-        if patch != TOKEN_STRIDE:
-            size = [side // TOKEN_STRIDE * patch for side in images.shape[2:]]
-            images = F.interpolate(images, size, mode="bilinear")
+        if not patch == self.token_stride == 16:
+            images = F.interpolate(images, [count * patch for count in self._grid(images)], mode="bilinear")
         return self.vit.patch_embed.proj(images)
 
     def _tokens(self, patches: Tensor) -> Tensor:
@@ -123,7 +127,7 @@ class ViTBackbone(nn.Module):
         if self.frozen_stages == 0:
             return
         trained_blocks = len(self.vit.blocks) - self._stage_bounds[self.frozen_stages - 1]
-        for parameter, depth in self.depths().items():
+        for parameter, depth in self._vit_depths().items():
             parameter.requires_grad_(depth < trained_blocks)
 
 
@@ -144,36 +148,3 @@ def _create_vit(config: ViTConfig, inputs: int) -> Any:
 
     fix = "choose one like vit_small_patch14_dinov2, or set model.backbone.type=timm"
     raise ConfigError(f"timm's {name} is not a plain ViT with a position table", "model.backbone.name", fix)
-
-
-class ViTAdapter(nn.Module):
-    """Turns a ViT's one resolution into the four that the neck takes.
-
-    It has a learnt pyramid on the tokens, as in ViTDet, and a thin convolutional branch, as in
-    ViT-Adapter. The tokens say what is in the image, and the branch, which reads the image's `inputs`
-    channels, says where the edges are. `self.channels` lists the channels of the four feature maps.
-    """
-
-    def __init__(self, inputs: int, token_channels: int) -> None:
-        super().__init__()
-        at_2, at_4, at_8 = DETAIL_CHANNELS
-        self.to_stride_2 = ConvNorm(inputs, at_2, kernel=3, stride=2, norm="gn")
-        self.to_stride_4 = ConvNorm(at_2, at_4, kernel=3, stride=2, norm="gn")
-        self.at_stride_4 = ConvNorm(at_4, at_4, kernel=3, norm="gn")
-        self.to_stride_8 = ConvNorm(at_4, at_8, kernel=3, stride=2, norm="gn")
-
-        self.project = ConvNorm(token_channels, TOKEN_CHANNELS, kernel=1, norm="gn")
-        nn.init.kaiming_uniform_(self.project.weight, a=1)
-        self.upsample = nn.ConvTranspose2d(TOKEN_CHANNELS, UPSAMPLED_CHANNELS, 2, stride=2)
-        self.channels = [at_4, at_8 + UPSAMPLED_CHANNELS, TOKEN_CHANNELS, TOKEN_CHANNELS]
-
-    def forward(self, images: Tensor, tokens: Tensor) -> list[Tensor]:
-        """Images [B, C, H, W] and tokens [B, D, H / 16, W / 16] -> maps at strides 4, 8, 16 and 32."""
-        detail_4 = self.to_stride_4.relu(self.to_stride_2.relu(images))
-        detail_4 = self.at_stride_4.relu(detail_4)
-        detail_8 = self.to_stride_8.relu(detail_4)
-
-        at_16 = self.project(tokens)
-        at_8 = torch.cat([detail_8, self.upsample(at_16)], 1)
-        at_32 = F.max_pool2d(at_16, 2)
-        return [detail_4, at_8, at_16, at_32]

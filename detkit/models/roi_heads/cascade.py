@@ -30,9 +30,12 @@ class Cascade(nn.Module):
         self.config = config
         self.ops = ops
         self.stages = nn.ModuleList(stages)
+        if config.shared_layers:
+            for stage in stages[1:]:
+                stage.convs, stage.fcs = stages[0].convs, stages[0].fcs
 
     def forward(self, pyramid: Pyramid, proposals: Proposals, batch: Batch) -> tuple[SampledBoxes, dict[str, Tensor]]:
-        """Return the first stage's RoIs, and every stage's losses.
+        """Return the RoIs for the mask and keypoint heads, and every stage's losses.
 
         The second stage's are named like `class_2`. Each stage weighs half as much as the one before.
         """
@@ -52,7 +55,7 @@ class Cascade(nn.Module):
             divisor = 2 ** (number - 1)
             weighted = {f"{name}_{number}": loss / divisor for name, loss in stage_losses.items()}
             losses = add_losses(losses, weighted, head.CONFIG_KEY)
-        return first_rois, losses
+        return (_tightened(first_rois, rois) if self.config.refined_foreground else first_rois), losses
 
     def detect(
         self, pyramid: Pyramid, proposals: Proposals, sizes: Tensor, threshold: float | Tensor, most: int | None = None
@@ -85,6 +88,16 @@ def _refined(head: BoxHead, outputs: BoxOutputs, proposals: Proposals, sizes: Te
 
     valid = proposals.valid & (sides(boxes) >= MIN_SIDE).all(-1)
     return Proposals(torch.where(valid[..., None], boxes, 0), valid)
+
+
+def _tightened(first: SampledBoxes, last: SampledBoxes) -> SampledBoxes:
+    """The first stage's RoIs, with the last stage's box and object wherever that is foreground.
+
+    They are then as tight as the detections on which the mask and keypoint heads will run.
+    """
+    is_tight = last.samples.positive
+    boxes = torch.where(is_tight[..., None], last.boxes, first.boxes)
+    return SampledBoxes(boxes, torch.where(is_tight, last.objects, first.objects), first.samples)
 
 
 def _matched(head: BoxHead, proposals: Proposals, index: Tensor, batch: Batch) -> SampledBoxes:

@@ -9,16 +9,18 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from detkit.config.heads import MaskHeadConfig, RoiAlignConfig
-from detkit.models.layers import predictor
+from detkit.models.layers import ConvStack, predictor
 from detkit.models.losses import masked_mean
 from detkit.models.roi_heads.foreground import ForegroundRois
 from detkit.models.roi_heads.roi_head import RoiHead
+from detkit.models.roi_heads.unet import UNet
 from detkit.ops.bilinear import Grid
 from detkit.ops.dispatch import Ops
 from detkit.structures.batch import Batch, Detections, Targets
 from detkit.structures.pyramid import Pyramid
 
 ROIS_AT_ONCE = 4  # on a CPU, so that their upsampled pixels stay in the cache
+DETAIL_CHANNELS, REFINED_CHANNELS = 16, 32  # with `refine`
 
 
 class MaskHead(RoiHead):
@@ -36,11 +38,15 @@ class MaskHead(RoiHead):
         super().__init__(config, roi_align, channels, config.channels, ops)
         self.config = config
         self.size = 2 * config.pool_size
+        if config.unet and not config.is_own:
+            self.convs, self.feature_channels = UNet(config, channels), config.channels
 
-        upsample_channels = config.upsample_channels or config.channels
+        upsample_channels = config.upsample_channels or (DETAIL_CHANNELS if config.refine else config.channels)
         self.upsample = nn.ConvTranspose2d(self.feature_channels, upsample_channels, 2, stride=2)
         nn.init.kaiming_normal_(self.upsample.weight, mode="fan_out", nonlinearity="relu")
-        self.predictor = predictor(upsample_channels, classes, std=0.001)
+        if config.refine:
+            self.refine = ConvStack(2, upsample_channels + DETAIL_CHANNELS, REFINED_CHANNELS, "none")
+        self.predictor = predictor(REFINED_CHANNELS if config.refine else upsample_channels, classes, std=0.001)
         if config.predictor_init == "shared":
             # Weights near zero turn with every step, so the layers before them chase a moving target.
             with torch.no_grad():
@@ -73,21 +79,27 @@ class MaskHead(RoiHead):
 
         Returns float32 logits [R, M, M], for each box's class in `labels` [R] alone.
         """
-        features = self.roi_features(pyramid, boxes, image).permute(0, 2, 3, 1)
+        features = self.roi_features(pyramid, boxes, image)
         class_weight = self.predictor.weight.index_select(0, labels)
         class_bias = self.predictor.bias.index_select(0, labels)
-        logits = self._upsample_and_weigh(features, class_weight) + class_bias[:, None]
+        count, side = features.shape[0], self.config.pool_size
+        if self.config.refine:
+            pixels = self._refined(features, pyramid, boxes, image)
+            logits = (class_weight[:, None] @ pixels.mT).float() + class_bias[:, None, None]
+            return logits.view(count, self.size, self.size)
 
+        logits = self._upsample_and_weigh(features.permute(0, 2, 3, 1), class_weight) + class_bias[:, None]
         # From 2 x 2 pixels for each cell to rows of pixels.
-        count, side = features.shape[:2]
         logits = logits.view(count, side, side, 2, 2).transpose(2, 3)
         return logits.reshape(count, self.size, self.size).float()
 
     def losses(self, logits: Tensor, rois: ForegroundRois, batch: Batch) -> dict[str, Tensor]:
-        """Compute the scalar loss `mask`: binary cross entropy on the logits [R, M, M]."""
+        """Compute the scalar loss `mask`: binary cross entropy on the logits [R, M, M], and perhaps Dice."""
         masks, valid = self.mask_targets(rois, batch)
-        errors = F.binary_cross_entropy_with_logits(logits, masks, reduction="none")
-        return {"mask": masked_mean(errors.mean((1, 2)), valid)}
+        errors = F.binary_cross_entropy_with_logits(logits, masks, reduction="none").mean((1, 2))
+        if self.config.dice_weight:
+            errors = errors + self.config.dice_weight * dice_loss(logits.sigmoid(), masks)
+        return {"mask": masked_mean(errors, valid)}
 
     def mask_targets(self, rois: ForegroundRois, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the true masks on the RoIs, float32 [R, M, M] in 0..1, and which count, bool [R].
@@ -104,6 +116,18 @@ class MaskHead(RoiHead):
         masks = self.ops.crop_masks(packed.pixels, windows, batch.sizes[rois.image], rois.boxes, grid)
         has_mask = self.can_learn(batch.targets)[rois.image, rois.objects]
         return masks, rois.valid & has_mask
+
+    def _refined(self, features: Tensor, pyramid: Pyramid, boxes: Tensor, image: Tensor) -> Tensor:
+        """Upsample features [R, C, S, S], and join them with the pyramid's `detail`: [R, M * M, C'].
+
+        As in RefineMask (Zhang et al., 2021), the edges then come from finer features than the FPN has.
+        """
+        assert pyramid.detail is not None
+        grid = Grid(self.size, self.size, sampling_ratio=1, aligned=True)
+        edges = self.ops.pool_rois(pyramid.detail, boxes, image, torch.zeros_like(image), grid).permute(0, 3, 1, 2)
+        upsampled = self.upsample(features).relu()
+        refined = self.refine(torch.cat([upsampled, edges.to(upsampled.dtype)], 1))
+        return refined.permute(0, 2, 3, 1).flatten(1, 2)
 
     def _upsample_and_weigh(self, features: Tensor, class_weight: Tensor) -> Tensor:
         """Upsample features [R, S, S, C], and weigh them by `class_weight` [R, C']: [R, S * S * 4].
@@ -147,6 +171,13 @@ class _ReluAndWeigh(torch.autograd.Function):
         pixels_gradient = activations.sign().mul_(gradient[..., None]).mul_(weight[:, None])
         weight_gradient = (gradient[:, None] @ activations)[:, 0]
         return pixels_gradient, weight_gradient
+
+
+def dice_loss(probabilities: Tensor, masks: Tensor) -> Tensor:
+    """1 less the Dice coefficient, [R, M, M] -> [R]. It weighs a thin mask as much as a full one."""
+    overlap = (probabilities * masks).sum((1, 2))
+    sizes = (probabilities.square() + masks.square()).sum((1, 2))
+    return 1 - (2 * overlap + 1) / (sizes + 1)
 
 
 def mask_quality(probabilities: Tensor) -> Tensor:

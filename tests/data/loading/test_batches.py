@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import detkit
-from detkit.api.check import inspect
 from detkit.config.resolver import load_config
 from detkit.data.loading import loader
 from detkit.data.loading.collate import collate
@@ -54,10 +53,10 @@ def test_an_epoch_has_every_image_and_groups_by_aspect():
     assert not np.array_equal(batches, TrainingSampler(sizes, 4, seed=0).epoch(1))
 
 
-def test_a_rare_class_repeats_its_images(tmp_path):
-    train = inspect(write_dataset(tmp_path)).repaired["train"]  # a cat in both images, and a dog in the first
-    assert repeat_factors(train, 1.0) == pytest.approx([2**0.5, 1])
-    assert repeat_factors(train, 0.5) == pytest.approx([1, 1])
+def test_a_rare_class_repeats_its_images():
+    images, labels = np.array([0, 1, 0, 0]), np.array([0, 0, 1, 1])  # a cat in both images, and dogs in the first
+    assert repeat_factors(images, labels, 2, 1.0) == pytest.approx([2**0.5, 1])
+    assert repeat_factors(images, labels, 2, 0.5) == pytest.approx([1, 1])
     order = TrainingSampler(np.ones((20, 2)), 1, seed=0, repeats=np.r_[2.5, 1.5, np.ones(18)])
     counts = np.array([np.bincount(order.epoch(epoch).ravel()) for epoch in range(200)])
     assert counts.min() == 1 and set(counts.sum(1)) == {22}

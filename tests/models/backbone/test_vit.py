@@ -14,6 +14,7 @@ from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.models.backbone.build import build_backbone
 from detkit.models.detector import Detector
 from detkit.models.gradient_checkpointing import CheckpointedBlock
+from detkit.ops.cpu.attention import QUERIES_AT_ONCE, attention_by_head
 from detkit.ops.dispatch import Ops
 from detkit.structures.category import Category
 from detkit.weights.backbone import load_backbone
@@ -94,6 +95,37 @@ def test_the_frozen_part_is_one_step_whose_output_can_be_kept(kind, stages):
     backbone.frozen_part = lambda _: copy.deepcopy(kept)
     torch.testing.assert_close(backbone(images), expected, atol=0, rtol=0)
     assert bool(frozen) == (stages > 0)
+
+
+def test_the_resnet_beside_the_vit_is_timms_and_is_frozen_with_it(tmp_path):
+    resnet = timm.create_model("resnet18").eval()
+    with_cnn = f"model.backbone.cnn_weights={saved(resnet.state_dict(), tmp_path)}"
+    (tmp_path / "vit").mkdir()
+    weights = saved(timm.create_model("test_vit").state_dict(), tmp_path / "vit")
+    backbone = vit_model("test_vit", weights, 5, with_cnn, "model.backbone.token_stride=24").backbone
+
+    images = torch.randn(1, 3, 32, 160)
+    expected = resnet.forward_intermediates(images, indices=[1, 2, 3], intermediates_only=True)
+    torch.testing.assert_close(backbone.adapter.cnn(images), expected, atol=1e-4, rtol=1e-4)
+    assert not any(parameter.requires_grad for parameter in backbone.adapter.cnn.parameters())
+    assert backbone.stage_outputs(images)[0].shape[2:] == (1, 7)
+    assert [list(one.shape[2:]) for one in backbone(images)] == [[8, 40], [4, 20], [2, 10], [1, 5]]
+    with pytest.raises(detkit.DetkitError, match=r"(?s)is not a ResNet-18.*cnn_weights"):
+        vit_model("test_vit", weights, 5, f"model.backbone.cnn_weights={weights}")
+
+
+def test_attention_by_head_equals_pytorchs():
+    inputs = torch.randn(3, 2, 3, QUERIES_AT_ONCE + 5, 8, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(attention_by_head(*inputs), F.scaled_dot_product_attention(*inputs))
+
+
+def test_the_frozen_blocks_in_bfloat16_avoid_pytorchs_attention_and_stay_near_float32():
+    backbone, _ = build_backbone(ViTConfig(name="test_vit", frozen_stages=5), 3)
+    images = torch.randn(2, 3, 64, 96)
+    with torch.autocast("cpu", torch.bfloat16), torch.profiler.profile() as profile:
+        rounded = backbone.stage_outputs(images)
+    assert not any("scaled_dot_product" in event.name for event in profile.events())
+    torch.testing.assert_close(rounded, backbone.stage_outputs(images), atol=0.1, rtol=0, check_dtype=False)
 
 
 def test_a_backbone_that_a_user_unfreezes_gets_gradients():
