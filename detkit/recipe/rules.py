@@ -39,6 +39,8 @@ def choose_recipe(user: ConfigSource, data: Survey, machine: Machine, trained: M
     is_fine_tuning = choices.has("model.weights")  # a whole detector's, not only a backbone's
     if not is_fine_tuning:
         _choose_new_heads(choices, machine)
+    if choices.has("model.mask_head"):
+        choices.choose({"model.mask_head.dice_weight": 1}, "a thin mask should count as much as a full one")
 
     # torchvision's COCO detectors know objects of every size.
     if trained and not str(choices.get("model.weights")).startswith("torchvision/"):
@@ -134,7 +136,7 @@ def _choose_new_heads(choices: Choices, machine: Machine) -> None:
         layers = {"channels": choices.get("model.neck.channels"), "norm": "gn", "convs": OBJECT_HEAD_CONVS[head]}
         choices.choose({f"{head}.{key}": value for key, value in layers.items()}, "this head should match the neck")
     if choices.has("model.mask_head"):
-        masks = {"model.mask_head.unet": True, "model.mask_head.refine": True, "model.mask_head.dice_weight": 1}
+        masks = {"model.mask_head.unet": True, "model.mask_head.refine": True}
         choices.choose(masks, "thin and overlapping objects then get better masks")
         choices.choose({"model.mask_head.predictor_init": "shared"}, "masks are then learnt much sooner")
         choices.choose({"model.mask_head.rescore": True}, "an object with an unsure mask should rank lower")
