@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +54,22 @@ def test_train_eval_and_predict_in_fp16_on_the_second_gpu(gpu, run, shapes, tmp_
     assert rows == expected_rows and len(json.loads(rows)) > 4
 
     assert [job.contexts for job in (graphs, eager, scored, replayed, direct)] == [{1}] * 5
+
+
+def test_a_size_learns_alike_in_graphs_and_in_eager_mode(gpu, shapes, tmp_path):
+    """With all that the recipe gives `small`, but a tiny ViT and random weights."""
+    train = [Path(__file__).with_name("offline.py"), "train", "--config", "small", "--data", shapes, "ops=cuda"]
+    train += ["model.backbone.name=test_vit", "model.input.short_side=64", "model.keypoint_head=null"]
+    train += ["model.box_head.max_detections=2", "model.box_head.samples=8", "model.rpn.test_proposals.per_image=8"]
+    train += ["train.max_steps=3", "train.log_every=1", "train.eval_every=100", "data.workers=0"]
+    graphs = gpu.run(*train, "--out", tmp_path / "graphs", "fast_paths=always")
+    gpu.run(*train, "--out", tmp_path / "eager")
+
+    model = read_checkpoint(tmp_path / "graphs/last.safetensors").config.model
+    assert model.backbone.cnn_weights and model.box_head.shared_layers and model.mask_head.refine
+    assert "in float16" in graphs.stderr and graphs.replays
+    for row, expected in zip(rows_of(tmp_path / "graphs"), rows_of(tmp_path / "eager"), strict=True):
+        assert row["loss"] == pytest.approx(expected["loss"], rel=1e-2)
 
 
 def test_two_ranks_train_and_score_in_bf16_each_on_its_own_gpu(gpu, run, shapes, tmp_path):
