@@ -6,7 +6,7 @@ import detkit
 from tests.helpers import SHARED, needs_shared
 
 pytestmark = [pytest.mark.slow, needs_shared]
-FLOOR = 40
+FLOOR = 80  # the run reaches 87, and 64 without the backbone's weights
 
 
 def mask_ap(folder, *overrides):
