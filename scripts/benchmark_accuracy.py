@@ -45,7 +45,8 @@ def main() -> None:
     parser.add_argument("--jaccard", action="store_true", help="also prints the masks' TP / (TP + FP + FN)")
     arguments = parser.parse_args()
 
-    print("| Data | Size | Steps | Minutes | Box AP | Mask AP | Keypoint AP | Latency |\n|---|---|---|---|---|---|---|---|")
+    print("| Data | Size | Steps | Minutes | Box AP | Mask AP | Keypoint AP | Latency |")
+    print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as temporary:
         runs = arguments.out or Path(temporary)
         for dataset, size in product(arguments.datasets, arguments.sizes):

@@ -56,6 +56,7 @@ def test_train_eval_and_predict_in_fp16_on_the_second_gpu(gpu, run, shapes, tmp_
     assert [job.contexts for job in (graphs, eager, scored, replayed, direct)] == [{1}] * 5
 
 
+@pytest.mark.exhaustive  # in CI, test_memory.py trains a size
 def test_a_size_learns_alike_in_graphs_and_in_eager_mode(gpu, shapes, tmp_path):
     """With all that the recipe gives `small`, but a tiny ViT and random weights."""
     train = [Path(__file__).with_name("offline.py"), "train", "--config", "small", "--data", shapes, "ops=cuda"]
