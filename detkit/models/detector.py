@@ -236,13 +236,12 @@ def folded_copy(model: Detector, dtype: torch.dtype) -> Detector:
     is in evaluation mode and cannot be trained. `model` is left as it is.
     """
     folded = copy.deepcopy(model).eval().requires_grad_(False)
-    for module in list(folded.modules()):
+    for name, module in list(folded.named_modules()):
         if isinstance(module, ConvNorm):
             _fold(module, dtype)
         elif isinstance(module, BoxHead):
             module.fcs.to(dtype)
-    for name, module in folded.named_modules():
-        if isinstance(module, nn.Linear) and name.startswith("backbone.vit."):
+        elif isinstance(module, nn.Linear) and name.startswith("backbone.vit."):
             module.to(dtype)
     return folded
 
