@@ -4,8 +4,9 @@ import os
 import re
 import shlex
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 IS_WINDOWS = os.name == "nt"
 
@@ -141,3 +142,9 @@ def abridge(names: Iterable[object], most: int = 5) -> str:
     if len(texts) > most:
         return f"{listed} and {len(texts) - most} more"
     return listed
+
+
+def require_packages(names: Sequence[str], purpose: str) -> None:
+    """Raise a DetkitError unless these packages of an extra are installed."""
+    if missing := [name for name in names if not find_spec(name)]:
+        raise DetkitError(f"{purpose} needs {abridge(missing)}", fix=f"pip install {' '.join(names)}")

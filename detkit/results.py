@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import tifffile
 
-from detkit.data.formats.coco import category_rows, write_section
+from detkit.data.formats.coco import category_rows, model_labelled, write_section
 from detkit.data.images.decoding import read_content
 from detkit.data.images.naming import fold
 from detkit.drawing.picture import LEAST_KEYPOINT_CONFIDENCE, as_jpeg
@@ -44,6 +44,7 @@ DATASET = "dataset.json"
 RANKING = "ranking.json"
 IMAGES = "images"
 FRAME_QUALITY = 95
+FRAME_SUFFIXES = {True: ".jpg", False: ".tif"}  # by whether a frame is RGB
 
 
 class Place(NamedTuple):
@@ -146,7 +147,7 @@ def label_rows(found: Prediction) -> list[Row]:
     rows = []
     for index, box in enumerate(found.boxes.astype(float).round(2).tolist()):
         row: Row = {"category_id": int(found.labels[index]) + 1, "iscrowd": 0, "score": float(found.scores[index])}
-        row |= _shape(box, None if all_polygons is None else all_polygons[index])
+        row |= model_labelled(row["score"]) | _shape(box, None if all_polygons is None else all_polygons[index])
         if found.keypoints is not None:
             row |= _keypoints(found.keypoints[index])
         rows.append(row)
@@ -274,8 +275,7 @@ class ResultsFolder:
     def add_to_dataset(self, place: Place, pixels: np.ndarray) -> None:
         """Copy an image into the dataset, unless it lies there already, or save a frame."""
         if place.frame is not None:
-            content = as_jpeg(pixels, FRAME_QUALITY) if place.frame_suffix == ".jpg" else _as_tiff(pixels)
-            self._output.write_bytes(self.path / IMAGES / copy_name(place), content)
+            self._output.write_bytes(self.path / IMAGES / copy_name(place), frame_file(pixels, place))
         elif place.file_name in self._copies:
             self._output.write_bytes(self._copies[place.file_name], read_content(self.files[place.file_name]))
 
@@ -308,8 +308,10 @@ class ResultsFolder:
         self._output.remove({*overlays, self.path / TABLE, self.path / COUNTS} - {*self._lists, *self._drawn})
 
 
-def _as_tiff(pixels: np.ndarray) -> bytes:
-    """uint8 [H, W, bands], of any number of bands."""
+def frame_file(pixels: np.ndarray, place: Place) -> bytes:
+    """The content of the image file for a frame, uint8 [H, W, bands]."""
+    if place.frame_suffix == ".jpg":
+        return as_jpeg(pixels, FRAME_QUALITY)
     file = io.BytesIO()
     tifffile.imwrite(file, pixels.transpose(2, 0, 1), photometric="minisblack", compression="zlib")
     return file.getvalue()

@@ -17,7 +17,8 @@ from detkit.errors import HIDDEN, without_secrets
 USER = "${USER}"
 # The settings that hold paths or URLs. So may the options of a custom part.
 LOCATION_KEYS = re.compile(
-    r"data\.(train|val|images|names|unlabelled)|model\.(weights|weights_classes|backbone\.(cnn_)?weights)|.*\.options"
+    r"data\.(train|val|images|names|unlabelled)|train\.teacher"
+    r"|model\.(weights|weights_classes|backbone\.(cnn_)?weights)|.*\.options"
 )
 # How a path starts if it leads out of the working folder, on any system.
 ROOT = r"(?:(?:~\w*|(?:\./)?\.\.|[A-Za-z]:|file:)[/\\]|/|\\\\)"
@@ -68,6 +69,14 @@ def portable_path(path: str) -> str:
             if Path(path).is_relative_to(spelling):
                 return Path("~", Path(path).relative_to(spelling)).as_posix()
     return re.sub(rf"(?<=[/\\]){re.escape(_login())}(?![^/\\])", USER, path)
+
+
+def path_from(folder: Path, image: Path) -> str:
+    """An image's path from the home folder, or else from `folder`, so that it does not name the user."""
+    path = portable_path(str(image.absolute()))
+    if Path(path).drive == folder.absolute().drive and not path.startswith("~"):
+        return portable_path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve()))
+    return path
 
 
 def expanded_path(path: str) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from detkit.api.evaluate import split_named
 from detkit.api.load import torch_backend
 from detkit.api.threshold import stored_threshold
@@ -16,6 +18,7 @@ from detkit.data.annotations import Annotations
 from detkit.data.grouping import rows_by_value
 from detkit.data.loading.dataset import Dataset
 from detkit.data.merge import spelt_as
+from detkit.engine.checkpoint.run_folder import BEST, fold_folder
 from detkit.errors import abridge
 from detkit.evaluation.evaluator import require_a_shared_class
 from detkit.files import new_run_folder
@@ -23,14 +26,16 @@ from detkit.inference.backend import ImageDetector, unlabelled
 from detkit.inference.predictor import assemble
 from detkit.labelling.suspects import LOWEST_SCORE, Evidence, Suspect, audit_views, find_suspects
 from detkit.models.crowds import Growth
+from detkit.models.detector import Detector
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.outputs import Output, job_name
 from detkit.progress import progress_bar
 from detkit.public import public
-from detkit.report.audit_page import write_audit_page
+from detkit.report.close_ups import write_audit_page
 from detkit.report.page import check_destination
 from detkit.sharing import shareable_names
 from detkit.weights.build import restore
+from detkit.weights.file import Checkpoint
 
 log = logging.getLogger(__name__)
 LIST = "audit.json"
@@ -67,10 +72,12 @@ def audit(
         log.warning("the model does not know these classes, so only their duplicates are found: %s", abridge(unknown))
 
     growth = Growth.unless_stated(read_overrides(overrides))
-    detector = assemble(torch_backend(model, config, growth), audit_views(config, model.classes))
     images = Dataset(truth, (), config.model.input)
-    with sharing_the_cores(model.device):
-        evidence = list(_evidence(detector, truth, images, stored_threshold(weights, config)))
+    evidence: list[Evidence] = []
+    for judge, indices in _judges(checkpoint, weights, model, truth, overrides):
+        detector = assemble(torch_backend(judge, config, growth), audit_views(config, model.classes))
+        with sharing_the_cores(judge.device):
+            evidence += _evidence(detector, truth, images, indices, stored_threshold(weights, config))
     suspects = find_suspects(evidence, class_names)
 
     rows = list(_rows(suspects, truth))
@@ -82,11 +89,32 @@ def audit(
     return rows
 
 
-def _evidence(detector: ImageDetector, truth: Annotations, images: Dataset, threshold: float) -> Iterator[Evidence]:
+def _judges(
+    checkpoint: str | Path, weights: Checkpoint, model: Detector, truth: Annotations, overrides: Sequence[str]
+) -> Iterator[tuple[Detector, list[int]]]:
+    """Each model with the images that it is to audit. After a run with folds, that is the one that did not see them."""
+    is_left = np.ones(len(truth.images), bool)
+    for fold in range(1, (weights.config.train.folds or 0) + 1):
+        path = fold_folder(Path(checkpoint).expanduser().parent, fold) / BEST
+        if path.is_file():
+            fold_model, _, fold_weights = restore(path, overrides)
+            is_own = is_left & fold_weights.seen.were_scored(truth)
+            is_left &= ~is_own
+            yield fold_model, np.flatnonzero(is_own).tolist()
+
+    if (is_left & weights.seen.were_learnt(truth)).any():
+        log.warning("the model has learnt these labels, mistakes too; to find more, audit a run made with --folds 3")
+    yield model, np.flatnonzero(is_left).tolist()
+
+
+def _evidence(
+    detector: ImageDetector, truth: Annotations, images: Dataset, indices: list[int], threshold: float
+) -> Iterator[Evidence]:
     rows_by_image = rows_by_value(truth.objects.image, len(images))
-    indices = progress_bar("auditing", range(len(images)), unit="image")
-    for found in detector((unlabelled(images.sample(index).image) for index in indices), LOWEST_SCORE):
-        yield Evidence.of(truth, found.index, rows_by_image[found.index], found.prediction, threshold)
+    progress = progress_bar("auditing", indices, unit="image", disable=not indices)
+    for found in detector((unlabelled(images.sample(index).image) for index in progress), LOWEST_SCORE):
+        index = indices[found.index]
+        yield Evidence.of(truth, index, rows_by_image[index], found.prediction, threshold)
 
 
 def _rows(suspects: list[Suspect], truth: Annotations) -> Iterator[dict[str, Any]]:

@@ -10,19 +10,22 @@ from detkit.api.check import inspect
 from detkit.config.model import InputConfig
 from detkit.config.resolver import DataPaths
 from detkit.data.annotations import Annotations, ImageEntry
+from detkit.data.checks.inspection import Inspection
 from detkit.data.formats.coco import write_coco
 from detkit.data.formats.image_copies import plain_copy, yolo_copy, yolo_suffix
 from detkit.data.formats.yolo_writer import yolo_files
 from detkit.data.images.decoding import read_content
 from detkit.data.merge import shared_ids
-from detkit.errors import DataError, DetkitError, suggest
+from detkit.errors import DataError, DetkitError, require_packages, suggest
 from detkit.files import shared_folder
 from detkit.outputs import Output, job_name
 from detkit.progress import progress_bar
 from detkit.public import public
+from detkit.report.page import check_destination
 from detkit.sharing import shareable_names
 
 FORMATS = ("coco", "yolo", "yolo-pose")
+MASKS_PAGE = "masks.html"
 
 
 @public
@@ -35,15 +38,22 @@ def convert(
     overrides: Sequence[str] = (),
     *,
     to: str = "coco",
+    add_masks: bool = False,
 ) -> list[Path]:
     """Write `<split>.json` and a copy of the images into the folder `out`, as `detkit convert` does.
 
     The other arguments are those of `check`. Returns the JSON files. With `to` as "yolo" or
-    "yolo-pose" it writes Ultralytics' layout instead, and returns its data.yaml.
+    "yolo-pose" it writes Ultralytics' layout instead, and returns its data.yaml. With `add_masks`,
+    SAM gives each object that lacks a mask one, and masks.html shows them.
     """
     if to not in FORMATS:
         raise DetkitError(f"detkit cannot convert to {to!r}", "`to`", suggest(to, FORMATS))
     out = Path(out).expanduser()
+    if add_masks:
+        require_packages(["transformers"], "--add-masks")
+        if labels_only:
+            raise DetkitError("masks cannot be drawn without the images", "--add-masks", "leave --labels-only out")
+        check_destination(out / MASKS_PAGE, flag="--out")
     sources = [path] if isinstance(path, str | Path) else path or [config or ""]
     output = Output(out, job_name("convert" if to == "coco" else "convert to yolo", *sources))
     present = _dataset_files(out, labels_only, to)
@@ -57,6 +67,9 @@ def convert(
     if len(splits) == 1:
         (only_split,) = splits.values()
         splits = {"train": only_split}
+
+    if add_masks:
+        splits = _with_masks(splits, inspection, out)
 
     entries = [image for annotations in splits.values() for image in annotations.images]
     for image in entries:
@@ -93,6 +106,17 @@ def convert(
 
     output.remove(set(present) - {*copies, *labels})
     return [file for file in labels if file.parent == out]
+
+
+def _with_masks(splits: dict[str, Annotations], inspection: Inspection, out: Path) -> dict[str, Annotations]:
+    from detkit.engine.device import choose_device  # only now, since these import torch
+    from detkit.labelling.box_masks import Sam, with_masks_added
+    from detkit.report.close_ups import write_masks_page
+
+    sam = Sam(choose_device(inspection.config.device))
+    splits = {name: with_masks_added(split, inspection.pixels, sam) for name, split in splits.items()}
+    write_masks_page(out / MASKS_PAGE, splits, inspection.pixels, inspection.config.data.train)
+    return splits
 
 
 def _dataset_files(out: Path, labels_only: bool, to: str) -> list[Path]:

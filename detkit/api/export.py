@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from detkit.api.load import ONNX_PACKAGES, require_packages, threshold_for
+from detkit.api.load import ONNX_PACKAGES, threshold_for
 from detkit.api.truth import truth_in_files
 from detkit.config.resolver import DataPaths
 from detkit.config.source import read_overrides
@@ -13,7 +13,7 @@ from detkit.data.annotations import Annotations
 from detkit.data.loading.dataset import Dataset
 from detkit.distributed.world import World
 from detkit.engine.device import move_to_device
-from detkit.errors import DataError, DetkitError
+from detkit.errors import DataError, DetkitError, require_packages
 from detkit.evaluation.evaluator import SplitEvaluator, require_a_shared_class
 from detkit.evaluation.metrics import KIND_NAMES, Metrics
 from detkit.inference.pixels import ImageLike

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +14,7 @@ from detkit.config.schema import Config
 from detkit.config.source import read_overrides
 from detkit.distributed.world import World
 from detkit.engine.device import choose_device, move_to_device, warn_of_unseen_gpu
-from detkit.errors import ConfigError, DetkitError, RunError, abridge
+from detkit.errors import ConfigError, RunError, require_packages
 from detkit.inference.backend import ImageDetector, TorchBackend, inference_batch_size
 from detkit.inference.predictor import Predictor, assemble
 from detkit.inference.runner import RunnerSettings
@@ -141,12 +140,6 @@ def onnx_backend(model: "ExportedModel", config: Config, growth: Growth, world: 
         fix = "leave it out, or set inference.runtime=tensorrt"
         raise ConfigError(f"detkit runs {runtime.NAME} on the CPU only", "device", fix)
     return OnnxBackend(model, runtime(model.graph, device), growth)
-
-
-def require_packages(names: Sequence[str], purpose: str) -> None:
-    """Raise a DetkitError unless these packages of an extra are installed."""
-    if missing := [name for name in names if not find_spec(name)]:
-        raise DetkitError(f"{purpose} needs {abridge(missing)}", fix=f"pip install {' '.join(names)}")
 
 
 def _states_a_threshold(overrides: Sequence[str]) -> bool:

@@ -26,6 +26,7 @@ from detkit.outputs import job_name
 from detkit.progress import progress_bar
 from detkit.results import (
     DOUBTFUL_SCORE,
+    FRAME_SUFFIXES,
     ExtraFiles,
     Place,
     Record,
@@ -139,7 +140,7 @@ class _Job:
         """A video, a stack or an animation. Its samples are named by their numbers."""
         path = self._folder.files[name]
         first_id = self._last_id + 1
-        suffix = ".jpg" if self._config.bands == 3 else ".tif"
+        suffix = FRAME_SUFFIXES[self._config.bands == 3]
 
         def place_of(number: str) -> Place:
             return Place(first_id + int(number), name, int(number), suffix)

@@ -12,6 +12,7 @@ from detkit.data.interop.own_dataset import OwnDatasets
 from detkit.data.preparation import TrainingData
 from detkit.distributed.launch import Launch, join_world
 from detkit.engine.checkpoint.run_folder import claim_folder
+from detkit.engine.folds import run_folds
 from detkit.engine.run import run_training
 from detkit.engine.setup import RunSetup, set_up
 from detkit.errors import DataError
@@ -24,7 +25,7 @@ class Run:
     """A finished run."""
 
     folder: Path
-    metrics: Metrics  # the best model's; empty without a validation split
+    metrics: Metrics  # the best model's, or the folds' pooled ones; empty without a validation split
 
     @property
     def checkpoint(self) -> Path:
@@ -67,9 +68,12 @@ def train(
             return set_up(resolver, folder, own_datasets, world)
 
         start = world.from_main(set_up_on_main)
-        training_data = TrainingData.of(start.splits, start.config, own_datasets)
-        metrics = run_training(start, training_data, world, started_at)
-        return Run(start.folder.path, metrics)
+        if start.config.train.folds and not start.config.train.fold:
+            evaluation = run_folds(start, own_datasets, world, launches, started_at)
+        else:
+            training_data = TrainingData.of(start.splits, start.config, own_datasets)
+            evaluation = run_training(start, training_data, world, started_at)
+        return Run(start.folder.path, evaluation.metrics)
 
 
 def _paths_or_datasets(data: Any, val: Any, classes: Sequence[str] | None) -> tuple[DataPaths, OwnDatasets | None]:

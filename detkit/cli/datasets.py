@@ -83,6 +83,7 @@ def convert_arguments(parser: ArgumentParser) -> None:
     add_dataset(parser)
     parser.add_argument("--out", metavar="DIR", required=True, help="a new folder, for the labels and images/")
     parser.add_argument("--to", metavar="FORMAT", default="coco", help="coco (the default), yolo or yolo-pose")
+    parser.add_argument("--add-masks", action="store_true", help="give each box a mask, from SAM 2.1")
 
 
 def run_convert(options: Namespace, parser: ArgumentParser) -> int:
@@ -90,7 +91,8 @@ def run_convert(options: Namespace, parser: ArgumentParser) -> int:
     from detkit.api.convert import convert
 
     paths, overrides = dataset_and_overrides(options, parser)
-    files = convert(paths, options.out, options.images, options.labels_only, options.config, overrides, to=options.to)
+    arguments = paths, options.out, options.images, options.labels_only, options.config, overrides
+    files = convert(*arguments, to=options.to, add_masks=options.add_masks)
     for file in files:
         print(f"wrote {file}")
     return 0

@@ -29,6 +29,7 @@ def train_arguments(parser: ArgumentParser) -> None:
     add_data(parser, "a dataset folder or annotation file")
     parser.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     parser.add_argument("--resume", action="store_true", help="go on with the run in --out, or extend it")
+    parser.add_argument("--folds", metavar="K", type=int, help="for few images: score all of them, by cross-validation")
     add_overrides(parser, "train.epochs=20")
 
 
@@ -40,7 +41,7 @@ def run_train(options: Namespace, parser: ArgumentParser) -> int:
         options.config,
         options.data,
         options.out,
-        options.overrides,
+        options.overrides if options.folds is None else [*options.overrides, f"train.folds={options.folds}"],
         resume=options.resume,
         started_at=options.started_at,
     )

@@ -48,6 +48,9 @@ class DataConfig(Section):
     merge. `builtin:shapes` is a dataset that detkit draws itself."""
     val: Paths = ()
     """The validation split, or a list of them, if it is not in the training folder."""
+    unlabelled: Paths = ()
+    """A folder of images or videos without labels, or a list of them, for `train.teacher` to
+    [label](label-less.md#a-teacher-and-unlabelled-images)."""
     images: PathText | None = None
     """The folder that holds the images, if detkit does not find it."""
     names: PathText | None = None
@@ -234,6 +237,12 @@ class TrainConfig(Section):
     [fitted to the measured speed](training.md#a-time-limit). It replaces an inherited `epochs` or
     `max_steps`, and each of those replaces an inherited `max_minutes`. If you set several in the same
     file or on the command line, the run ends at the shortest."""
+    folds: Annotated[int, Field(ge=2)] | None = None
+    """[Cross-validation](label-less.md#folds-for-a-tiny-dataset): the number of folds. `--folds` sets it."""
+    fold: PositiveInt | None = None
+    """The one of the `folds` that this run is scored on. Unset: all are run, after a model on all images."""
+    teacher: PathText | None = None
+    """The weights of a [larger model to learn from](label-less.md#a-teacher-and-unlabelled-images)."""
     batch_size: PositiveInt = 2
     """The total number of images in a step, over all processes and micro-batches."""
     accumulate: PositiveInt = 1
@@ -280,7 +289,19 @@ class TrainConfig(Section):
                 ("batch_size", "accumulate"),
                 "batch_size counts all the images of a step, so make it a multiple of accumulate",
             )
+        if self.fold and self.fold > (self.folds or 0):
+            raise Contradiction(f"there is no fold {self.fold}", ("fold", "folds"), "leave fold out")
+        if self.folds and self.patience:
+            what = "early stopping would choose each fold's model by the images that it is scored on"
+            raise Contradiction(what, ("patience", "folds"), "leave patience out")
         return self
+
+    def for_one_model(self) -> Self:
+        """With folds, the models share the time. Each is scored only at its end, so no image chooses a checkpoint."""
+        if not self.folds:
+            return self
+        minutes = self.max_minutes and self.max_minutes / (self.folds + 1)
+        return self.model_copy(update={"max_minutes": minutes, "eval_every": 1e9})
 
 
 class InferenceConfig(Section):
@@ -358,6 +379,16 @@ class Config(Section):
                 f"{self.device!r} is not a device",
                 ("device",),
                 "use auto, cpu, cuda or cuda:N",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _unlabelled_images_have_a_teacher(self) -> Self:
+        if self.data.unlabelled and not self.train.teacher:
+            raise Contradiction(
+                "unlabelled images need a teacher to label them",
+                ("data.unlabelled", "train.teacher"),
+                "train a larger size on your labels first, and give its best.safetensors as train.teacher",
             )
         return self
 

@@ -70,6 +70,7 @@ class Objects:
     extent: np.ndarray  # float32 [N, 4]: the mask's bounds, x0 y0 x1 y1; NaN without a mask
     outline: np.ndarray  # float32 [N]: the length of the mask's polygons
     keypoints: np.ndarray  # float32 [N, P, 3], in the order of the skeleton's names
+    model_confidence: np.ndarray  # float32 [N]: if a model has made the label or its mask; else NaN
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -107,6 +108,7 @@ class ObjectEntry(NamedTuple):
     crowd: bool
     mask: Mask | None
     keypoints: np.ndarray  # [P, 3]
+    model_confidence: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,15 +145,18 @@ class Annotations:
             objects.crowd.tolist(),
             objects.mask.tolist(),
             objects.keypoints,
+            objects.model_confidence.tolist(),
             strict=True,
         )
-        for id, image, category, box, area, crowd, mask_row, keypoints in rows:
-            entry = ObjectEntry(id, category_ids[category], tuple(box), area, crowd, self.masks[mask_row], keypoints)
+        for id, image, category, box, area, crowd, mask_row, *rest in rows:
+            entry = ObjectEntry(id, category_ids[category], tuple(box), area, crowd, self.masks[mask_row], *rest)
             yield self.images[image], entry
 
     def describe(self) -> str:
         """The path and the counts, for a message."""
-        return f"{self.path}: {len(self.images)} images, {len(self.objects)} objects"
+        counts = f"{self.path}: {len(self.images)} images, {len(self.objects)} objects"
+        by_model = np.isfinite(self.objects.model_confidence).sum()
+        return f"{counts} ({by_model} model-labelled)" if by_model else counts
 
     def has_masks(self) -> bool:
         """Whether any object has a mask. Crowd regions do not count."""

@@ -398,6 +398,10 @@ WARNINGS = {
         "as in LVIS, each image is labelled for only some classes, so training and scoring ignore the others in it",
         "to treat every image as fully labelled, set data.labelled_classes=all",
     ),
+    "model_labelled": Kind(
+        "some labels or masks are model-labelled, so AP on them shows only the agreement with that model",
+        "for a true score, have a person draw or correct the validation labels",
+    ),
     "unnamed_classes": Kind(
         "the classes have no names, so they are called by their number, or `object`",
         "name them with data.names=FILE (for YOLO and masks), data.rename_classes or data.default_class",

@@ -5,13 +5,13 @@ Otherwise the model would be scored on what it has learnt, and AP would be too h
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 import numpy as np
 
 from detkit.config.schema import DataConfig
-from detkit.data.annotations import Annotations
+from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.copies import PixelReader, contents_of
 from detkit.data.findings import Findings
 from detkit.data.grouping import Links, group_by, rows_by_value
@@ -39,17 +39,12 @@ def choose_held_out(
         return np.zeros(len(images), bool)
 
     is_current = config.split_version > 1
-    contents = contents_of(images, read) if is_current else [image.digest for image in images]
-    identical = list(group_by(range(len(images)), contents.__getitem__).values())
-    origins = origins_of(images, config.split_version)
-    links = Links((content, origin.photo) for content, origin in zip(contents, origins, strict=True) if origin.photo)
-    photos = list(group_by(range(len(images)), lambda index: links.leader_of(contents[index])).values())
-    videos = _by_video(photos, origins)
+    identical, videos = related_images(images, config, read)
     has_related = config.group_related and len(videos) < len(identical)
 
     selection = _Selection(annotations, config, seen)
     if is_current:
-        selection.take_each_class([_flat(video) for video in videos] if has_related else identical)
+        selection.take_each_class([flat(video) for video in videos] if has_related else identical)
     if has_related:
         _take_related(selection, videos, findings)
     elif is_current:
@@ -62,6 +57,31 @@ def choose_held_out(
         if has_related and selection.has_objects:
             findings.add("related_images_parted", f"{annotations.path}: single images are held out")
     return selection.held_out & selection.has_objects
+
+
+def related_images(
+    images: Sequence[ImageEntry], config: DataConfig, read: PixelReader
+) -> tuple[list[Group], list[list[Group]]]:
+    """The groups of identical images; and the videos, each as its photos with their copies. A still is a video too."""
+    contents = contents_of(images, read) if config.split_version > 1 else [image.digest for image in images]
+    identical = list(group_by(range(len(images)), contents.__getitem__).values())
+    origins = origins_of(images, config.split_version)
+    links = Links((content, origin.photo) for content, origin in zip(contents, origins, strict=True) if origin.photo)
+    photos = list(group_by(range(len(images)), lambda index: links.leader_of(contents[index])).values())
+    return identical, _by_video(photos, origins)
+
+
+def shuffled(groups: Iterable[Group], images: Sequence[ImageEntry], seed: int) -> list[Group]:
+    """Order groups by a hash of the seed and their content.
+
+    So the file's order does not matter, and new images move few of the others.
+    """
+
+    def rank(group: Group) -> bytes:
+        content = min(images[index].digest for index in group)
+        return hashlib.sha256(f"{seed} {content}".encode()).digest()
+
+    return sorted(groups, key=rank)
 
 
 class _Selection:
@@ -128,16 +148,7 @@ class _Selection:
         return True
 
     def shuffled(self, groups: Iterable[Group]) -> list[Group]:
-        """Order groups by a hash of the seed and their content.
-
-        So the file's order does not matter, and new images move few of the others.
-        """
-
-        def rank(group: Group) -> bytes:
-            content = min(self.images[index].digest for index in group)
-            return hashlib.sha256(f"{self._seed} {content}".encode()).digest()
-
-        return sorted(groups, key=rank)
+        return shuffled(groups, self.images, self._seed)
 
     def _labels_of(self, group: Group) -> np.ndarray:
         return np.concatenate([self._labels[index] for index in group])
@@ -146,7 +157,7 @@ class _Selection:
 def _take_related(selection: _Selection, videos: list[list[Group]], findings: Findings) -> None:
     """Take whole videos and photos. Only if they are too long or too few, take stretches of videos."""
     least, most = NEAR_ENOUGH
-    whole = [_flat(video) for video in videos]
+    whole = [flat(video) for video in videos]
     selection.fill(whole, most * selection.wanted)
 
     still_starts = {video[0][0] for video in videos if len(video) == 1}
@@ -165,16 +176,16 @@ def _take_related(selection: _Selection, videos: list[list[Group]], findings: Fi
 
 def _take_stretches(selection: _Selection, videos: list[list[Group]], findings: Findings) -> None:
     """Take one run of consecutive frames from each video, so that few have a neighbour in training."""
-    frames_left = sum(len(_flat(video)) for video in videos)
+    frames_left = sum(len(flat(video)) for video in videos)
     for video in videos:
         if selection.has_reached(1):
             break
         share = (selection.wanted - selection.count) / frames_left
-        frames_left -= len(_flat(video))
+        frames_left -= len(flat(video))
 
         length = max(1, round(min(share, 0.5) * len(video)))
         ends = range(len(video), length - 1, -length)
-        stretches = selection.shuffled(_flat(video[end - length : end]) for end in ends)
+        stretches = selection.shuffled(flat(video[end - length : end]) for end in ends)
         for stretch in sorted(stretches, key=selection.missing_classes_in, reverse=True):
             if selection.take(stretch, needs_objects=True):
                 first, last = selection.images[stretch[0]], selection.images[stretch[-1]]
@@ -203,5 +214,5 @@ def _by_video(photos: list[Group], origins: list[Origin]) -> list[list[Group]]:
     return videos + stills
 
 
-def _flat(groups: Iterable[Group]) -> Group:
+def flat(groups: Iterable[Group]) -> Group:
     return list(chain.from_iterable(groups))

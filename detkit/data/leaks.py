@@ -14,7 +14,7 @@ from detkit.data.discovery.sources import DatasetLabels
 from detkit.data.findings import Findings
 from detkit.data.grouping import group_by
 from detkit.data.images.naming import split_of
-from detkit.data.related import UNRELATED, Origin, origins_of
+from detkit.data.related import UNRELATED, VIDEO_TYPES, Origin, origins_of
 from detkit.errors import abridge
 
 COUNTER = re.compile(r"\d{1,6}(_[a-z]+)*", re.I)  # as in 0001_jpg. Each camera, class or split may count from 1
@@ -56,6 +56,33 @@ def check_leaks(inspection: Inspection) -> list[bool] | None:
     for key, example in leaks.items():
         findings.add("image_in_two_splits" if key in copies else "related_images_in_two_splits", example)
     return [id(image) not in leaks for image in train.images] if leaks else None
+
+
+def unrelated_images(images: Sequence[ImageEntry], inspection: Inspection) -> list[ImageEntry]:
+    """Those of a run's unlabelled images that it has no labels for, and whose learning would not raise its AP.
+
+    Each one's `source` is its own file, or its video. A video that has a scored frame is left out whole.
+    """
+    splits = _scored_splits(inspection)
+    leaks = _copies(images, splits, inspection.pixels)
+    scored = _related([image for split in splits for image in split.images])
+    leaked_sources = {image.source for image in images if id(image) in leaks}
+    if inspection.config.data.group_related:
+        own = _related(images)
+        leaks |= _photos(own, scored)
+        scored_videos = {_video_name(origin.video) for _, origin in scored if origin.video}
+        leaked_sources |= {image.source for image, origin in own if _video_name(origin.video) in scored_videos}
+        # Frames that have only numbers are one video's if they lie in one folder.
+        folders = {origin.folder for _, origin in scored if origin.video == ""} - {None}
+        leaked_sources |= {image.source for image, origin in own if origin.video == "" and origin.folder in folders}
+
+    leaks |= _copies(images, [inspection.repaired["train"]], inspection.pixels)
+    return [image for image in images if id(image) not in leaks and image.source not in leaked_sources]
+
+
+def _video_name(name: str | None) -> str:
+    """The same for clip.mp4, for Roboflow's clip_mp4, and for frames that are named after the stem."""
+    return re.sub(rf"[._]({VIDEO_TYPES})$", "", (name or "").rpartition("/")[2].casefold())
 
 
 def without_learnt_images(scored: Annotations, is_learnt: np.ndarray, findings: Findings) -> Annotations:

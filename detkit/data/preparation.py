@@ -15,12 +15,13 @@ from detkit.data.checks.inspection import Inspection
 from detkit.data.checks.pixels import check_pixels
 from detkit.data.discovery.sources import DatasetLabels, named_split, training_labels, validation_labels
 from detkit.data.findings import Findings
+from detkit.data.folds import assign_folds
 from detkit.data.holdout import choose_held_out
 from detkit.data.interop.own_dataset import OwnDatasets
 from detkit.data.leaks import check_leaks, leaks_described, without_learnt_images
-from detkit.data.loading.dataset import Dataset, Source
-from detkit.data.loading.sampler import TrainingSampler, repeat_factors
-from detkit.data.merge import with_trained_classes
+from detkit.data.loading.dataset import Dataset, Joined, Source
+from detkit.data.loading.sampler import LEAST_LABELLED_SHARE, TrainingSampler, repeat_factors
+from detkit.data.merge import merge, with_trained_classes
 from detkit.data.mirrors import stated_pairs
 from detkit.data.seen import NOTHING_SEEN, SeenImages
 from detkit.errors import DataError, abridge, suggest
@@ -49,6 +50,8 @@ class Splits:
     fingerprints: dict[str, Fingerprint]  # by split
     seen: SeenImages  # for the weights to keep
     leaks: dict[str, str]  # for the report: what was done about images in two splits
+    pooled: Annotations | None = None  # with `train.folds`: all images as written, which the folds score together
+    taught: Annotations | None = None  # the unlabelled images, with a teacher's labels
 
     def completed(self, config: Config) -> Config:
         """`config` with the keypoints' names and flip pairs from the data, which the weights must keep."""
@@ -60,21 +63,29 @@ class Splits:
         return with_skeleton(config.model_copy(update={"augment": augment}), skeleton)
 
     def sampler(self, config: Config) -> TrainingSampler:
-        """The sampler that picks each step's training images."""
-        sizes = np.array([image.size for image in self.train.images])
+        """The sampler that picks each step's training images: positions in `train`, and then in `taught`."""
+        sizes, repeats = _sizes_and_repeats(self.train, config)
+        if self.taught:
+            taught_sizes, taught_repeats = _sizes_and_repeats(self.taught, config)
+            share = repeats.sum() / taught_repeats.sum() * (1 - LEAST_LABELLED_SHARE) / LEAST_LABELLED_SHARE
+            sizes, repeats = np.r_[sizes, taught_sizes], np.r_[repeats / min(share, 1), taught_repeats]
+        is_plain = not (self.taught or config.data.repeat_threshold or config.model.input.tiles)
+        return TrainingSampler(sizes, config.train.batch_size, config.train.seed, None if is_plain else repeats)
 
-        repeats = None
-        if config.data.repeat_threshold:
-            is_object = ~self.train.objects.crowd
-            images, labels = self.train.objects.image, self.train.labels(list(self.train.first_ids()))
-            repeats = repeat_factors(images[is_object], labels[is_object], len(sizes), config.data.repeat_threshold)
+    def epoch_steps(self, config: Config) -> int:
+        """The steps of an epoch. Unlabelled images do not make it longer, since there may be any number."""
+        return replace(self, taught=None).sampler(config).epoch_steps
 
-        tiles = config.model.input.tiles
-        if tiles:
-            # An epoch has as many crops of an image as would cover it.
-            crops = (sizes * tiles.scale / tiles.size).clip(min=1).prod(1)
-            repeats = crops if repeats is None else crops * repeats
-        return TrainingSampler(sizes, config.train.batch_size, config.train.seed, repeats)
+
+def _sizes_and_repeats(split: Annotations, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """The images' heights and widths [N, 2], and how often each comes in an epoch [N]."""
+    sizes = np.array([image.size for image in split.images])
+    is_object = ~split.objects.crowd
+    images, labels = split.objects.image, split.labels(list(split.first_ids()))
+    repeats = repeat_factors(images[is_object], labels[is_object], len(sizes), config.data.repeat_threshold)
+    if tiles := config.model.input.tiles:  # an epoch has as many crops of an image as would cover it
+        repeats = (sizes * tiles.scale / tiles.size).clip(min=1).prod(1) * repeats
+    return sizes, repeats
 
 
 @dataclass(frozen=True)
@@ -90,16 +101,17 @@ class TrainingData:
         """Load from the image files, or from `own` if the splits were read from that."""
         classes = splits.classes
         input = config.model.input
+        train: Source
+        val: Source
         if own is None:
-            return cls(splits, Dataset(splits.train, classes, input), Dataset(splits.val, classes, input))
-
-        val_is_given = splits.has_val and not splits.is_held_out
-        val_origin = "val" if val_is_given else "train"
-        return cls(
-            splits,
-            train=own.source("train", splits.train, classes, input, is_scored=False),
-            val=own.source(val_origin, splits.val, classes, input, is_scored=splits.has_val),
-        )
+            train, val = Dataset(splits.train, classes, input), Dataset(splits.val, classes, input)
+        else:
+            val_origin = "val" if splits.has_val and not splits.is_held_out else "train"
+            train = own.source("train", splits.train, classes, input, is_scored=False)
+            val = own.source(val_origin, splits.val, classes, input, is_scored=splits.has_val)
+        if splits.taught:
+            train = Joined(train, Dataset(splits.taught, classes, input))
+        return cls(splits, train, val)
 
 
 def check_training_data(config: Config, own: OwnDatasets | None = None) -> Splits:
@@ -139,6 +151,11 @@ def accept_training_data(
     classes, kept = _classes_to_learn(inspection, trained, config)
     inspection.compare(kept)
     inspection.accept()
+    pooled = inspection.written["train"] if config.train.folds else None
+    if config.train.folds:  # only now, so that every fold's model has all the classes
+        folds = assign_folds(inspection.repaired["train"], config.train.folds, config.data, inspection.pixels)
+        if config.train.fold:
+            _move_to_val(inspection, folds == config.train.fold)
 
     train = inspection.repaired["train"]
     if config.model.mask_head and not train.has_masks():
@@ -154,6 +171,8 @@ def accept_training_data(
     if val is not None:
         val = val.with_skeleton(skeleton)
     _log_counts(train, val)
+    if val is None and not config.train.folds:
+        log.warning("there is no validation split (data.val), so nothing is scored and the last weights are best")
 
     if kept:
         log.warning(
@@ -181,6 +200,7 @@ def accept_training_data(
         fingerprints={name: Fingerprint.of(split) for name, split in inspection.repaired.items()},
         seen=seen.after(train, val),
         leaks=leaks_described(inspection.findings),
+        pooled=_unlabelled_for(pooled, kept) if pooled and kept else pooled,
     )
 
 
@@ -218,6 +238,10 @@ def _separate_splits(inspection: Inspection, seen: SeenImages) -> None:
     """Make sure that no image is both learnt from and scored, and hold out a validation split if there is none."""
     if inspection.config.data.allow_leaks:
         seen = NOTHING_SEEN
+    if inspection.config.train.folds and "val" in inspection.repaired and not inspection.findings.errors():
+        log.info("the folds are made of the training and the validation images together")
+        for splits in (inspection.written, inspection.repaired):
+            splits["train"] = merge([splits["train"], splits.pop("val")])
     if val := inspection.repaired.get("val"):
         is_learnt = seen.were_learnt(val)
         inspection.repaired["val"] = without_learnt_images(val, is_learnt, inspection.findings)
@@ -226,7 +250,7 @@ def _separate_splits(inspection: Inspection, seen: SeenImages) -> None:
     if is_kept := check_leaks(inspection):
         for splits in (inspection.written, inspection.repaired):
             splits["train"] = splits["train"].with_images(is_kept)
-    if "val" not in inspection.written and not inspection.findings.errors():
+    if "val" not in inspection.written and not inspection.config.train.folds and not inspection.findings.errors():
         _hold_out(inspection, seen)
 
 
@@ -239,17 +263,20 @@ def _hold_out(inspection: Inspection, seen: SeenImages) -> None:
             log.info("no image can be held out: each is a class's last, related to the rest, or already learnt")
         return
 
-    for splits in (inspection.written, inspection.repaired):
-        whole = splits["train"]
-        splits["train"] = whole.with_images(~held_out)
-        splits["val"] = replace(whole.with_images(held_out), is_held_out=True)
-
+    _move_to_val(inspection, held_out)
     log.info(
         "there is no validation split, so %d of %d images are held out (%s)",
         held_out.sum(),
         len(held_out),
         f"data.val_fraction={data.val_fraction:g}, data.split_seed={data.split_seed}",
     )
+
+
+def _move_to_val(inspection: Inspection, held_out: np.ndarray) -> None:
+    for splits in (inspection.written, inspection.repaired):
+        whole = splits["train"]
+        splits["train"] = whole.with_images(~held_out)
+        splits["val"] = replace(whole.with_images(held_out), is_held_out=True)
 
 
 def _classes_to_learn(
@@ -302,5 +329,3 @@ def _log_counts(train: Annotations, val: Annotations | None) -> None:
     )
     names = [category.name for category in train.classes()]
     log.info("classes (%d): %s", len(names), abridge(names, 10))
-    if val is None:
-        log.warning("there is no validation split (data.val), so nothing is scored and the last weights are best")

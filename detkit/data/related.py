@@ -14,10 +14,11 @@ from detkit.data.annotations import ImageEntry
 
 # Roboflow exports `cat.jpg`, and each augmented copy of it, as `cat_jpg.rf.HASH.jpg`.
 ROBOFLOW = re.compile(r"(?P<photo>(?P<stem>.+?)(_(jpe?g|png|bmp|webp|tiff?|heic))*)\.rf\.\w+", re.I)
+VIDEO_TYPES = "mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|flv|mts"
 FRAMES = [
     re.compile(pattern, re.I)
     for pattern in (
-        r"(?P<video>.+[_.](mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|flv|mts))[-_](?P<frame>\d+)",  # Roboflow
+        rf"(?P<video>.+[_.]({VIDEO_TYPES}))[-_](?P<frame>\d+)",  # Roboflow
         r"(?P<video>.*)(?<![a-z])frame[-_ ]?(?P<frame>\d+)",  # CVAT, and most scripts
         r"(?P<video>.*(?<![a-z])(video|vid|clip|seq)[-_]?\d{1,4})[-_](?P<frame>\d+)",
         r"(?P<video>[0-9a-f]{8}-[0-9a-f]{8})-(?P<frame>\d{7})",  # BDD100K

@@ -2,11 +2,13 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 
 from detkit.data.loading.batches import TrainingBatches
 from detkit.data.loading.collate import training_padding
+from detkit.data.loading.dataset import Source
 from detkit.data.preparation import TrainingData
 from detkit.distributed.world import World
 from detkit.engine.checkpoint.checkpointer import Checkpointer
@@ -19,14 +21,14 @@ from detkit.engine.micro_batching import MemoryProbe, micro_batchings
 from detkit.engine.schedule import Schedule
 from detkit.engine.setup import RunSetup
 from detkit.engine.step_loader import StepLoader
+from detkit.engine.teacher import Distillation
 from detkit.engine.time_limit import Stopwatch, TimeLimit
-from detkit.engine.train_step import StepSettings, TrainStep
+from detkit.engine.train_step import StepSettings, TrainStep, supervised
 from detkit.engine.trainer import Trainer
 from detkit.engine.writers import ROWS_FILE, build_writers, read_rows
 from detkit.errors import Stopped, shell_quoted
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
-from detkit.evaluation.metrics import Metrics
 from detkit.fast.precision import choose_precision
 from detkit.memory import using_device
 from detkit.ops.cpu.openmp import sharing_the_cores
@@ -36,11 +38,11 @@ from detkit.weights.file import read_checkpoint
 log = logging.getLogger(__name__)
 
 
-def run_training(start: RunSetup, data: TrainingData, world: World, started_at: float) -> Metrics:
+def run_training(start: RunSetup, data: TrainingData, world: World, started_at: float) -> Evaluation:
     """Train from `start` to the end of the run. Call it on every rank.
 
     `started_at` is the `time.monotonic()` from which the run's time counts.
-    Returns the best model's scores, which are empty without a validation split.
+    Returns the best model's evaluation, which has no metrics without a validation split.
     """
     config = start.config
     folder = start.folder
@@ -51,7 +53,7 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
     device = choose_device(config.device, world)
     world.use(device)
     batches = _training_batches(start, data, device, world)
-    schedule = Schedule.of(config.train, batches.sampler.epoch_steps, progress.extended_at)
+    schedule = Schedule.of(config.train, splits.epoch_steps(config), progress.extended_at)
 
     steps = StepLoader(batches, progress, schedule.steps, device, config.data.workers, world)
 
@@ -74,14 +76,14 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
             trainer.writers = build_writers(folder.path, progress.logged_step, config)
             stack.callback(_close_writers, trainer)
             trainer.checkpointer = Checkpointer(folder, config, splits, train_step, progress)
-            if minutes := config.train.max_minutes:
+            if minutes := schedule.config.max_minutes:
                 trainer.time_limit = TimeLimit(minutes, schedule, stopwatch, evaluator)
 
         stack.callback(steps.close)
         try:
             trainer.run(steps)
         except Stopped:
-            out = shell_quoted(folder.path)
+            out = shell_quoted(folder.path.parent if config.train.fold else folder.path)
             log.warning("stopped; to continue: detkit train --resume --out %s", out)
             raise
 
@@ -89,8 +91,9 @@ def run_training(start: RunSetup, data: TrainingData, world: World, started_at: 
         evaluation = _best_evaluation(start, evaluator, checkpointer)
         if world.is_main:
             evaluation.warn_of_hidden_classes()
-            _write_report(start, data, evaluation)
-        return world.from_main(lambda: checkpointer.best_metrics if checkpointer else {})
+            scored_on = splits.truth.describe() + (", held out" if splits.is_held_out else "")
+            write_report(start, evaluation, scored_on if splits.has_val else None, data.val)
+        return replace(evaluation, metrics=world.from_main(lambda: checkpointer.best_metrics if checkpointer else {}))
 
 
 def _close_writers(trainer: Trainer) -> None:
@@ -126,7 +129,8 @@ def _build_train_step(
     has_steps_left = not start.progress.is_finished
     is_fast = has_steps_left and wants_fast_paths(config, schedule, device)
     benchmarks = is_fast and has_few_sizes(config, data.train.sizes)
-    settings = StepSettings(config.train, _choose_precision(start, device, world), world, benchmarks)
+    objective = Distillation(start.teacher) if start.teacher else supervised
+    settings = StepSettings(config.train, _choose_precision(start, device, world), world, benchmarks, objective)
 
     ways = micro_batchings(config, world.size, start.progress.micro_batches)
     if has_steps_left and device.type == "cuda":
@@ -179,16 +183,17 @@ def _announce(start: RunSetup, schedule: Schedule, train_step: TrainStep) -> Non
     log.info("training on %s in %s, into %s", devices, precision, start.folder.path)
 
 
-def _write_report(start: RunSetup, data: TrainingData, evaluation: Evaluation) -> None:
-    """Write report.html, from the logged rows and the best model's `evaluation`."""
+def write_report(start: RunSetup, evaluation: Evaluation, scored_on: str | None, images: Source) -> None:
+    """Write report.html, from the logged rows and the best model's `evaluation` on the `images`."""
     splits = start.splits
     facts = {"Weights": str(start.folder.best), "Trained on": splits.train.describe()}
-    if splits.has_val:
-        held_out = ", held out" if splits.is_held_out else ""
-        facts["Scored on"] = splits.truth.describe() + held_out
+    if splits.taught:
+        facts["Also trained on"] = splits.taught.describe()
+    if scored_on:
+        facts["Scored on"] = scored_on
     facts |= splits.leaks
 
     rows = read_rows(start.folder.path / ROWS_FILE)
     page = start.folder.path / REPORT
     datasets = start.config.data.train + start.config.data.val
-    write_model_page(page, facts, rows, evaluation, lambda index: data.val.sample(index).image, datasets)
+    write_model_page(page, facts, rows, evaluation, lambda index: images.sample(index).image, datasets)

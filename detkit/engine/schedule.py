@@ -66,6 +66,7 @@ class Schedule:
     @classmethod
     def of(cls, config: TrainConfig, epoch_steps: int, extended_at: int = 0) -> Schedule:
         """The schedule that ends at `train.max_steps` or `train.epochs`, whichever comes first."""
+        config = config.for_one_model()
         by_epochs = max(1, round(config.epochs * epoch_steps)) if config.epochs else ENDLESS
         return cls(config, epoch_steps, min(by_epochs, config.max_steps or ENDLESS), extended_at)
 

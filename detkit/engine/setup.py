@@ -1,9 +1,13 @@
 """Rank 0's work before a run: the config, the checks on the data and the model, in that order."""
 
+import copy
 import logging
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,22 +19,33 @@ from detkit.config.source import ConfigSource
 from detkit.data.checks.inspection import Inspection
 from detkit.data.interop.own_dataset import OwnDatasets
 from detkit.data.preparation import Splits, accept_training_data, read_training_data
+from detkit.data.seen import NOTHING_SEEN
 from detkit.data.shapes import SHAPES
 from detkit.data.transforms.augmentation import Augmentation
 from detkit.distributed.world import World
 from detkit.engine.checkpoint import resuming
 from detkit.engine.checkpoint.run_config import read_config, with_saved_settings
-from detkit.engine.checkpoint.run_folder import RunFolder, claim_data_decisions
+from detkit.engine.checkpoint.run_folder import RunFolder, claim_data_decisions, run_output
 from detkit.engine.checkpoint.state_file import State
-from detkit.engine.device import choose_device, warn_of_unseen_gpu
+from detkit.engine.device import choose_device, move_to_device, warn_of_unseen_gpu
 from detkit.engine.schedule import Progress, Schedule
-from detkit.errors import ConfigError
+from detkit.engine.teacher import build_teacher, inherit_heads
+from detkit.errors import ConfigError, DataError
+from detkit.inference.backend import TorchBackend, inference_batch_size
+from detkit.inference.predictor import assemble
+from detkit.inference.runner import RunnerSettings
+from detkit.inference.tta import TTASettings
+from detkit.labelling import unlabelled
+from detkit.models.crowds import Growth
 from detkit.models.detector import Detector
 from detkit.recipe.choices import CHOSEN, Machine
 from detkit.recipe.fitting import fit_to_data, reading_config
+from detkit.sharing import portable
+from detkit.structures.threshold import FALLBACK_THRESHOLD
 from detkit.weights.build import (
     initial_model,
     named_weights,
+    open_weights,
     resolve_with_weights,
     restore_model,
     with_trained_settings,
@@ -38,8 +53,9 @@ from detkit.weights.build import (
 from detkit.weights.file import Checkpoint
 
 log = logging.getLogger(__name__)
-WEIGHTS_KEYS = ("model.weights", "model.backbone.weights", "model.backbone.cnn_weights")
-PATH_KEYS = ("data.train", "data.val", "data.images", "data.names", *WEIGHTS_KEYS)
+WEIGHTS_KEYS = ("model.weights", "model.backbone.weights", "model.backbone.cnn_weights", "train.teacher")
+LABELLING_SHARE = 0.25  # of a time limit, for the teacher to label images
+PATH_KEYS = ("data.train", "data.val", "data.unlabelled", "data.images", "data.names", *WEIGHTS_KEYS)
 
 
 @dataclass(frozen=True)
@@ -57,6 +73,7 @@ class RunSetup:
     progress: Progress = field(default_factory=Progress)
     train_step_state: dict[str, Tensor] = field(default_factory=dict)  # empty in a new run
     config_file: ConfigSource = field(default_factory=ConfigSource)  # the folder's, as it was read
+    teacher: Detector | None = None  # on the CPU
 
 
 def set_up(resolver: ConfigResolver, folder: RunFolder, own: OwnDatasets | None, world: World) -> RunSetup:
@@ -81,8 +98,13 @@ def set_up(resolver: ConfigResolver, folder: RunFolder, own: OwnDatasets | None,
     warn_of_unseen_gpu(config.device)
     _check_batch_size(config, world)
 
-    splits = accept_splits(inspection, config, state.weights if state else weights)
+    if config.train.folds and own and "val" in inspection.written:
+        raise ConfigError("folds are made of one Dataset", "train.folds", "leave `val` out, or join it with `data`")
+    teacher_weights = open_weights(config.train.teacher) if config.train.teacher else None
+    splits = accept_splits(inspection, config, state.weights if state else weights, teacher_weights)
     config = splits.completed(config)
+    if config.train.folds and not state:
+        _check_folds_are_unseen(splits, config, [weights, teacher_weights])
     _check_against_data(config, splits, folder)
     claim_data_decisions(folder, splits)
 
@@ -90,7 +112,45 @@ def set_up(resolver: ConfigResolver, folder: RunFolder, own: OwnDatasets | None,
         setup = _resumed_setup(folder, config, splits, state)
     else:
         setup = RunSetup(folder, config, splits, initial_model(config, splits.classes, weights))
+    if teacher_weights:
+        setup = replace(setup, teacher=build_teacher(teacher_weights, config, splits))
+        if not state and not weights:
+            inherit_heads(teacher_weights, setup.model)
+        if config.data.unlabelled:
+            setup = _with_unlabelled(setup, teacher_weights, inspection, state, world)
     return replace(setup, config_file=config_file)
+
+
+def _with_unlabelled(
+    setup: RunSetup, teacher: Checkpoint, inspection: Inspection, state: State | None, world: World
+) -> RunSetup:
+    """Add the images of `data.unlabelled`, with the teacher's labels. A resumed run keeps those that it had."""
+    config, splits, folder = setup.config, setup.splits, setup.folder.path
+    output = run_output(folder)
+    output.claim([folder / unlabelled.LABELS])
+
+    def inputs(config: Config) -> object:
+        return portable({"data": {"unlabelled": [*config.data.unlabelled]}, "train": {"teacher": config.train.teacher}})
+
+    is_unchanged = state and state.data == splits.fingerprints and inputs(state.weights.config) == inputs(config)
+    if not (is_unchanged and (folder / unlabelled.LABELS).exists()):
+        schedule = Schedule.of(config.train, splits.epoch_steps(config))
+        images = unlabelled.find_unlabelled(inspection, output)
+        order = np.random.default_rng(config.train.seed).permutation(len(images))
+        images = [images[index] for index in order[: schedule.steps * config.train.batch_size]]  # all that it can draw
+        seconds = LABELLING_SHARE * 60 * (schedule.config.max_minutes or math.inf)
+
+        assert setup.teacher
+        model = copy.deepcopy(setup.teacher)
+        move_to_device(model, config.device, world)
+        batch_size = inference_batch_size(config, model.device)
+        backend = TorchBackend(model, RunnerSettings.of(config), batch_size, growth=Growth(True, True))
+        detector = assemble(backend, TTASettings.of(teacher.config, model.classes))
+        unlabelled.write_labels(images, detector, teacher.threshold or FALLBACK_THRESHOLD, seconds, output)
+
+    taught = unlabelled.read_labels(folder, config, [category.name for category in splits.classes])
+    seen = splits.seen.also_learnt(NOTHING_SEEN.after(taught, None))
+    return replace(setup, splits=replace(splits, taught=taught, seen=seen))
 
 
 def _resumed_setup(folder: RunFolder, config: Config, splits: Splits, state: State) -> RunSetup:
@@ -98,7 +158,7 @@ def _resumed_setup(folder: RunFolder, config: Config, splits: Splits, state: Sta
     splits = replace(splits, classes=list(state.weights.classes))  # in the model's order
     model = restore_model(state.weights, config, f"the resume state in {folder.path}")
 
-    schedule = Schedule.of(config.train, splits.sampler(config).epoch_steps)
+    schedule = Schedule.of(config.train, splits.epoch_steps(config))
     progress = resuming.resumed_progress(schedule, splits, folder, state)
     resuming.set_aside_damaged(folder, state)
     return RunSetup(folder, config, splits, model, progress, state.train_step)
@@ -134,11 +194,22 @@ def settle_new_run(
     return config, weights, inspection
 
 
-def accept_splits(inspection: Inspection, config: Config, start: Checkpoint | None) -> Splits:
-    """The splits of a run that starts from these weights, which bring classes and images that they have learnt."""
-    if start is None:
-        return accept_training_data(inspection, config)
-    return accept_training_data(inspection, config, start.classes, start.seen)
+def accept_splits(
+    inspection: Inspection, config: Config, start: Checkpoint | None, teacher: Checkpoint | None = None
+) -> Splits:
+    """The splits of a run that starts from these weights, which bring classes and images that they have learnt.
+
+    A teacher passes on what it has learnt, so its images are no test of the model either.
+    """
+    seen = (start.seen if start else NOTHING_SEEN).also_learnt(teacher.seen if teacher else NOTHING_SEEN)
+    return accept_training_data(inspection, config, start.classes if start else (), seen)
+
+
+def _check_folds_are_unseen(splits: Splits, config: Config, sources: Sequence[Checkpoint | None]) -> None:
+    learnt = sum(weights.seen.were_learnt(splits.train).sum() for weights in sources if weights)
+    if learnt and not config.data.allow_leaks:
+        what = "the folds would score images that the first weights or the teacher have learnt from"
+        raise DataError(what, "model.weights, train.teacher", "leave those out, or train without folds")
 
 
 def _check_batch_size(config: Config, world: World) -> None:

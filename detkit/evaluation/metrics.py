@@ -14,7 +14,7 @@ Kind = Literal["bbox", "segm", "keypoints"]  # what pycocotools calls `iouType`
 Metrics = dict[str, dict[str, Any]]  # kind -> COCO's metrics (AP, AP50, ...), and `per_class`
 INTERVAL_KEYS = ("AP_low", "AP_high")  # beside COCO's metrics: the ends of AP's 95% interval
 
-KIND_NAMES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
+KIND_NAMES: dict[Kind, str] = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
 UNDEFINED = "n/a"
 
 Comparison = dict[str, Any]  # as docs/improving.md lists it

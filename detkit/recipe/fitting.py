@@ -22,7 +22,8 @@ def reading_config(resolver: ConfigResolver) -> Config:
 
     settings = resolver.merged()
     validate_each_key(settings)
-    reading = resolver.stated.only("device", "data", "model.keypoint_head").over(settings.only("model.input"))
+    reading = resolver.stated.only("device", "data", "train.teacher", "model.keypoint_head")
+    reading = reading.over(settings.only("model.input"))
     reading.remove("model.input.short_side", "model.input.max_side")  # one of them may wait for the other
     return ConfigResolver(reading).resolve()
 

@@ -4,6 +4,7 @@ import math
 
 from detkit.config.features import backbone_type
 from detkit.config.model import ModelConfig
+from detkit.data.loading.sampler import LEAST_LABELLED_SHARE
 from detkit.recipe import from_data
 from detkit.recipe.choices import Budget, Choices, Machine
 from detkit.recipe.survey import Survey
@@ -101,6 +102,8 @@ def choose_schedule(choices: Choices, data: Survey, budget: Budget) -> None:
     affordable_samples = budget.images_seen / _sample_cost(choices, budget)
     epoch_samples = _samples_per_epoch(choices, data, budget) * data.mean_repeats(choices.get("data.repeat_threshold"))
     least, most = budget.epochs
+    if choices.get("data.unlabelled"):  # the labelled images then come less often, and are memorised later
+        most = round(most / LEAST_LABELLED_SHARE)
     epochs = min(max(round(affordable_samples / epoch_samples), least), most)
 
     unit = "crops" if choices.has("model.input.tiles") else "images"

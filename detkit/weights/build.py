@@ -98,7 +98,7 @@ def initial_model(config: Config, classes: Sequence[Category], weights: Checkpoi
         model = Detector(config.model, classes, Ops(config.ops))
 
     if weights:
-        transfer(weights, model)
+        transfer(weights, model, str(config.model.weights))
         return model
 
     if config.model.backbone.weights:

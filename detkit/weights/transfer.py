@@ -38,7 +38,7 @@ CLASS_LAYERS = {
 }
 
 
-def transfer(checkpoint: Checkpoint, model: Detector) -> None:
+def transfer(checkpoint: Checkpoint, model: Detector, source: str) -> None:
     """Load all that fits of a checkpoint into a new model, and report it in three log lines.
 
     Classes and keypoints that the two share by name keep their rows of the output layers, and so do
@@ -77,8 +77,7 @@ def transfer(checkpoint: Checkpoint, model: Detector) -> None:
 
     any_class_layer_loaded = any(name in loaded for name in layouts)
     kept_labels = old_labels if any_class_layer_loaded else {}
-    source = without_secrets(str(model.config.weights))
-    log.info("loaded: %d of the model's %d tensors, from %s", len(loaded), len(fresh), source)
+    log.info("loaded: %d of the model's %d tensors, from %s", len(loaded), len(fresh), without_secrets(source))
     has_other_anchors = bool(rpn_rows) and rpn_rows.keys() <= loaded.keys()
     log.info("resized: %s", _describe_resizing(old_classes, new_classes, kept_labels, has_other_anchors))
     _log_skipped(faults, fresh)

@@ -89,6 +89,7 @@ class Inspection:
         if split != "test" or len(annotations.objects):
             splits.check_has_objects(repaired, self.findings)
             splits.check_missing_masks(repaired, self.findings)
+        self.findings.add_each("model_labelled", np.isfinite(written.objects.model_confidence), written.place)
 
         self.written[split] = written
         self.repaired[split] = repaired

@@ -262,11 +262,11 @@ def _add_unusual_object(row: Any, position: str, angle_unit: float | None, build
 
     if is_ignored and not is_crowd:
         builder.findings.add("ignore_flag", where)
-    area = -1.0  # the builder measures it
-    with suppress(ValueError):
-        area = values.parse_number(row.get("area"), "area")
     keypoints = row.get("keypoints") or ()
-    entry = Entry(id, image_id, category_id, box, mask, area, is_crowd or is_ignored, keypoints)
+    entry = Entry(id, image_id, category_id, box, mask, iscrowd=is_crowd or is_ignored, keypoints=keypoints)
+    for key in ("area", "model_confidence"):
+        with suppress(ValueError):  # both may be missing
+            setattr(entry, key, values.parse_number(row.get(key), key))
     builder.add_object(entry, angle)
 
 
@@ -393,8 +393,15 @@ def _object_rows(annotations: Annotations, image_ids: dict[Id, Id]) -> Iterator[
         if len(keypoints):
             row["keypoints"] = keypoints.astype(float).round(3).ravel().tolist()
             row["num_keypoints"] = int((keypoints[:, 2] > 0).sum())
+        if not math.isnan(entry.model_confidence):
+            row |= model_labelled(entry.model_confidence)
         row["segmentation"] = _segmentation(entry)
         yield row
+
+
+def model_labelled(confidence: float) -> Row:
+    """The keys that mark an annotation as a model's work."""
+    return {"model_labelled": True, "model_confidence": round(confidence, 4)}
 
 
 def _segmentation(entry: ObjectEntry) -> object:

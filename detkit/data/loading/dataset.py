@@ -31,6 +31,22 @@ class Source(Protocol):
         """
 
 
+class Joined:
+    """Two Sources as one."""
+
+    def __init__(self, first: Source, second: Source) -> None:
+        self._first, self._second = first, second
+        self.sizes = np.concatenate([first.sizes, second.sizes])
+        self.has_masks = np.concatenate([first.has_masks, second.has_masks])
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def sample(self, index: int, seed: Sequence[int] = ()) -> Sample:
+        count = len(self._first)
+        return self._first.sample(index, seed) if index < count else self._second.sample(index - count, seed)
+
+
 class Dataset:
     """The Source of a split whose images are files.
 

@@ -11,6 +11,8 @@ from detkit.data.loading.dataset import Source
 from detkit.structures.instances import Sample
 from detkit.structures.masks import Size
 
+LEAST_LABELLED_SHARE = 0.25  # of the samples, however many images a teacher has labelled
+
 
 class TrainingSampler:
     """Shuffles a dataset for each epoch: `sampler[step]` is a step's indices, int [batch_size].

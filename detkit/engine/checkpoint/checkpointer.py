@@ -16,6 +16,7 @@ from detkit.errors import WeightsError
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.metrics import Metrics, ap_sum
 from detkit.models.detector import Detector
+from detkit.outputs import Output
 from detkit.weights.file import Checkpoint, read_metrics, write_checkpoint
 
 KEPT_STATES = 2
@@ -117,5 +118,9 @@ class Checkpointer:
 
     def _note_best(self, metrics: Metrics) -> None:
         self.best_metrics = metrics
-        text = json.dumps(metrics, indent=2, ensure_ascii=False)
-        self._output.write_text(self._folder.path / BEST_METRICS, text + "\n")
+        write_metrics(metrics, self._output)
+
+
+def write_metrics(metrics: Metrics, output: Output) -> None:
+    """Write a run's metrics.json."""
+    output.write_text(output.folder / BEST_METRICS, json.dumps(metrics, indent=2, ensure_ascii=False) + "\n")

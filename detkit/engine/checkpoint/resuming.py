@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 FIXED_KEYS = {
     "train.batch_size": "to save memory, raise train.accumulate, which keeps the batch size",
     "train.optimizer.type": "set it back",
+    "train.folds": "set it back",
+    "train.fold": "set it back",
 }
 
 
@@ -82,6 +84,8 @@ def check_data(splits: Splits, folder: RunFolder, state: State) -> None:
     for split in ("train", "val"):
         if _has_changed(split, splits, state):
             change = _describe_change(state.data.get(split), splits.fingerprints.get(split))
+            if state.weights.config.train.folds:  # an image could move to a fold that has learnt from it
+                raise RunError(f"the data of the folds has changed; {change}", folder.path, "start a new run")
             log.warning("changed since the run was saved: the %s split; %s", split, change)
 
 
@@ -93,7 +97,7 @@ def resumed_progress(schedule: Schedule, splits: Splits, folder: RunFolder, stat
         what = f"the run has taken {step} steps, and is now set to only {schedule.steps}"
         raise RunError(what, folder.path, "raise train.epochs or train.max_steps")
 
-    if _length(schedule.config) != _length(state.weights.config.train):
+    if _length(schedule.config) != _length(state.weights.config.train.for_one_model()):
         _refit(schedule, progress)
     if progress.is_finished and (limit := _reached_limit(schedule, progress)):
         log.warning("the run finished at step %d; to extend it, resume with a higher %s", step, limit)

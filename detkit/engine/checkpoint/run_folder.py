@@ -1,7 +1,6 @@
 """A run's folder: the names of its files, which of them are detkit's, and the lock that keeps other runs out."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -22,7 +21,7 @@ from detkit.errors import DetkitError, RunError
 from detkit.files import RUNS, new_run_folder, partial_files, write_text
 from detkit.outputs import Output, are_rows, starts_with
 from detkit.report.page import is_report
-from detkit.sharing import portable_path, shareable_text
+from detkit.sharing import path_from, shareable_text
 from detkit.weights.file import CONFIG, METADATA_KEY, RESOLVED_CONFIG, STATE_KEY, read_metadata, read_metrics
 
 APPLIED_CONFIG = "resume/applied-config.yaml"  # what the user's config.yaml said at the last start
@@ -76,6 +75,11 @@ class RunFolder:
     @staticmethod
     def step_of(state: Path) -> int:
         return int(state.stem.removeprefix("step-"))
+
+
+def fold_folder(run: Path, fold: int) -> Path:
+    """The run folder of a fold, counted from 1."""
+    return run / f"fold-{fold}"
 
 
 @contextmanager
@@ -264,13 +268,5 @@ def write_data_decisions(folder: RunFolder, splits: Splits, datasets: Sequence[s
 
     if splits.is_held_out:
         images = splits.truth.images
-        names = [_path_from(folder.path, image.path) if image.path else image.file_name for image in images]
+        names = [path_from(folder.path, image.path) if image.path else image.file_name for image in images]
         write_coco(splits.truth, names, folder.path / HELD_OUT, output.atomic_write)
-
-
-def _path_from(folder: Path, image: Path) -> str:
-    """An image's path from the home folder, or else from `folder`, so that it does not name the user."""
-    path = portable_path(str(image.absolute()))
-    if Path(path).drive == folder.absolute().drive and not path.startswith("~"):
-        return portable_path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve()))
-    return path

@@ -40,6 +40,7 @@ class Entry(msgspec.Struct, gc=False):
     area: float = -1  # negative: measure it
     iscrowd: int = 0
     keypoints: Any = ()  # as written in the file
+    model_confidence: float = math.nan
 
 
 class Coverage(NamedTuple):
@@ -331,6 +332,7 @@ class Builder:
             extent=measures.extent.astype(np.float32),
             outline=measures.outline.astype(np.float32),
             keypoints=np.zeros((len(entries), 0, 3), np.float32),
+            model_confidence=np.array([entry.model_confidence for entry in entries], np.float32),
         )
         self._chunks.append(objects)
         self._masks.append(masks)

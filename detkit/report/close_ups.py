@@ -1,13 +1,15 @@
-"""audit.html: each suspect label beside what the model sees there."""
+"""The pages that show single objects: the audit's suspects, and the masks that a model has added."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from detkit.data.annotations import Annotations, Xywh
+from detkit.data.copies import PixelReader
+from detkit.data.grouping import group_by
 from detkit.drawing.picture import IGNORED, Colour, Mark, Picture, class_colours
 from detkit.labelling.suspects import LIKELY, Kind, Suspect
 from detkit.report.page import write_page
@@ -61,6 +63,31 @@ def write_audit_page(
         meanings=MEANINGS,
         likely=LIKELY,
     )
+
+
+def write_masks_page(path: Path, splits: Mapping[str, Annotations], read: PixelReader, datasets: Sequence[str]) -> None:
+    """Draw the MOST_SHOWN model-labelled masks that are least sure."""
+    added = [
+        (float(split.objects.model_confidence[row]), name, int(split.objects.image[row]), row)
+        for name, split in splits.items()
+        for row in np.flatnonzero(np.isfinite(split.objects.model_confidence)).tolist()
+    ]
+    cards = []
+    for (name, image), shown in group_by(sorted(added)[:MOST_SHOWN], lambda one: one[1:3]).items():
+        split = splits[name]
+        names = list(split.categories.values())
+        colours = class_colours(names, names)
+        pixels = read(split.images[image])
+        for confidence, _, _, row in shown:
+            box, class_name = tuple(split.objects.boxes[row]), names[split.objects.category[row]]
+            view = _CloseUp(pixels, [box])
+            mark = view.mark(box, class_name, colours[class_name], split.masks[split.objects.mask[row]])
+            place = f"{name}: {split.images[image].file_name}"
+            cards.append({"confidence": confidence, "place": place, "picture": view.picture.with_marks([mark])})
+
+    cards.sort(key=lambda card: card["confidence"])
+    facts = {name.capitalize(): split.describe() for name, split in splits.items()}
+    write_page("masks.html", path, datasets, facts=facts, cards=cards, total=len(added))
 
 
 class _CloseUp:
