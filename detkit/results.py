@@ -6,6 +6,8 @@ import itertools
 import json
 import os
 import pickle
+import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from fractions import Fraction
@@ -16,23 +18,25 @@ import numpy as np
 import tifffile
 
 from detkit.data.formats.coco import category_rows, model_labelled, write_section
-from detkit.data.images.decoding import read_content
 from detkit.data.images.naming import fold
 from detkit.drawing.picture import LEAST_KEYPOINT_CONFIDENCE, as_jpeg
-from detkit.inference.inputs import OVERLAYS, PREDICTIONS, is_video
-from detkit.inference.predictions import Prediction, keypoint_columns
+from detkit.inference.inputs import ID_MAPS, OVERLAYS, PREDICTIONS, is_video
+from detkit.inference.predictions import ROTATED_COLUMNS, Prediction, keypoint_columns
 from detkit.inference.video import VideoWriter
 from detkit.models.detector import DetectorLike
 from detkit.outputs import Output
 from detkit.structures.category import Category, Id
 from detkit.structures.keypoints import Skeleton
 from detkit.structures.masks import Polygons, Size
+from detkit.structures.measurements import Measurements, PixelSize
 
 Row = dict[str, Any]
 
 COLUMNS = ("class", "score", "x0", "y0", "x1", "y1", "mask_area")
+SIZE_COLUMNS = (*Measurements._fields, "touches_border", "unit", "object_id")
 FORMULA_STARTS = ("=", "+", "-", "@")
 DECIMALS = 4
+SMALL = 0.1  # a size under this keeps its digits, not its decimals
 
 INFO = {"description": "Model-labelled by detkit, and not yet checked by a person"}
 VISIBLE = 2
@@ -102,10 +106,17 @@ class Records:
 def result_rows(place: Place, found: Prediction, classes: Sequence[Category]) -> list[Row]:
     """A row of a COCO results file for each object, which also names its image and its class."""
     rows = []
-    for label, row in zip(found.labels, found.coco_rows(), strict=True):
-        category = classes[label]
+    for index, row in enumerate(found.coco_rows()):
+        category = classes[found.labels[index]]
+        if found.is_rotated:
+            row["rotated_box"] = found[index].rotated_boxes[0].tolist()
         rows.append(place.as_row() | {"category_id": category.id, "category": category.name} | row)
     return rows
+
+
+def table_rows(found: Prediction, pixel: PixelSize) -> list[Row]:
+    """A row of predictions.csv for each object. `object_id` is its value in the id map."""
+    return [row | {"unit": pixel.unit, "object_id": number} for number, row in enumerate(found.rows(pixel), 1)]
 
 
 def _write_json_list(rows: Iterable[Row], path: Path) -> None:
@@ -124,14 +135,16 @@ def _write_table(rows: Iterable[Row], columns: Sequence[str], path: Path) -> Non
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, columns))
         for row in rows:
-            writer.writerow(_cell(row.get(column)) for column in columns)
+            writer.writerow(_cell(row.get(column), column in Measurements._fields) for column in columns)
 
 
-def _cell(value: object) -> object:
+def _cell(value: object, is_size: bool = False) -> object:
     """An apostrophe keeps a spreadsheet from running a name as a formula."""
     if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS):
         return f"'{value}"
-    return round(value, DECIMALS) if isinstance(value, float) else value
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.{DECIMALS}g}") if is_size and abs(value) < SMALL else round(value, DECIMALS)
 
 
 def copy_name(place: Place) -> str:
@@ -227,6 +240,9 @@ class ExtraFiles(NamedTuple):
     overlays: bool = True
     coco: bool = False
     csv: bool = False
+    id_maps: bool = False
+    geojson: bool = False
+    tracks: bool = False  # as a column
 
 
 class ResultsFolder:
@@ -237,7 +253,9 @@ class ResultsFolder:
         self.extras = extras
         self._output = Output(path, job)
         self.files = _without_own(files, self._output)
-        self._overlays = _overlay_paths(path, self.files) if extras.overlays else {}
+        self._overlays = _paths_by_stem(path / OVERLAYS, self.files, ".jpg", ".mp4") if extras.overlays else {}
+        self._id_maps = _paths_by_stem(path / ID_MAPS, self.files, ".png") if extras.id_maps else {}
+        self._layers = _paths_by_stem(path, self.files, ".geojson") if extras.geojson else {}
         self._copies = _copy_paths(path, self.files) if extras.coco else {}
 
         is_written = {
@@ -249,14 +267,24 @@ class ResultsFolder:
         }
         self._lists = [path / name for name in is_written if is_written[name]]
         self._drawn: set[Path] = set()
-        self._output.claim([*self._lists, *self._overlays.values(), *self._copies.values()])
+        by_file = (self._overlays, self._id_maps, self._layers, self._copies)
+        self._output.claim([*self._lists, *(path for paths in by_file for path in paths.values())])
 
     def write_overlay(self, place: Place, picture: np.ndarray) -> None:
-        """Pages may differ in size, so each gets a JPEG, in a folder with the file's name."""
-        path = self._overlays[place.file_name]
+        self._write_for(place, self._overlays, OVERLAYS, as_jpeg(picture))
+
+    def write_id_map(self, place: Place, content: bytes) -> None:
+        self._write_for(place, self._id_maps, ID_MAPS, content)
+
+    def write_geojson(self, place: Place, text: str) -> None:
+        self._write_for(place, self._layers, "", text.encode())
+
+    def _write_for(self, place: Place, paths: Mapping[str, Path], folder: str, content: bytes) -> None:
+        """Each page or frame gets a file of its own, in a folder with its stack's name."""
+        path = paths[place.file_name]
         if place.frame is not None:
-            path = (self.path / OVERLAYS / copy_name(place)).with_suffix(".jpg")
-        self._output.write_bytes(path, as_jpeg(picture))
+            path = (self.path / folder / copy_name(place)).with_suffix(path.suffix)
+        self._output.write_bytes(path, content)
         self._drawn.add(path)
 
     @contextmanager
@@ -277,7 +305,8 @@ class ResultsFolder:
         if place.frame is not None:
             self._output.write_bytes(self.path / IMAGES / copy_name(place), frame_file(pixels, place))
         elif place.file_name in self._copies:
-            self._output.write_bytes(self._copies[place.file_name], read_content(self.files[place.file_name]))
+            with self._output.atomic_write(self._copies[place.file_name]) as temporary:
+                shutil.copyfile(self.files[place.file_name], temporary)
 
     def write_lists(self, records: Records, model: DetectorLike) -> None:
         """Write the files that cover all images."""
@@ -288,10 +317,13 @@ class ResultsFolder:
             place = ["file_name", "frame"] if records.has_frames else ["file_name"]
             with write(self.path / TABLE) as temporary:
                 objects = (record.place.as_row() | row for record in records for row in record.table)
-                _write_table(objects, [*place, *COLUMNS, *keypoint_columns(model.config.skeleton)], temporary)
+                columns = [*place, *COLUMNS, *keypoint_columns(model.config.skeleton), *SIZE_COLUMNS]
+                columns += ROTATED_COLUMNS if model.config.mask_head and model.config.mask_head.rotated_boxes else ()
+                _write_table(objects, columns + ["track_id"] * self.extras.tracks, temporary)
             with write(self.path / COUNTS) as temporary:
-                counts = (record.place.as_row() | {"count": len(record.results)} for record in records)
-                _write_table(counts, [*place, "count"], temporary)
+                by_class = [f"count_{category.name}" for category in model.classes if len(model.classes) > 1]
+                counts = (dict.fromkeys(by_class, 0) | _count_row(record) for record in records)
+                _write_table(counts, [*place, "count", *by_class], temporary)
         if self.extras.coco:
             names = [category.name for category in model.classes]
             with write(self.path / DATASET) as temporary:
@@ -300,12 +332,18 @@ class ResultsFolder:
                 write_ranking(records, temporary)
 
     def remove_outdated(self) -> None:
-        """Delete earlier overlays and tables, unless they were written again.
+        """Delete earlier overlays, id maps and tables, unless they were written again.
 
-        A dataset stays, since somebody may be correcting it.
+        A dataset and GeoJSON stay, since somebody may be correcting them.
         """
-        overlays = [path for path in self._output.listed() if path.is_relative_to(self.path / OVERLAYS)]
-        self._output.remove({*overlays, self.path / TABLE, self.path / COUNTS} - {*self._lists, *self._drawn})
+        folders = {self.path / OVERLAYS, self.path / ID_MAPS}
+        pictures = [path for path in self._output.listed() if folders.intersection(path.parents)]
+        self._output.remove({*pictures, self.path / TABLE, self.path / COUNTS} - {*self._lists, *self._drawn})
+
+
+def _count_row(record: Record) -> Row:
+    by_class = Counter(f"count_{row['category']}" for row in record.results)
+    return record.place.as_row() | {"count": len(record.results)} | by_class
 
 
 def frame_file(pixels: np.ndarray, place: Place) -> bytes:
@@ -323,18 +361,18 @@ def _without_own(files: Mapping[str, Path], output: Output) -> dict[str, Path]:
     return {name: path for name, path in files.items() if str(path) not in own}
 
 
-def _overlay_paths(folder: Path, files: Mapping[str, Path]) -> dict[str, Path]:
-    """a.png becomes a.jpg; and if that is taken, a.png.jpg. A video's is an .mp4."""
+def _paths_by_stem(folder: Path, files: Mapping[str, Path], usual: str, for_videos: str = "") -> dict[str, Path]:
+    """With the `usual` suffix .jpg, a.png becomes a.jpg; and if that is taken, a.png.jpg."""
     paths = {}
     taken = set()
     for name, file in files.items():
-        suffix = ".mp4" if is_video(file) else ".jpg"
-        overlay = Path(name).with_suffix(suffix).as_posix()
-        while fold(overlay) in taken:
-            stem = overlay if overlay.startswith(name) else name
-            overlay = stem + suffix
-        paths[name] = folder / OVERLAYS / overlay
-        taken.add(fold(overlay))
+        suffix = for_videos if for_videos and is_video(file) else usual
+        path = Path(name).with_suffix(suffix).as_posix()
+        while fold(path) in taken:
+            stem = path if path.startswith(name) else name
+            path = stem + suffix
+        paths[name] = folder / path
+        taken.add(fold(path))
     return paths
 
 

@@ -3,7 +3,6 @@
     python -m scripts.benchmark_accuracy DATASET... [--sizes default nano] [--seeds 0 1] [--set KEY=VALUE ...]
 
 AP is that of the last weights, and the time that of the whole command. Each figure is the mean over the seeds.
-With --jaccard, each dataset must be a folder with a COCO `val.json` and `images/`.
 """
 
 import argparse
@@ -18,8 +17,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from pycocotools import mask
-from pycocotools.coco import COCO
 
 import detkit
 from detkit.config.model import SIZES
@@ -32,7 +29,6 @@ class Outcome(NamedTuple):
     last_row: dict[str, Any]  # of metrics.jsonl, with the last evaluation's scores
     seconds: float
     latency: float  # in seconds
-    weights: Path
 
 
 def main() -> None:
@@ -42,7 +38,6 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, help="keeps the runs in this folder")
-    parser.add_argument("--jaccard", action="store_true", help="also prints the masks' TP / (TP + FP + FN)")
     arguments = parser.parse_args()
 
     print("| Data | Size | Steps | Minutes | Box AP | Mask AP | Keypoint AP | Latency |")
@@ -56,9 +51,6 @@ def main() -> None:
                 for seed in arguments.seeds
             ]
             print(f"| `{dataset.name}` | {size} | {' | '.join(cells(outcomes))} |", flush=True)
-            if arguments.jaccard:
-                at_50, at_75 = np.mean([jaccard(outcome.weights, dataset) for outcome in outcomes], axis=0)
-                print(f"TP / (TP + FP + FN): {at_50:.2f} at IoU 0.5, {at_75:.2f} at 0.75")
 
 
 def train(dataset: Path, folder: Path, overrides: list[str]) -> Outcome:
@@ -68,29 +60,7 @@ def train(dataset: Path, folder: Path, overrides: list[str]) -> Outcome:
     seconds = time.perf_counter() - start
 
     *_, last_line = (folder / "metrics.jsonl").read_text().splitlines()
-    weights = folder / "last.safetensors"
-    return Outcome(json.loads(last_line), seconds, latency(weights), weights)
-
-
-def jaccard(weights: Path, dataset: Path) -> np.ndarray:
-    """Cellpose's score at the mask IoUs 0.5 and 0.75, [2]: the mean over the images, at the weights' threshold."""
-    predictor, truth = detkit.load(weights), COCO(dataset / "val.json")
-    scores = []
-    for image_id, image in truth.imgs.items():
-        true = [truth.annToRLE(annotation) for annotation in truth.imgToAnns[image_id]]
-        found = [row["segmentation"] for row in predictor(dataset / "images" / image["file_name"]).coco_rows()]
-        ious = np.reshape(mask.iou(found, true, [0] * len(true)), (len(found), len(true)))
-        hits = np.array([_count_matches(ious >= least) for least in (0.5, 0.75)])
-        scores.append(hits / np.maximum(len(found) + len(true) - hits, 1))
-    return np.mean(scores, axis=0)
-
-
-def _count_matches(overlaps: np.ndarray) -> int:
-    """Pair each detection, by falling score, with a free object that it `overlaps` [detections, objects]."""
-    is_free = np.ones(overlaps.shape[1], bool)
-    for row in overlaps:
-        is_free[np.flatnonzero(row & is_free)[:1]] = False
-    return int((~is_free).sum())
+    return Outcome(json.loads(last_line), seconds, latency(folder / "last.safetensors"))
 
 
 def latency(checkpoint: Path) -> float:

@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     options = parser.parse_args()
 
-    model, config, truth = model_and_truth(options.weights, options.data, None, ())
+    model, config, truth, _ = model_and_truth(options.weights, options.data, None, ())
     images = Dataset(truth, (), config.model.input)
     for file in options.files:
         detectors = {"PyTorch": assemble(reference_for(model, read_onnx(file).shape))}
@@ -32,7 +32,10 @@ def main() -> None:
 
         for name, detector in detectors.items():
             metrics = SplitEvaluator(detector, truth, images, World())().metrics
-            print(f"{file}, {name}:", ", ".join(f"{kind} AP {values['AP']:.2f}" for kind, values in metrics.items()))
+            print(
+                f"{file}, {name}:",
+                ", ".join(f"{kind} AP {values['AP']:.2f}" for kind, values in metrics.items() if "AP" in values),
+            )
 
 
 if __name__ == "__main__":

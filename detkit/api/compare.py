@@ -22,7 +22,7 @@ from detkit.engine.writers import ROWS_FILE, read_rows
 from detkit.errors import DataError, DetkitError, RunError
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator
-from detkit.evaluation.metrics import Comparison, ap_sum
+from detkit.evaluation.metrics import Comparison, ap_sum, by_kind
 from detkit.models.detector import Detector
 from detkit.ops.cpu.openmp import sharing_the_cores
 from detkit.public import public
@@ -59,14 +59,14 @@ def compare(runs: Sequence[str | Path], data: DataPaths = None, *, overrides: Se
         _require_same({str(run): _scored_in_training(file) for run, file in zip(runs, weights, strict=True)})
 
     opened = [
-        _Run(str(run), file, *model_and_truth(file, data, None, overrides))
+        _Run(str(run), file, *model_and_truth(file, data, None, overrides)[:3])
         for run, file in zip(runs, weights, strict=True)
     ]
     opened = [run._replace(truth=_in_order_of(opened[0].truth, run.truth)) for run in opened]
     _require_same({run.name: Fingerprint.of(run.truth.with_skeleton(Skeleton())) for run in opened})
 
     scored = [_score(run) for run in opened]
-    kinds = [kind for kind in scored[0].evaluation.metrics if all(_has_ap(one, kind) for one in scored)]
+    kinds = [kind for kind in by_kind(scored[0].evaluation.metrics) if all(_has_ap(one, kind) for one in scored)]
     scored.sort(key=lambda one: -ap_sum({kind: one.evaluation.metrics[kind] for kind in kinds}))
     configs = [read_checkpoint(one.run.weights).config.model_dump(mode="json") for one in scored]
     shown = shareable if is_hidden(configs) else portable  # weights outside their run's folder lack their paths

@@ -24,7 +24,7 @@ from detkit.public import public
 from detkit.report.page import check_destination
 from detkit.sharing import shareable_names
 
-FORMATS = ("coco", "yolo", "yolo-pose")
+FORMATS = ("coco", "yolo", "yolo-pose", "yolo-obb")
 MASKS_PAGE = "masks.html"
 
 
@@ -42,8 +42,8 @@ def convert(
 ) -> list[Path]:
     """Write `<split>.json` and a copy of the images into the folder `out`, as `detkit convert` does.
 
-    The other arguments are those of `check`. Returns the JSON files. With `to` as "yolo" or
-    "yolo-pose" it writes Ultralytics' layout instead, and returns its data.yaml. With `add_masks`,
+    The other arguments are those of `check`. Returns the JSON files. With `to` as "yolo",
+    "yolo-pose" or "yolo-obb" it writes Ultralytics' layout instead, and returns its data.yaml. With `add_masks`,
     SAM gives each object that lacks a mask one, and masks.html shows them.
     """
     if to not in FORMATS:
@@ -89,7 +89,7 @@ def convert(
         labels = [out / f"{split}.json" for split in splits]
         copies = {out / "images" / name: source for source, name in names.items()}
     else:
-        texts, sources_by_file = yolo_files(splits, file_names, to == "yolo-pose", input.bands)
+        texts, sources_by_file = yolo_files(splits, file_names, to, input.bands)
         labels = [out / file for file in texts]
         copies = {out / file: source for file, source in sources_by_file.items() if source in names}
 

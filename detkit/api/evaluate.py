@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detkit.api.load import onnx_backend, open_onnx
+from detkit.api.threshold import stored_threshold
 from detkit.api.truth import truth_in_files, without_learnt
 from detkit.config.resolver import ConfigResolver, DataPaths, load_config
 from detkit.config.schema import Config, DataConfig
@@ -28,7 +29,7 @@ from detkit.engine.writers import read_rows
 from detkit.errors import DetkitError, abridge, suggest
 from detkit.evaluation.evaluation import Evaluation
 from detkit.evaluation.evaluator import Evaluator, SplitEvaluator, growth_for
-from detkit.evaluation.metrics import Metrics
+from detkit.evaluation.metrics import COUNTS, Metrics
 from detkit.evaluation.results_file import score_results_file
 from detkit.inference.predictor import assemble
 from detkit.inference.tta import TTASettings
@@ -51,6 +52,8 @@ class _Scored(NamedTuple):
     truth: Annotations
     config: Config
     custom_images: Source | None = None  # of a user's Dataset, whose images have no files
+    # The threshold that `predict` would use, and the number of images that it was chosen on.
+    threshold: tuple[float, int | None] | None = None
 
 
 @public
@@ -71,7 +74,7 @@ def evaluate(
     default it is the one that the model was trained with. `split` chooses "train" or "test" of a
     folder instead. `report` is an HTML page to write. `save` is a .safetensors file to write: a copy of
     the weights with the threshold that suits this data, and the model and inference settings of this call.
-    Returns COCO's metrics by kind, such as `result["bbox"]["AP50"]`.
+    Returns COCO's metrics by kind, such as `result["bbox"]["AP50"]`, and the errors of the `counts`.
     """
     split = split_named(split, data) if split else "val"
     page = Path(report).expanduser() if report else None
@@ -88,13 +91,16 @@ def evaluate(
         else:
             fix = "give a checkpoint, or just detections and data"
             raise DetkitError("it is not clear what to score", fix=fix)
+        if scored.threshold and not copy and world.is_main:  # the best one for this data would flatter the counts
+            scored = scored._replace(evaluation=scored.evaluation.counted_at(*scored.threshold))
+        metrics = world.from_main(lambda: scored.evaluation.metrics)
         if page and world.is_main:
             _write_report(page, scored, checkpoint, detections)
         if checkpoint and world.is_main:
             scored.evaluation.warn_of_hidden_classes()
             if copy:
                 _write_copy(checkpoint, overrides, scored, *copy)
-    return scored.evaluation.metrics
+    return metrics
 
 
 def _claim_copy(checkpoint: str | Path | None, save: str | Path) -> tuple[Path, Output]:
@@ -147,7 +153,9 @@ def _score_model(
     world: World,
 ) -> _Scored:
     """Rank 0 reads the weights and the labels, and all ranks share the images."""
-    model, settings, truth = world.from_main(lambda: model_and_truth(checkpoint, data, config, overrides, split))
+    model, settings, truth, threshold = world.from_main(
+        lambda: model_and_truth(checkpoint, data, config, overrides, split)
+    )
     custom_images = _custom_images(data, truth, settings)
     world.begin("the evaluation")
     if world.is_main:
@@ -158,7 +166,7 @@ def _score_model(
         growth = Growth.unless_stated(ConfigResolver.of(config, overrides).merged())
         evaluator = Evaluator(model, truth, images, settings, world, growth=growth)
         log.info("detecting on %s in %s", describe_device(model.device), evaluator.settings.precision)
-        return _Scored(evaluator(), truth, settings, custom_images)
+        return _Scored(evaluator(), truth, settings, custom_images, threshold)
 
 
 def _score_onnx(
@@ -178,7 +186,7 @@ def _score_onnx(
     growth = growth_for(truth, model, Growth.unless_stated(ConfigResolver.of(config, overrides).merged()))
     detector = assemble(onnx_backend(model, settings, growth, world), TTASettings.of(settings, model.classes))
     evaluator = SplitEvaluator(detector, truth, images, world)
-    return _Scored(evaluator(), truth, settings, custom_images)
+    return _Scored(evaluator(), truth, settings, custom_images, (model.threshold, model.seen.scored_images or None))
 
 
 def _score_results(
@@ -204,10 +212,12 @@ def model_and_truth(
     config: str | Path | None,
     overrides: Sequence[str],
     split: str = "val",
-) -> tuple[Detector, Config, Annotations]:
-    """Open trained weights, and read the labels to score them on."""
+) -> tuple[Detector, Config, Annotations, tuple[float, int | None]]:
+    """Open trained weights, and read the labels to score them on. The last is as `_Scored.threshold`."""
     model, settings, weights = restore(checkpoint, overrides, config, () if is_dataset(data) else data)
-    return model, settings, _truth_for(model, checkpoint, data, settings, weights.config.data, weights.seen, split)
+    truth = _truth_for(model, checkpoint, data, settings, weights.config.data, weights.seen, split)
+    images = weights.metrics.get(COUNTS, {}).get("threshold_images") or weights.seen.scored_images or None
+    return model, settings, truth, (stored_threshold(weights, settings), images)
 
 
 def _truth_for(

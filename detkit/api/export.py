@@ -15,7 +15,7 @@ from detkit.distributed.world import World
 from detkit.engine.device import move_to_device
 from detkit.errors import DataError, DetkitError, require_packages
 from detkit.evaluation.evaluator import SplitEvaluator, require_a_shared_class
-from detkit.evaluation.metrics import KIND_NAMES, Metrics
+from detkit.evaluation.metrics import KIND_NAMES, Metrics, by_kind
 from detkit.inference.pixels import ImageLike
 from detkit.inference.predictor import assemble
 from detkit.models.crowds import Growth
@@ -121,7 +121,7 @@ def _in_int8(model: "ExportedModel", train: Annotations, val: Annotations) -> "E
     before = metrics_of(model)
     after = metrics_of(in_int8)
 
-    aps = {kind: (before[kind]["AP"] or 0, after[kind]["AP"] or 0) for kind in before}
+    aps = {kind: (before[kind]["AP"] or 0, after[kind]["AP"] or 0) for kind in by_kind(before)}
     changes = ", ".join(f"{KIND_NAMES[kind]} AP from {old:.1f} to {new:.1f}" for kind, (old, new) in aps.items())
     log.info("in OpenVINO, on %d images of %s, int8 takes %s", len(val.images), val.path, changes)
     loss = max(old - new for old, new in aps.values())

@@ -45,7 +45,7 @@ def truth_in_files(
     require_dataset(data, split, checkpoint)
 
     file = Path(checkpoint).expanduser()
-    inspection = Inspection(_with_reading_keys(settings, trained_on))
+    inspection = Inspection(_with_reading_keys(settings, trained_on), as_a_run=True)
     held_out = _recognise(inspection, file, trained_on, seen)
     if held_out is None and (trained_on.box_format or trained_on.coordinates):
         # A converted copy of the dataset has the same images, but its boxes are in COCO's format.

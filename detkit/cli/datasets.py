@@ -82,7 +82,9 @@ def _class_table(summary: dict[str, Any]) -> str:
 def convert_arguments(parser: ArgumentParser) -> None:
     add_dataset(parser)
     parser.add_argument("--out", metavar="DIR", required=True, help="a new folder, for the labels and images/")
-    parser.add_argument("--to", metavar="FORMAT", default="coco", help="coco (the default), yolo or yolo-pose")
+    parser.add_argument(
+        "--to", metavar="FORMAT", default="coco", help="coco (the default), yolo, yolo-pose or yolo-obb"
+    )
     parser.add_argument("--add-masks", action="store_true", help="give each box a mask, from SAM 2.1")
 
 

@@ -1,11 +1,12 @@
 """The verbs that put a trained model to use: predict, export and import."""
 
+import re
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from typing import TYPE_CHECKING
 
 from detkit.cli.arguments import add_data, add_overrides, add_threshold, split_overrides
-from detkit.errors import abridge
+from detkit.errors import abridge, printable
 
 if TYPE_CHECKING:
     from detkit.api.predict import PredictedFiles
@@ -22,6 +23,24 @@ def predict_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--no-overlays", action="store_true", help="do not draw the objects")
     parser.add_argument("--coco", action="store_true", help="also write dataset.json, to correct in a labelling tool")
     parser.add_argument("--csv", action="store_true", help="also write predictions.csv and images.csv, as tables")
+    parser.add_argument("--pixel-size", metavar="NUMBER[UNIT]", type=_pixel_size, help="for sizes, such as 0.65um")
+    parser.add_argument("--id-maps", action="store_true", help="also write a 16-bit PNG with a value for each object")
+    parser.add_argument("--geojson", action="store_true", help="also write each image's polygons, for a map")
+    parser.add_argument("--track", action="store_true", help="give each object an id across a video's frames")
+    parser.add_argument("--colours", "--colors", choices=["class", "object"], help="what the overlays' colours show")
+    parser.add_argument("--outlines", action=BooleanOptionalAction, help="draw masks as outlines alone")
+    parser.add_argument("--captions", action=BooleanOptionalAction, help="draw each object's class and score")
+
+
+def _pixel_size(text: str) -> tuple[float, str]:
+    """A comma is a decimal one, unless it may be that of a thousand."""
+    match = re.fullmatch(
+        r"(?![1-9]\d*,\d{3}\b)(\d*[.,]?\d+(?:[eE][-+]?\d+)?) *([^\W\d_]*)(?:/px|/pixel)?", text.strip()
+    )
+    side = float(match[1].replace(",", ".")) if match else 0
+    if not match or not 1e-30 < side < 1e30:
+        raise ArgumentTypeError(f"{text!r} is not a positive number with a unit or none, such as 0.65um or 1000")
+    return side, match[2]
 
 
 def run_predict(options: Namespace, parser: ArgumentParser) -> int:
@@ -30,7 +49,14 @@ def run_predict(options: Namespace, parser: ArgumentParser) -> int:
     if not inputs:
         parser.error("give at least one file, folder or glob")
     from detkit.api.predict import predict
+    from detkit.drawing.style import Style
+    from detkit.results import ExtraFiles
+    from detkit.structures.measurements import PixelSize
 
+    has_table = options.csv or (options.pixel_size is not None and not options.geojson)  # or sizes would go nowhere
+    extras = ExtraFiles(
+        not options.no_overlays, options.coco, has_table, options.id_maps, options.geojson, options.track
+    )
     result = predict(
         options.checkpoint,
         inputs,
@@ -38,9 +64,9 @@ def run_predict(options: Namespace, parser: ArgumentParser) -> int:
         overrides,
         threshold=options.threshold,
         tile=options.tile,
-        overlays=not options.no_overlays,
-        coco=options.coco,
-        csv=options.csv,
+        extras=extras,
+        pixel_size=options.pixel_size and PixelSize.square(*options.pixel_size),
+        style=Style(options.colours, options.outlines, options.captions),
     )
     if result.images or result.frames:
         _print_counts(result)
@@ -57,6 +83,8 @@ def _print_counts(result: "PredictedFiles") -> None:
     amounts = {"images": result.images, "frames": result.frames}
     seen = " and ".join(f"{count} {unit}" for unit, count in amounts.items() if count)
     print(f"found {found} above a score of {result.threshold:.3g}, in {seen}")
+    for name, count in result.tracks.items():
+        print(f"{printable(name)}: {count} distinct objects")
     print(f"results: {result.folder}")
 
 

@@ -242,6 +242,9 @@ class MaskHeadConfig(HeadConfig):
     paste: Literal["exact", "torchvision"] = "exact"
     """How a mask is pasted into the image. `torchvision` copies that library, which enlarges the box
     and cuts it to whole pixels."""
+    rotated_boxes: bool = False
+    """Whether the masks stand for [rotated boxes](measuring.md#rotated-boxes), so that those are drawn and
+    written. Training sets it if the labels are rotated boxes."""
     rescore: bool = False
     """Multiplies each score by [its mask's quality](prediction.md#scores-that-reflect-the-mask). It
     needs no training, so it can be set for any weights."""

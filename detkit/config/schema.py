@@ -20,7 +20,19 @@ from detkit.config.section import Contradiction, Fraction, PathText, Section, Te
 
 DEVICE_NAME = r"auto|cpu|cuda(:\d+)?"
 Format = Literal[
-    "coco", "voc", "yolo", "labelme", "via", "bdd100k", "masks", "cvat", "table", "label_studio", "createml"
+    "coco",
+    "voc",
+    "yolo",
+    "labelme",
+    "via",
+    "bdd100k",
+    "masks",
+    "cvat",
+    "table",
+    "label_studio",
+    "createml",
+    "dota",
+    "geojson",
 ]
 WriterName = Literal["tensorboard", "wandb", "mlflow"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -111,7 +123,7 @@ class DataConfig(Section):
     default_class: Text | None = None
     """The class to give objects whose annotation has no class."""
     class_attribute: Text | None = None
-    """The VIA attribute, the table's column or the Label Studio control that holds an object's class."""
+    """The VIA attribute, table column, GeoJSON property or Label Studio control that holds an object's class."""
     mask_background: int | tuple[int, int, int] | None = None
     """The background's value in mask images, or its `[red, green, blue]`. Unset: 0, unless the masks
     have another value along their borders."""

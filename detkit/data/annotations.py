@@ -22,7 +22,7 @@ from detkit.data.mask_table import MaskTable
 from detkit.data.pixel_range import PixelFacts
 from detkit.structures.category import Category, Id
 from detkit.structures.keypoints import Skeleton, rearranged
-from detkit.structures.masks import Mask, Size
+from detkit.structures.masks import Mask, Polygons, Size
 
 Xywh = tuple[float, float, float, float]
 UNKNOWN_SIDE = 10_000  # assumed for a missing image, so that its objects can still be counted
@@ -161,6 +161,17 @@ class Annotations:
     def has_masks(self) -> bool:
         """Whether any object has a mask. Crowd regions do not count."""
         return bool((self.objects.has_mask & ~self.objects.crowd).any())
+
+    def has_rotated_boxes(self) -> bool:
+        """Whether most masks are boxes, with four corners and about parallel sides, and some are not upright."""
+        rows = self.objects.mask[self.objects.has_mask & ~self.objects.crowd]
+        sampled = [self.masks[row] for row in rows[:: 1 + len(rows) // 500].tolist()]
+        outlines = [mask.parts[0] for mask in sampled if isinstance(mask, Polygons) and len(mask.parts) == 1]
+        corners = np.array([outline for outline in outlines if len(outline) == 4]).reshape(-1, 4, 2)
+        diagonals_miss = np.linalg.norm(corners[:, 0] + corners[:, 2] - corners[:, 1] - corners[:, 3], axis=1)
+        boxes = corners[diagonals_miss <= 0.2 * np.ptp(corners, axis=1).max(1)]
+        is_slanted = abs(boxes[:, 1] - boxes[:, 0]).min(1) > 0.5
+        return len(boxes) > len(sampled) / 2 and bool(is_slanted.any())
 
     def images_with_masks(self) -> np.ndarray:
         """Which images have an object with a mask, bool [images]. Crowd regions do not count."""

@@ -246,8 +246,12 @@ REPAIRS = {
         "it becomes a crowd region, which training and scoring ignore",
     ),
     "turned_box": Kind(
-        "a box is rotated, but detkit's boxes are upright",
+        "a box is rotated, in a split that has masks or in which nearly all boxes are upright",
         "the upright box around it is used",
+    ),
+    "mosaic_in_blocks": Kind(
+        "an image is a mosaic",
+        "it is read in blocks, less those without data; for those beyond the labels, see data.images_without_labels",
     ),
     "open_outline": Kind(
         "an object's outline is not closed",

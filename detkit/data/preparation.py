@@ -126,7 +126,7 @@ def read_training_data(config: Config, own: OwnDatasets | None = None) -> Inspec
     It uses only the settings that say how to read the data, so the recipe can choose the others
     from its result.
     """
-    inspection = Inspection(config)
+    inspection = Inspection(config, as_a_run=True)
     if own is None:
         labels = training_labels(config, inspection.findings)
         inspection.read(labels.only(["train", "val"]))

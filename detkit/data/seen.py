@@ -36,6 +36,10 @@ class SeenImages(NamedTuple):
         is_held_out = val is not None and val.is_held_out
         return SeenImages(b64encode(learnt[firsts].tobytes()).decode(), b64encode(scored).decode(), is_held_out)
 
+    @property
+    def scored_images(self) -> int:
+        return len(_decoded(self.scored))
+
     def also_learnt(self, other: SeenImages) -> SeenImages:
         """With all that `other` weights, such as a teacher's, have learnt from."""
         return self._replace(learnt=b64encode(b64decode(self.learnt) + b64decode(other.learnt)).decode())

@@ -44,15 +44,20 @@ class Mark:
     score: float | None = None
     mask: Bitmap | None = None
     keypoints: np.ndarray | None = None  # [P, 3]: x, y, and a confidence or a visibility
+    outline: np.ndarray | None = None  # [points, 2]: a rotated box, which takes the upright one's place
+    is_filled: bool = True  # if not, a mask's outline stands alone, without its box
 
 
 class Picture:
     """An image resized so that its long side is `side`, for drawing on.
 
     `mark` takes an object in the pixels of the original, and `with_marks` draws such marks.
+    If `image` is a mosaic's overview, the original has another `size`.
     """
 
-    def __init__(self, image: np.ndarray, side: int = PAGE_SIDE, skeleton: Skeleton | None = None) -> None:
+    def __init__(
+        self, image: np.ndarray, side: int = PAGE_SIDE, skeleton: Skeleton | None = None, size: Size | None = None
+    ) -> None:
         image = viewable(image)
         height, width = image.shape[:2]
         scale = side / max(height, width)
@@ -64,7 +69,7 @@ class Picture:
             image = cv2.resize(image, (new_width, new_height), interpolation=interpolation)
 
         self._pixels = image
-        self._original_size: Size = (height, width)
+        self._original_size: Size = size or (height, width)
         self._size: Size = (new_height, new_width)
         self._skeleton = skeleton
 
@@ -76,6 +81,7 @@ class Picture:
         score: float | None = None,
         mask: Mask | Bitmap | None = None,
         keypoints: ArrayLike | None = None,
+        outline: np.ndarray | None = None,
     ) -> Mark:
         """Scale an object to this picture. `corners` are x0 y0 x1 y1, and `keypoints` [P, 3]."""
         y_scale, x_scale = np.divide(self._size, self._original_size)
@@ -85,7 +91,8 @@ class Picture:
         points = None
         if keypoints is not None:
             points = np.reshape(keypoints, (-1, 3)) * (x_scale, y_scale, 1)
-        return Mark((x0, y0, x1, y1), name, colour, score, bitmap, points)
+        outline = None if outline is None else outline * (x_scale, y_scale)
+        return Mark((x0, y0, x1, y1), name, colour, score, bitmap, points, outline)
 
     def with_marks(self, marks: Iterable[Mark]) -> np.ndarray:
         """A copy of the picture with the marks on it, uint8 [H, W, 3]."""
@@ -102,6 +109,12 @@ def class_colour(label: int) -> Colour:
     paleness = label // 6 % 2
     saturation = 0.78 - 0.18 * paleness
     red, green, blue = colorsys.hsv_to_rgb(hue, saturation, 0.9)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def object_colour(number: int) -> Colour:
+    """A bright colour for each object, since a thin line of a dark one vanishes. Consecutive ones lie far apart."""
+    red, green, blue = colorsys.hsv_to_rgb((0.56 + number * 0.618034) % 1, 0.85, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
@@ -131,15 +144,20 @@ def draw(pixels: np.ndarray, marks: Iterable[Mark], skeleton: Skeleton | None = 
     boxes = []
     for mark in marks:
         if mark.mask:
-            _draw_mask(canvas, mark.mask, mark.colour, thin_line)
+            _draw_mask(canvas, mark.mask, mark.colour, thin_line, mark.is_filled)
         if mark.keypoints is not None:
             _draw_keypoints(canvas, mark.keypoints, limbs, mark.colour, scale)
         line_width = thin_line if mark.mask or not mark.name else thick_line
+        if mark.mask and not mark.is_filled:
+            line_width = 0
         boxes.append((replace(mark, mask=None), line_width))
 
     image = Image.fromarray(canvas)
     for mark, line_width in reversed(boxes):
-        _draw_box(image, mark, line_width)
+        if mark.outline is not None:
+            ImageDraw.Draw(image).line([*map(tuple, mark.outline), tuple(mark.outline[0])], mark.colour, line_width)
+        elif line_width:
+            _draw_box(image, mark, line_width)
 
     captions = Captions(image, [mark.box for mark, _ in boxes], font_size=round(13 * scale))
     for mark, _ in boxes[:MOST_CAPTIONS]:
@@ -161,14 +179,15 @@ def as_data_uri(pixels: np.ndarray) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
 
 
-def _draw_mask(canvas: np.ndarray, mask: Bitmap, colour: Colour, line_width: int) -> None:
+def _draw_mask(canvas: np.ndarray, mask: Bitmap, colour: Colour, line_width: int, is_filled: bool) -> None:
     x0, y0, x1, y1 = mask.extent()
     window = canvas[y0:y1, x0:x1]
     inside = np.ascontiguousarray(mask.pixels).view(np.uint8)
 
-    # The affine map [3, 4] from a pixel to its blend with the colour.
-    blend = np.column_stack([np.eye(3) * (1 - MASK_OPACITY), np.multiply(colour, MASK_OPACITY)])
-    cv2.copyTo(cv2.transform(window, blend), inside, window)
+    if is_filled:
+        # The affine map [3, 4] from a pixel to its blend with the colour.
+        blend = np.column_stack([np.eye(3) * (1 - MASK_OPACITY), np.multiply(colour, MASK_OPACITY)])
+        cv2.copyTo(cv2.transform(window, blend), inside, window)
 
     contours, _ = cv2.findContours(inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x0, y0))
     cv2.drawContours(canvas, contours, -1, colour, line_width, cv2.LINE_AA)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 
 from detkit.config.resolver import ConfigResolver
 from detkit.config.source import ConfigSource
@@ -18,7 +19,7 @@ from detkit.engine.checkpoint.run_folder import RunFolder, claim_folder, fold_fo
 from detkit.engine.run import run_training, write_report
 from detkit.engine.setup import RunSetup, set_up
 from detkit.evaluation.evaluation import Evaluation
-from detkit.evaluation.metrics import KIND_NAMES
+from detkit.evaluation.metrics import Kind
 from detkit.weights.file import read_checkpoint, write_checkpoint
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,8 @@ def run_folds(
 
         def set_up_fold(fold: int) -> RunSetup:
             log.info("fold %d of %d", fold, train.folds)
-            settings = whole.config.model_dump(mode="json") | {"allow_imports": list(whole.config.allow_imports)}
+            settings = whole.config.model_dump(mode="json")
+            settings["allow_imports"] = list(whole.config.allow_imports)
             settings["train"]["fold"] = fold
             resolver = ConfigResolver(ConfigSource.of(settings, "the run on all images"))
             return set_up(resolver, folders[fold], own, world)
@@ -68,7 +70,7 @@ def _pool(whole: RunSetup, data: TrainingData, evaluations: Sequence[Evaluation]
     assert truth is not None
     truth = truth.with_categories(truth.first_ids()).with_skeleton(whole.config.model.skeleton)
     results = [result for one in evaluations if one.outcomes for result in one.outcomes.results]
-    kinds = [kind for kind in KIND_NAMES if any(kind in one.metrics for one in evaluations)]
+    kinds = [kind for kind in get_args(Kind) if any(kind in one.metrics for one in evaluations)]
     pooled = Evaluation.of(truth, results, kinds, whole.config.model)
     pooled = replace(pooled, class_names=evaluations[0].class_names)
 

@@ -16,7 +16,8 @@ from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Object
 from detkit.data.grouping import rows_by_value
 from detkit.evaluation.metrics import Kind
 from detkit.structures.category import Id
-from detkit.structures.masks import Polygons
+from detkit.structures.masks import Polygons, Rle, decompress_runs
+from detkit.structures.measurements import convex_iou, corners_of, rotated_box
 
 MOST_PAIRS = 1 << 16  # that are measured at once
 NO_OBJECT = -1
@@ -87,11 +88,21 @@ def overlapping_pairs(
         shapes = np.fromiter((result.mask for result in results), object)
         object_shapes = np.fromiter((_truth_mask(entry, image) for image, entry in truth.entries()), object)
 
+    if kind == "rotated":
+        corners = np.array([_rotated_corners(result) for result in results]).reshape(-1, 4, 2)
+        shapes = np.hstack([corners.min(1), np.ptp(corners, axis=1)])
+        outlines = [_truth_outline(entry) for _, entry in truth.entries()]
+
     def iou_of(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         if kind == "keypoints":
             points = np.array([results[row].keypoints for row in rows]).reshape(len(rows), -1, 3)
             return _oks(points, objects[columns], np.array(sigmas))
-        return coco_mask.iou(shapes[rows].tolist(), object_shapes[columns].tolist(), objects.crowd[columns].tolist())
+        iou = coco_mask.iou(shapes[rows].tolist(), object_shapes[columns].tolist(), objects.crowd[columns].tolist())
+        if kind == "rotated":  # only where the upright boxes overlap
+            for row, column in np.argwhere(iou).tolist():
+                own = columns[column]
+                iou[row, column] = convex_iou(corners[rows[row]], outlines[own], as_share=objects.crowd[own])
+        return iou
 
     parts = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
     detections_by_image = rows_by_value(image_positions(truth, results), len(truth.images))
@@ -139,6 +150,21 @@ def _truth_mask(entry: ObjectEntry, image: ImageEntry) -> dict[str, Any]:
     x, y, width, height = entry.box
     mask = entry.mask or Polygons.of_box(x, y, x + width, y + height)
     return mask.encode(image.size) if image.size else {"size": [0, 0], "counts": "0"}
+
+
+def _rotated_corners(result: CocoResult) -> np.ndarray:
+    """The rotated box around a detection's mask, [4, 2]."""
+    assert result.mask is not None
+    size = tuple(result.mask["size"])
+    return corners_of(rotated_box(Rle(size, decompress_runs(result.mask["counts"])).rasterise(size, size)))
+
+
+def _truth_outline(entry: ObjectEntry) -> np.ndarray:
+    """Points [N, 2] whose convex hull is an object's rotated box."""
+    if isinstance(entry.mask, Rle):
+        return corners_of(rotated_box(entry.mask.rasterise(entry.mask.size, entry.mask.size)))
+    x, y, width, height = entry.box
+    return np.concatenate((entry.mask or Polygons.of_box(x, y, x + width, y + height)).parts)
 
 
 def _boxes(shapes: np.ndarray) -> np.ndarray:

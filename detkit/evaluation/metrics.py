@@ -10,11 +10,13 @@ from detkit.errors import printable
 
 COCO_CAP = 100  # how many detections of one class in one image count
 
-Kind = Literal["bbox", "segm", "keypoints"]  # what pycocotools calls `iouType`
-Metrics = dict[str, dict[str, Any]]  # kind -> COCO's metrics (AP, AP50, ...), and `per_class`
+Kind = Literal["bbox", "segm", "rotated", "keypoints"]  # what pycocotools calls `iouType`
+Metrics = dict[str, dict[str, Any]]  # kind -> COCO's metrics (AP, AP50, ...) and `per_class`; and COUNTS
+COUNTS = "counts"
+FEW_IMAGES = 20  # to choose a threshold on
 INTERVAL_KEYS = ("AP_low", "AP_high")  # beside COCO's metrics: the ends of AP's 95% interval
 
-KIND_NAMES: dict[Kind, str] = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
+KIND_NAMES = {"bbox": "box", "segm": "mask", "rotated": "rotated box", "keypoints": "keypoint"}
 UNDEFINED = "n/a"
 
 Comparison = dict[str, Any]  # as docs/improving.md lists it
@@ -24,6 +26,33 @@ SPEEDS = {
     "training_images_per_second": "training, images/s",
     "evaluation_images_per_second": "evaluation, images/s",
 }
+
+
+def by_kind(metrics: Metrics) -> Metrics:
+    """COCO's metrics alone, without the COUNTS."""
+    return {kind: summary for kind, summary in metrics.items() if kind != COUNTS}
+
+
+def describe_counts(counts: dict[str, Any]) -> list[str]:
+    """The COUNTS in sentences."""
+    share = f" ({100 * counts['bias'] / counts['objects_per_image']:+.0f}%)" if counts["objects_per_image"] else ""
+    lines = [
+        f"Above a score of {counts['threshold']:.3g}, an image's count is off by {counts['error']:.1f} of "
+        f"{counts['objects_per_image']:.1f} objects on average, with a bias of {counts['bias']:+.1f}{share}."
+    ]
+    if counts["size_error"] is not None:
+        lines += [
+            f"A found object's diameter is off by {counts['size_error']:.1f}%, "
+            f"with a bias of {counts['size_bias']:+.1f}%.",
+            f"TP / (TP + FP + FN) is {counts['jaccard50']:.2f} at IoU 0.5, and {counts['jaccard75']:.2f} at 0.75. "
+            f"F1 is {counts['f1']:.1f}.",
+        ]
+    if (images := counts["threshold_images"]) and images < FEW_IMAGES:
+        lines.append(
+            f"The threshold rests on too few images ({images}) to trust, so the counts in new ones may be further off. "
+            "Train with --folds, or score more images."
+        )
+    return lines
 
 
 def coco_figures(summary: dict[str, Any]) -> dict[str, float | None]:
@@ -36,7 +65,7 @@ def ap_sum(metrics: Metrics) -> float:
 
     Without a validation split it is always 0, so the best checkpoint is the last.
     """
-    return sum(summary["AP"] or 0 for summary in metrics.values())
+    return sum(summary["AP"] or 0 for summary in by_kind(metrics).values())
 
 
 def unusual_cap(metrics: Metrics) -> int | None:
@@ -51,12 +80,13 @@ def headline(metrics: Metrics) -> str:
     """One line for a log, such as "box AP 41.2 (AP50 62.0), mask AP 37.5 (AP50 59.1)"."""
     return ", ".join(
         f"{KIND_NAMES[kind]} AP {cell(summary['AP'])} (AP50 {cell(summary['AP50'])})"
-        for kind, summary in metrics.items()
+        for kind, summary in by_kind(metrics).items()
     )
 
 
 def format_metrics(metrics: Metrics) -> str:
     """A table of COCO's metrics, then one with each class that has objects or detections."""
+    counts, metrics = metrics.get(COUNTS), by_kind(metrics)
     summary_rows = _summary_rows(metrics)
     class_rows = _class_rows(metrics)
     paragraphs = [align(summary_rows), align(class_rows)]
@@ -64,6 +94,8 @@ def format_metrics(metrics: Metrics) -> str:
         intervals = ", ".join(f"{KIND_NAMES[kind]} AP {with_interval(summary)}" for kind, summary in metrics.items())
         paragraphs.insert(1, f"With 95% intervals over the images: {intervals}")
 
+    if counts:
+        paragraphs.append("\n".join(describe_counts(counts)))
     if any(UNDEFINED in row[1:] for row in summary_rows + class_rows):
         paragraphs.append(f"{UNDEFINED}: the data has no objects of that size or class")
     if any("unlabelled_images" in row for summary in metrics.values() for row in summary["per_class"].values()):

@@ -103,7 +103,8 @@ def _score_kind(
     truth: Annotations, results: list[CocoResult], kind: Kind, caps: list[int], sigmas: list[float]
 ) -> tuple[np.ndarray, np.ndarray, Matches]:
     """COCOeval's precision, as its mean over the recalls, and its recall and matches. The `results` are ranked."""
-    truth = matching.maskless_as_crowds(truth) if kind == "segm" else truth
+    by_masks = kind in ("segm", "rotated")
+    truth = matching.maskless_as_crowds(truth) if by_masks else truth
     objects = truth.objects
     results, places = _best_in_each_image(results, caps[HIGHEST_CAP])
     classes = matching.class_positions(truth, results)
@@ -114,7 +115,7 @@ def _score_kind(
     pairs = pairs.where(classes[pairs.detections] == objects.category[pairs.objects])
     matches = matching.match(pairs, len(results), IOUS, objects.crowd, ~is_counted)  # [areas, IoUs, D]
 
-    areas = [coco_mask.area(one.mask) if kind == "segm" else one.box[2] * one.box[3] for one in results]
+    areas = [coco_mask.area(one.mask) if by_masks else one.box[2] * one.box[3] for one in results]
     may_be_false = _in_ranges(np.array(areas)) & matching.is_labelled_for(truth, results)
     is_matched = matches != NO_OBJECT
     is_true = np.stack([np.append(counted, False)[taken] for counted, taken in zip(is_counted, matches, strict=True)])

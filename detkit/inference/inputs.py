@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 MAX_DEPTH = 100  # of the folders below one that is given
 # What `detkit predict` writes into its output folder.
 OVERLAYS = "overlays"
+ID_MAPS = "id_maps"
 PREDICTIONS = "predictions.json"
 
 VIDEO_SUFFIXES = re.compile(
@@ -131,7 +132,7 @@ def _matches(path: Path) -> list[Path]:
 
 
 def _files_under(top: Path) -> list[Path]:
-    """The images and videos in a tree, without hidden ones and without an earlier prediction's overlays.
+    """The images and videos in a tree, without hidden ones and without an earlier prediction's overlays and id maps.
 
     A folder's own files come before those of its subfolders.
     """
@@ -139,7 +140,7 @@ def _files_under(top: Path) -> list[Path]:
     for place, reason in tree.unread.items():
         log.warning("%s is not read: %s", printable(str(place)), reason)
 
-    overlays = {file.parent / OVERLAYS for file in tree.files if file.name == PREDICTIONS}
+    overlays = {file.parent / name for file in tree.files if file.name == PREDICTIONS for name in (OVERLAYS, ID_MAPS)}
     files = [file for file in tree.files if _is_input(file) and overlays.isdisjoint(file.parents)]
     unread = [place for place in tree.unread if os.path.isdir(place) or _is_input(place)]  # noqa: PTH112
     return sorted(files + unread, key=lambda file: (file.parent.parts, file.name))

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import html
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from PIL import Image
 
 from detkit.config.model import InputConfig
-from detkit.drawing.picture import Mark, Picture, as_data_uri, class_colour
-from detkit.errors import DataError, DetkitError
+from detkit.drawing.picture import Mark, Picture, as_data_uri, class_colour, object_colour
+from detkit.drawing.style import Style
+from detkit.errors import DataError, DetkitError, require_packages
+from detkit.inference.mosaic import Mosaic
 from detkit.inference.paste import GridMask
 from detkit.inference.pixels import ImageLike, as_pixels
 from detkit.models.detector import DetectorLike
@@ -22,10 +25,15 @@ from detkit.structures.batch import Batch, Detections
 from detkit.structures.contours import polygons_of
 from detkit.structures.keypoints import Skeleton
 from detkit.structures.masks import Bitmap, Size
+from detkit.structures.measurements import Measurements, PixelSize, corners_of, rotated_box
 
 SMALLEST_PICTURE = 480  # a smaller one has no room for captions
 LARGEST_PICTURE = 4096  # a larger one is hard to open
 NOTEBOOK_PICTURE = 900
+
+NO_TRACK = 0
+MOST_RLE_PIXELS = 2**31  # pycocotools counts in 32 bits, so in a larger mosaic a mask is polygons
+ROTATED_COLUMNS = ("rotated_x", "rotated_y", "rotated_width", "rotated_height", "rotated_angle")
 
 Index = int | slice | ArrayLike  # a position, a slice, positions, or bool [N]
 
@@ -87,6 +95,8 @@ class Prediction:
     input: InputConfig = field(default=InputConfig(), repr=False)  # how the model reads an image
     # A cap has left out objects that score up to this. It is 0 if none has, and inf if the proposals ran out.
     cut_score: float = field(default=0, repr=False)
+    is_rotated: bool = field(default=False, repr=False)  # the masks stand for rotated boxes
+    track_ids: np.ndarray | None = None  # int64 [N], under `predict --track`: from 1, or NO_TRACK
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -101,6 +111,7 @@ class Prediction:
             names=[self.names[row] for row in rows],
             masks=None if self.masks is None else self.masks[rows],
             keypoints=None if self.keypoints is None else self.keypoints[rows],
+            track_ids=None if self.track_ids is None else self.track_ids[rows],
         )
 
     def __iter__(self) -> Iterator[Prediction]:
@@ -133,27 +144,59 @@ class Prediction:
 
     @property
     def polygons(self) -> list[list[np.ndarray]]:
-        """Each mask's simplified outlines: one [points, 2] of x and y for each of its pieces."""
+        """Each mask's simplified outlines: one [points, 2] of x and y for each of its pieces. Or its rotated box."""
         if self.masks is None:
             raise DetkitError("this model predicts no masks, so there are no polygons", fix="use `boxes`")
+        if self.is_rotated:
+            return [[corners_of(box)] for box in self.rotated_boxes]
         return [list(polygons_of(mask).parts) for mask in self.masks]
 
-    def rows(self) -> list[dict[str, Any]]:
-        """A flat dict for each object, as `pandas.DataFrame` takes them.
+    @property
+    def rotated_boxes(self) -> np.ndarray:
+        """The smallest rotated box around each mask, or else the upright box: float32 [N, 5].
 
-        It has `class`, `score`, `x0`, `y0`, `x1` and `y1`; with masks, `mask_area`; and for each
-        keypoint, `NAME_x`, `NAME_y` and `NAME_confidence`.
+        A row has the centre's x and y, the width, the height, and degrees clockwise, as OpenCV takes them.
         """
+        if self.masks is None:
+            return np.c_[self.centres, self.boxes[:, 2:] - self.boxes[:, :2], np.zeros(len(self), np.float32)]
+        return np.array([rotated_box(mask) for mask in self.masks], np.float32).reshape(-1, 5)
+
+    def rows(self, pixel_size: float | PixelSize = 1) -> list[dict[str, Any]]:
+        """A flat dict for each object, as `pandas.DataFrame` takes them, with the columns of predictions.csv.
+
+        `area`, `diameter`, `length` and `width` are in the unit of `pixel_size`, and all else in pixels.
+        """
+        pixel = pixel_size if isinstance(pixel_size, PixelSize) else PixelSize.square(pixel_size)
         rows = []
-        for index, (x0, y0, x1, y1) in enumerate(self.boxes.tolist()):
+        for index, box in enumerate(self.boxes):
             row = {"class": self.names[index], "score": float(self.scores[index])}
-            row |= {"x0": x0, "y0": y0, "x1": x1, "y1": y1}
-            if self.masks:
-                row["mask_area"] = self.masks[index].area()
+            row |= zip(("x0", "y0", "x1", "y1"), box.tolist(), strict=True)
+            mask = self.masks[index] if self.masks else None
+            if mask:
+                row["mask_area"] = mask.area()
             if self.keypoints is not None:
                 row |= zip(keypoint_columns(self.skeleton), self.keypoints[index].ravel().tolist(), strict=True)
-            rows.append(row)
+            row |= (Measurements.of_mask(mask, pixel) if mask else Measurements.of_box(box, pixel))._asdict()
+            # By the box, since a predicted mask often ends a little before the border that cuts its object.
+            row["touches_border"] = bool((box[:2] < 1).any() or (box[2:] > np.subtract(self.size[::-1], 1)).any())
+            if mask and self.is_rotated:
+                row |= zip(ROTATED_COLUMNS, rotated_box(mask).tolist(), strict=True)
+            rows.append(row | self._track_column(index))
         return rows
+
+    def _track_column(self, index: int) -> dict[str, int | None]:
+        return {} if self.track_ids is None else {"track_id": int(self.track_ids[index]) or None}
+
+    def to_supervision(self) -> Any:
+        """The objects as a `supervision.Detections`, for its line counts, zones and trackers."""
+        require_packages(["supervision"], "to_supervision()")
+        import supervision
+
+        data: dict[str, Any] = {"class_name": np.array(self.names, str)}
+        if self.is_rotated:
+            data["xyxyxyxy"] = np.reshape(self.polygons, (-1, 4, 2))
+        masks = np.asarray(self.masks) if self.masks else None
+        return supervision.Detections(self.boxes, masks, self.scores, self.labels, data=data)
 
     def coco_rows(self) -> Iterator[dict[str, Any]]:
         """Each object as a row of a COCO results file, without the image's and category's ids.
@@ -166,11 +209,13 @@ class Prediction:
                 "bbox": (x0, y0, x1 - x0, y1 - y0),
                 "score": float(self.scores[index]),
             }
-            if self.masks:
+            if self.masks and math.prod(self.size) >= MOST_RLE_PIXELS:
+                row["segmentation"] = [part.ravel().tolist() for part in polygons_of(self.masks[index]).parts]
+            elif self.masks:
                 row["segmentation"] = self.masks[index].to_rle(self.size).encode(self.size)
             if self.keypoints is not None:
                 row["keypoints"] = self.keypoints[index].ravel().tolist()
-            yield row
+            yield row | self._track_column(index)
 
     def crops(self, image: ImageLike | None = None) -> list[np.ndarray]:
         """The pixels in each box, uint8 [h, w, bands]. `image` replaces the one that was detected in."""
@@ -179,27 +224,54 @@ class Prediction:
         stops = np.ceil(self.boxes[:, 2:]).astype(int)
         return [pixels[y0:y1, x0:x1].copy() for (x0, y0), (x1, y1) in zip(starts, stops, strict=True)]
 
-    def plot(self, image: ImageLike | None = None) -> Image.Image:
-        """The image with the objects drawn on it, to `save` or `show`. `image` is as for `crops`."""
-        return Image.fromarray(self.draw(self._pixels(image), smallest=0, largest=max(self.size)))
+    def plot(
+        self,
+        image: ImageLike | None = None,
+        *,
+        colours: Literal["class", "object"] | None = None,
+        outlines: bool | None = None,
+        captions: bool | None = None,
+    ) -> Image.Image:
+        """The image with the objects drawn on it, to `save` or `show`. `image` is as for `crops`.
 
-    def draw(self, pixels: np.ndarray, smallest: int = SMALLEST_PICTURE, largest: int = LARGEST_PICTURE) -> np.ndarray:
+        The scene decides what `colours` tell apart, whether masks are bare `outlines`, and whether there are
+        `captions`, unless you say.
+        """
+        style = Style(colours, outlines, captions)
+        return Image.fromarray(self.draw(self._pixels(image), smallest=0, largest=max(self.size), style=style))
+
+    def draw(
+        self,
+        pixels: np.ndarray | Mosaic,
+        smallest: int = SMALLEST_PICTURE,
+        largest: int = LARGEST_PICTURE,
+        style: Style | None = None,
+    ) -> np.ndarray:
         """Draw the objects on their image, with its long side brought within these bounds: uint8 [H, W, 3]."""
-        side = min(max(*self.size, smallest), largest)
-        picture = Picture(pixels, side, self.skeleton)
+        pixels = pixels.overview if isinstance(pixels, Mosaic) else pixels
+        side = min(max(*pixels.shape[:2], smallest), largest)
+        picture = Picture(pixels, side, self.skeleton, self.size)
+        style = (style or Style()).for_scene(len(self), len(self.counts), bool(self.masks) and not self.is_rotated)
         # A generator, so that only one mask is in memory at a time.
-        return picture.with_marks(self._mark(picture, row) for row in range(len(self)))
+        return picture.with_marks(self._mark(picture, row, style) for row in range(len(self)))
 
-    def _mark(self, picture: Picture, row: int) -> Mark:
+    def _mark(self, picture: Picture, row: int, style: Style) -> Mark:
         """The object in `row`, to be drawn on a picture of its image."""
-        return picture.mark(
+        name, number = self.names[row], row
+        if self.track_ids is not None:
+            number = int(self.track_ids[row])
+            name = f"#{number} {name}" if number else name
+        mask = self.masks[row] if self.masks else None
+        mark = picture.mark(
             self.boxes[row],
-            self.names[row],
-            class_colour(self.labels[row]),
+            name if style.captions else "",
+            object_colour(number) if style.colours == "object" else class_colour(self.labels[row]),
             score=self.scores[row],
-            mask=self.masks[row] if self.masks else None,
+            mask=None if self.is_rotated else mask,
             keypoints=None if self.keypoints is None else self.keypoints[row],
+            outline=corners_of(rotated_box(mask)) if mask and self.is_rotated else None,
         )
+        return replace(mark, is_filled=not style.outlines)
 
     def _repr_html_(self) -> str | None:
         """What a notebook shows: the picture and the counts. With None it shows the fields."""

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 from torch import Tensor
 
+from detkit.config.model import InputConfig
 from detkit.inference.backend import (
     ImageDetector,
     TorchBackend,
@@ -19,6 +20,7 @@ from detkit.inference.backend import (
     map_ahead,
     unlabelled,
 )
+from detkit.inference.mosaic import open_mosaic
 from detkit.inference.pixels import ImageLike, RecentImages, as_pixels
 from detkit.inference.predictions import Prediction
 from detkit.inference.tiling import Tiled
@@ -93,6 +95,12 @@ class Predictor:
         """The keypoint names, in the order of a Prediction's `keypoints`."""
         return list(self.model.config.keypoint_names)
 
+    @property
+    def is_rotated(self) -> bool:
+        """Whether it was trained on rotated boxes."""
+        head = self.model.config.mask_head
+        return head is not None and head.rotated_boxes
+
     @overload
     def __call__(self, image: ImageLike, threshold: float | None = None) -> Prediction: ...
 
@@ -119,7 +127,10 @@ class Predictor:
         for found in results:
             self._check_for_a_cut(found.prediction, threshold, "an image")
         input = self.model.config.input
-        predictions = [replace(found.prediction, read_image=readers[found.index], input=input) for found in results]
+        predictions = [
+            replace(found.prediction, read_image=readers[found.index], input=input, is_rotated=self.is_rotated)
+            for found in results
+        ]
         return predictions[0] if is_one else predictions
 
     def stream(self, samples: Iterable[Sample], threshold: float | None = None) -> Iterator[tuple[Sample, Prediction]]:
@@ -135,11 +146,11 @@ class Predictor:
         for found in self.detector(remembered(), threshold):
             name = waiting[found.index].name
             self._check_for_a_cut(found.prediction, threshold, f"frame {name}" if name.isdigit() else name)
-            yield waiting.pop(found.index), found.prediction
+            yield waiting.pop(found.index), replace(found.prediction, is_rotated=self.is_rotated)
 
     def pixels(self, image: ImageLike) -> np.ndarray:
         """Read or convert an image to uint8 [H, W, bands]. A gray image serves for RGB."""
-        return as_pixels(image, self.model.config.input)
+        return _pixels_or_mosaic(image, self.model.config.input)
 
     def _check_for_a_cut(self, prediction: Prediction, threshold: float, name: str) -> None:
         # A threshold of 0 asks for the best `max_detections`, whatever they score.
@@ -155,7 +166,14 @@ class Predictor:
         if not isinstance(image, str | os.PathLike):
             return pixels, self._recent_images.hold(pixels)
         path = Path(os.fsdecode(image)).expanduser().absolute()
-        return pixels, partial(as_pixels, path, self.model.config.input)
+        return pixels, partial(_pixels_or_mosaic, path, self.model.config.input)
+
+
+def _pixels_or_mosaic(image: ImageLike, config: InputConfig) -> np.ndarray:
+    """Only a model with tiles gets a Mosaic, and tiles use no more of an array than a Mosaic has."""
+    is_file = isinstance(image, str | os.PathLike)
+    mosaic = open_mosaic(Path(os.fsdecode(image)).expanduser(), config) if is_file else None  # type: ignore[arg-type]
+    return cast(np.ndarray, mosaic) if mosaic else as_pixels(image, config)
 
 
 def _is_one_image(image: object) -> bool:

@@ -8,15 +8,16 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, combinations, count
+from itertools import accumulate, count
 from typing import NamedTuple
 
 import numpy as np
 
 from detkit.config.model import InputConfig, TilesConfig
-from detkit.data.transforms.geometry import tile_windows, tiles_of
+from detkit.data.transforms.geometry import tile_windows, tiles_of, touches_window
 from detkit.inference.backend import Found, ImageDetector, mean_losses
 from detkit.inference.fusion import after_nms, box_iou, surest_keypoints
+from detkit.inference.mosaic import Mosaic
 from detkit.inference.predictions import Masks, Prediction
 from detkit.progress import progress_bar
 from detkit.structures.instances import Sample
@@ -48,13 +49,44 @@ class Tiled(ImageDetector):
     def _in_image(self, threshold: float, index: int, sample: Sample) -> Found:
         box_head = self.model.config.box_head
         windows = tile_windows(sample.size, self._config)
-        tiles = progress_bar("tiles", tiles_of(sample, windows, UNSCALED), total=len(windows), leave=False, delay=3)
-        # A piece of an object may score under the threshold, and still belong to it.
-        by_tile = self._detector.in_order(tiles, min(threshold, box_head.score_threshold))
+        image: object = sample.image
+        mosaic = image if isinstance(image, Mosaic) else None
+        used: list[Window] = []
 
-        merged = merge_tiles([tile.prediction for tile in by_tile], windows, sample.size, box_head.nms_iou)
+        def tiles() -> Iterator[Sample]:
+            for window in progress_bar("tiles", windows, leave=False, delay=3):
+                # One is needed in any case, for an empty Prediction with the model's fields.
+                if not mosaic or mosaic.has_data(window) or (window is windows[-1] and not used):
+                    used.append(window)
+                    yield from tiles_of(sample, [window], UNSCALED)
+
+        # A piece of an object may score under the threshold, and still belong to it.
+        by_tile = []
+        for tile in self._detector(tiles(), min(threshold, box_head.score_threshold)):
+            by_tile.append(replace(tile, prediction=_compact(tile.prediction, threshold)) if mosaic else tile)
+        by_tile.sort(key=lambda tile: tile.index)
+
+        found = [tile.prediction for tile in by_tile]
+        if mosaic and len(used) == 1 and not mosaic.has_data(used[0]):
+            found = [found[0][:0]]
+        merged = merge_tiles(found, used, sample.size, box_head.nms_iou)
         losses = mean_losses([tile.losses for tile in by_tile[:: self._detector.batch_size]])  # one for each batch
         return Found(index, merged.above(threshold), losses)
+
+
+def _compact(found: Prediction, threshold: float) -> Prediction:
+    """What to keep of one of a mosaic's thousands of tiles: masks as bits, and only the weak pieces at its edge."""
+    margin = max(2, EDGE * max(found.size))
+    view = np.array([0, 0, *found.size[::-1]]) + margin * _INWARD
+    found = found[(found.scores > threshold) | ~_is_inside(found.boxes, view)]
+    if found.masks is None:
+        return found
+    makers = [partial(_unpacked, mask.x0, mask.y0, mask.pixels.shape, np.packbits(mask.pixels)) for mask in found.masks]
+    return replace(found, masks=Masks(makers, found.size))
+
+
+def _unpacked(x0: int, y0: int, shape: tuple[int, ...], bits: np.ndarray) -> Bitmap:
+    return Bitmap(x0, y0, np.unpackbits(bits, count=shape[0] * shape[1]).reshape(shape).view(bool))
 
 
 class _Link(NamedTuple):
@@ -67,18 +99,20 @@ class _Link(NamedTuple):
 
 def merge_tiles(found: Sequence[Prediction], windows: Sequence[Window], size: Size, nms_iou: float) -> Prediction:
     """One Prediction for an image of `size`, from one for each window, in that window's pixels."""
-    if len(found) == 1:
+    if windows[0].size == size:
         return found[0]
 
     views = _views(windows, size)
+    tile_boxes = np.array(windows)
+    neighbours = [np.flatnonzero(touches_window(tile_boxes, window)) for window in windows]
     by_tile = []
     for tile, (prediction, window) in enumerate(zip(found, windows, strict=True)):
         in_image = _in_image_pixels(prediction, window, size)
-        by_tile.append(_without_cut_copies(in_image, tile, views))
+        by_tile.append(_without_cut_copies(in_image, views[tile], views[neighbours[tile]]))
 
     detections = _concatenate(by_tile)
     tile_of_row = np.repeat(np.arange(len(by_tile)), [len(part.boxes) for part in by_tile])
-    groups = _group(_links(by_tile, windows), tile_of_row)
+    groups = _group(_links(by_tile, tile_boxes, neighbours), tile_of_row)
 
     view_of_row = views[tile_of_row]
     objects = [_contributing_rows(group, detections, view_of_row) for group in groups]
@@ -123,10 +157,10 @@ def _moved_mask(make: Callable[[], Bitmap], x: int, y: int) -> Bitmap:
     return make().moved(x, y)
 
 
-def _without_cut_copies(prediction: Prediction, tile: int, views: np.ndarray) -> Prediction:
-    """Keep the detections that this tile sees uncut, and those that no tile does."""
+def _without_cut_copies(prediction: Prediction, view: np.ndarray, views: np.ndarray) -> Prediction:
+    """Keep the detections that a tile's `view` [4] has uncut, and those that none of the `views` [tiles, 4] has."""
     in_view = _is_inside(prediction.boxes[:, None], views)  # [N, tiles]
-    return prediction[in_view[:, tile] | ~in_view.any(1)]
+    return prediction[_is_inside(prediction.boxes, view) | ~in_view.any(1)]
 
 
 def _concatenate(parts: Sequence[Prediction]) -> Prediction:
@@ -146,19 +180,17 @@ def _concatenate(parts: Sequence[Prediction]) -> Prediction:
     )
 
 
-def _links(by_tile: Sequence[Prediction], windows: Sequence[Window]) -> Iterator[_Link]:
+def _links(by_tile: Sequence[Prediction], tile_boxes: np.ndarray, neighbours: Sequence[np.ndarray]) -> Iterator[_Link]:
     """The pairs of one class that agree in the region which both of their tiles cover."""
-    tile_boxes = np.array(windows, np.float32)
     first_row = [0, *accumulate(len(part.boxes) for part in by_tile)]
-    occupied_tiles = [tile for tile, part in enumerate(by_tile) if len(part.boxes)]
-
-    for tile, other_tile in combinations(occupied_tiles, 2):
-        low = np.maximum(tile_boxes[tile, :2], tile_boxes[other_tile, :2])
-        high = np.minimum(tile_boxes[tile, 2:], tile_boxes[other_tile, 2:])
-        if not (low < high).all():
+    pairs = ((tile, other) for tile, near in enumerate(neighbours) for other in near[near > tile].tolist())
+    for tile, other_tile in pairs:
+        one, other = by_tile[tile], by_tile[other_tile]
+        if not (one and other):
             continue
 
-        one, other = by_tile[tile], by_tile[other_tile]
+        low = np.maximum(tile_boxes[tile, :2], tile_boxes[other_tile, :2]).astype(np.float32)
+        high = np.minimum(tile_boxes[tile, 2:], tile_boxes[other_tile, 2:]).astype(np.float32)
         shared = np.tile(low, 2), np.tile(high, 2)
         iou = box_iou(one.boxes.clip(*shared), other.boxes.clip(*shared))
         rank = -iou * np.minimum.outer(one.scores, other.scores)

@@ -31,6 +31,7 @@ from detkit.outputs import Output
 from detkit.progress import progress_bar
 from detkit.results import FRAME_SUFFIXES, Place, copy_name, frame_file
 from detkit.sharing import path_from
+from detkit.structures.category import Id
 
 log = logging.getLogger(__name__)
 LABELS = "teacher-labels.json"  # in the run's folder, like the FRAMES of the videos
@@ -110,9 +111,9 @@ def write_labels(
         image_rows.append({"id": found.index, "file_name": file_name, "height": height, "width": width})
         rows += [{"image_id": found.index} | row for row in _label_rows(found.prediction, threshold)]
 
-    names = dict(enumerate(category.name for category in model.classes))
+    names: dict[Id, str] = dict(enumerate(category.name for category in model.classes))
     document = {
-        "categories": list(category_rows({**names}, model.config.skeleton)),
+        "categories": list(category_rows(names, model.config.skeleton)),
         "images": image_rows,
         "annotations": [{"id": number} | row for number, row in enumerate(rows, 1)],
     }

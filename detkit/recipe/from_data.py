@@ -25,9 +25,9 @@ def objects_vanish(data: Survey, short_side: float) -> bool:
 
 
 def needs_tiles(data: Survey, budget: Budget) -> bool:
-    """Whether the objects would vanish even at the largest size that the device can afford."""
+    """Whether the objects would vanish even at the largest size that the device can afford, or are in a mosaic."""
     _, largest = budget.short_sides
-    return data.short_side > 1.5 * largest and objects_vanish(data, largest)
+    return data.has_blocks or (data.short_side > 1.5 * largest and objects_vanish(data, largest))
 
 
 def tile_scale(data: Survey, budget: Budget) -> float:

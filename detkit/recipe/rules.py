@@ -155,7 +155,8 @@ def _keep_resolution(choices: Choices, data: Survey, budget: Budget, trained: In
     if trained.tiles:
         tiles = {f"{TILES}.size": trained.tiles.size, f"{TILES}.scale": trained.tiles.scale}
         choices.choose(tiles, "the weights were trained on such tiles")
-    needs_tiles = from_data.objects_vanish(data, trained.short_side) and from_data.needs_tiles(data, budget)
+    vanish = data.has_blocks or from_data.objects_vanish(data, trained.short_side)
+    needs_tiles = vanish and from_data.needs_tiles(data, budget)
     if not choices.has(TILES) and not needs_tiles:
         small_side = data.small_object_side(trained.short_side)
         reason = f"the weights were trained at this size, at which the small objects measure {small_side:.0f} px"
@@ -170,6 +171,7 @@ def _choose_resolution(choices: Choices, data: Survey, budget: Budget) -> None:
     if not choices.set_by_user(SHORT_SIDE, MAX_SIDE, TILES) and from_data.needs_tiles(data, budget):
         shrunk = data.median_object_side(max(budget.short_sides))
         reason = f"the images are large, and without tiles their objects would shrink to {shrunk:.0f} px"
+        reason = "a mosaic is detected in tiles" if data.has_blocks else reason
         choices.choose({f"{TILES}.size": budget.tile, f"{TILES}.scale": from_data.tile_scale(data, budget)}, reason)
         return
 

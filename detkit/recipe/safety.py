@@ -35,6 +35,10 @@ def choose_safe_settings(
     _repair_caps(repairs, config, splits)
     if data:
         _repair_crop(repairs, config, data)
+        if data.has_blocks and not config.model.input.tiles:  # or `predict` would shrink the whole mosaic
+            repairs.repair("mosaic_in_blocks", "it is detected in tiles", {"model.input.tiles.size": 512})
+        if config.model.mask_head and data.has_rotated_boxes != config.model.mask_head.rotated_boxes:
+            repairs.choose({"model.mask_head.rotated_boxes": data.has_rotated_boxes}, "as the labels are")
     return repairs.chosen
 
 

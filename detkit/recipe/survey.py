@@ -11,6 +11,7 @@ import numpy as np
 from detkit.data.annotations import Annotations
 from detkit.data.copies import PixelReader
 from detkit.data.grouping import rows_by_value
+from detkit.data.images.geo import block_window
 from detkit.data.loading.sampler import repeat_factors
 from detkit.recipe.surroundings import classes_by_surroundings
 
@@ -34,6 +35,8 @@ class Survey:
     most_objects: int  # in one image of any split
     keypoint_share: float = 0.0  # the fraction of the objects that have a labelled keypoint
     mask_areas: np.ndarray | None = None  # [objects]; NaN for one without a mask
+    has_rotated_boxes: bool = False
+    has_blocks: bool = False  # of a mosaic
     # Finds two classes that differ only by their surroundings. It reads images, so it runs only if it is asked.
     classes_by_surroundings: Callable[[], tuple[str, str] | None] = lambda: None
 
@@ -59,6 +62,8 @@ class Survey:
             most_objects=max(int(object_counts(split).max(initial=0)) for split in (train, *others)),
             keypoint_share=float(has_keypoints.mean()),
             mask_areas=np.where(objects.has_mask, objects.area, np.nan),
+            has_rotated_boxes=train.has_rotated_boxes(),
+            has_blocks=any(image.path and block_window(image.path) for image in train.images),
             classes_by_surroundings=lambda: classes_by_surroundings(train, read) if read else None,
         )
 

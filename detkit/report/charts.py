@@ -14,6 +14,7 @@ LEFT, RIGHT = 44, 468
 TOP, BOTTOM = 10, 222
 
 MOST_POINTS = 250  # on a line
+MOST_DOTS = 1000
 MOST_STEPS = 6  # between the ticks of an axis
 PALETTE = ("#2563eb", "#f97316", "#16a34a", "#db2777", "#7c3aed", "#0891b2", "#ca8a04", "#64748b")
 
@@ -27,6 +28,7 @@ class Series(NamedTuple):
     x: Sequence[float] | np.ndarray
     y: Sequence[float] | np.ndarray
     colour: str | None = None  # by default the palette's next
+    is_scatter: bool = False  # dots, without a line
 
 
 class Line(NamedTuple):
@@ -35,6 +37,7 @@ class Line(NamedTuple):
     name: str
     colour: str
     points: list[tuple[float, float]]
+    is_scatter: bool
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,8 @@ def chart(title: str, x_name: str, series: Iterable[Series], marker: float | Non
 
     Both axes start at 0. With `unit`, they end at 1.
     """
-    thinned = [one._replace(x=_thinned(one.x), y=_thinned(one.y)) for one in series if len(one.x)]
+    drawn = (one for one in series if len(one.x))
+    thinned = [one if one.is_scatter else one._replace(x=_thinned(one.x), y=_thinned(one.y)) for one in drawn]
 
     highest_x = highest_y = 1.0
     if thinned and not unit:
@@ -79,12 +83,20 @@ def chart(title: str, x_name: str, series: Iterable[Series], marker: float | Non
     y_axis = _Axis(highest_y, BOTTOM, TOP)
 
     lines = []
-    for index, (name, xs, ys, colour) in enumerate(thinned):
+    for index, (name, xs, ys, colour, is_scatter) in enumerate(thinned):
         points = [(x_axis.position(x), y_axis.position(y)) for x, y in zip(xs, ys, strict=True)]
-        lines.append(Line(name, colour or PALETTE[index % len(PALETTE)], points))
+        lines.append(Line(name, colour or PALETTE[index % len(PALETTE)], points, is_scatter))
 
     marker_position = None if marker is None else x_axis.position(marker)
     return Chart(title, x_name, x_axis.ticks(), y_axis.ticks(), lines, marker_position)
+
+
+def found_against_true(title: str, x_name: str, dot_name: str, pairs: np.ndarray) -> Chart:
+    """A dot for each true and found value in `pairs` [N, 2], or for an even sample of them, and the diagonal."""
+    true, found = pairs[:: 1 + len(pairs) // MOST_DOTS].T
+    ends = [0, max(pairs.max(), 1)]
+    dots = Series(dot_name, true, found, PALETTE[0], is_scatter=True)
+    return chart(title, x_name, [Series("no error", ends, ends, PALETTE[-1]), dots])
 
 
 def _thinned(values: Sequence[float] | np.ndarray) -> list[float]:

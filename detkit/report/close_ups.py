@@ -72,7 +72,7 @@ def write_masks_page(path: Path, splits: Mapping[str, Annotations], read: PixelR
         for name, split in splits.items()
         for row in np.flatnonzero(np.isfinite(split.objects.model_confidence)).tolist()
     ]
-    cards = []
+    cards: list[dict[str, Any]] = []
     for (name, image), shown in group_by(sorted(added)[:MOST_SHOWN], lambda one: one[1:3]).items():
         split = splits[name]
         names = list(split.categories.values())

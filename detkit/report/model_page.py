@@ -9,11 +9,12 @@ import numpy as np
 from detkit.drawing.picture import class_colours, css
 from detkit.errors import abridge
 from detkit.evaluation import analysis
+from detkit.evaluation.counts import CountErrors
 from detkit.evaluation.evaluation import Evaluation
-from detkit.evaluation.metrics import KIND_NAMES, Metrics, figure_groups, unusual_cap
+from detkit.evaluation.metrics import COUNTS, KIND_NAMES, Metrics, by_kind, describe_counts, figure_groups, unusual_cap
 from detkit.evaluation.outcomes import Outcomes
 from detkit.evaluation.scoring import RECALLS
-from detkit.report.charts import Chart, LogRow, Series, chart, training_curves
+from detkit.report.charts import Chart, LogRow, Series, chart, found_against_true, training_curves
 from detkit.report.page import write_page
 from detkit.report.pictures import ImageReader, worst_images, worst_masks
 from detkit.structures.threshold import FALLBACK_THRESHOLD
@@ -44,11 +45,11 @@ def write_model_page(
         facts = facts | {"Left out of scoring": f"{len(left_out)} images, {why}: {names}"}
     curves = training_curves(log_rows)
     scores = _scores(evaluation, evaluation.outcomes, read_image) if evaluation.outcomes else {}
-    write_page("model.html", path, datasets, facts=facts, curves=curves, metrics=evaluation.metrics, **scores)
+    write_page("model.html", path, datasets, facts=facts, curves=curves, metrics=by_kind(evaluation.metrics), **scores)
 
 
 def _scores(evaluation: Evaluation, outcomes: Outcomes, read_image: ImageReader) -> Values:
-    metrics = evaluation.metrics
+    metrics = by_kind(evaluation.metrics)
     threshold = FALLBACK_THRESHOLD if evaluation.threshold is None else evaluation.threshold
     counts = analysis.count_by(outcomes, "class", threshold)
     totals = [int(column.sum()) for column in counts]
@@ -74,6 +75,8 @@ def _scores(evaluation: Evaluation, outcomes: Outcomes, read_image: ImageReader)
         "is_best_threshold": evaluation.threshold is not None,
         "overall": _precision_and_recall(*totals),
         "classes": _class_rows(metrics, counts),
+        "count_lines": describe_counts(evaluation.metrics[COUNTS]),
+        "count_charts": _count_charts(evaluation.count_errors) if evaluation.count_errors else [],
         "trade_offs": [
             _precision_recall_chart(outcomes, colours, "Precision by recall"),
             _threshold_chart(outcomes, threshold),
@@ -84,6 +87,14 @@ def _scores(evaluation: Evaluation, outcomes: Outcomes, read_image: ImageReader)
         "confusion": _confusion_matrix(outcomes, threshold),
         "worst": worst_images(outcomes, threshold, read_image),
     }
+
+
+def _count_charts(errors: CountErrors) -> list[Chart]:
+    charts = [found_against_true("Found count by true count", "true count", "an image", errors.counts)]
+    if len(errors.diameters):
+        title = "Found diameter by true diameter"
+        charts.append(found_against_true(title, "true diameter, px", "an object", errors.diameters))
+    return charts
 
 
 def _costliest_first(outcomes: Outcomes) -> list[tuple[str, analysis.ErrorCost]]:

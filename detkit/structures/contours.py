@@ -13,7 +13,7 @@ NO_PARENT = -1
 
 def polygons_of(mask: Bitmap) -> Polygons:
     """The simplest polygons that still draw nearly as `mask`: one for each piece, and none if it is empty."""
-    pieces = _trace(mask.pixels)
+    pieces = trace(mask.pixels)
     if not pieces:
         return Polygons(())
 
@@ -42,7 +42,7 @@ def joined(rings: list[np.ndarray]) -> np.ndarray:
     return outline
 
 
-def _trace(pixels: np.ndarray) -> list[list[np.ndarray]]:
+def trace(pixels: np.ndarray) -> list[list[np.ndarray]]:
     """For each piece of a mask [h, w], its outline and then its holes, along the pixels' edges."""
     # OpenCV traces through the centres of the outermost pixels, which would shrink the mask. At
     # twice the size, each of those lies next to one corner of the real pixels.

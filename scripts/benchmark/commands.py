@@ -187,7 +187,7 @@ def _describe_scores(out: Path) -> str:
     # `detkit eval --json` makes no folder: it prints its metrics.
     path = out / "metrics.json" if out.is_dir() else out.with_suffix(".out")
     metrics = json.loads(path.read_text())
-    return ", ".join(f"{kind} AP {scores['AP']:.1f}" for kind, scores in metrics.items())
+    return ", ".join(f"{kind} AP {scores['AP']:.1f}" for kind, scores in metrics.items() if "AP" in scores)
 
 
 def _describe_objects(out: Path) -> str:

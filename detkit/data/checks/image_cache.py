@@ -18,6 +18,7 @@ from detkit.config.model import InputConfig
 from detkit.data.copies import perceptual_hash
 from detkit.data.images.bands import Picture, UnknownBands, choose_bands
 from detkit.data.images.decoding import pages_of, read_content, render
+from detkit.data.images.geo import block_window
 from detkit.data.pixel_range import PixelFacts, Span
 from detkit.files import atomic_write
 from detkit.structures.masks import Size
@@ -89,7 +90,7 @@ def _stamp(path: Path) -> str:
 
     It includes the change time, because tools such as `cp -p` restore the modification time.
     """
-    status = path.stat()
+    status = (path.parent if block_window(path) else path).stat()
     age = time.time_ns() - max(status.st_ctime_ns, status.st_mtime_ns)
     if age <= SETTLED_NS:
         return ""

@@ -10,6 +10,7 @@ import numpy as np
 
 from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, ImageEntry, to_pixels
+from detkit.data.blocks import in_blocks
 from detkit.data.checks import classes, images, objects, splits
 from detkit.data.checks.box_convention import check_box_convention
 from detkit.data.checks.pixels import check_pixels
@@ -21,6 +22,7 @@ from detkit.data.findings import Findings
 from detkit.data.formats.label_files import BARE_BOXES, LabelFiles
 from detkit.data.formats.readers import read_labels
 from detkit.data.images.decoding import read_image
+from detkit.data.images.geo import block_window
 from detkit.data.merge import merge, with_spellings_merged
 
 log = logging.getLogger(__name__)
@@ -34,9 +36,13 @@ class Inspection:
 
     With `labels_only`, no image is decoded and none needs to exist. It then looks only for the images
     whose size or extension is unknown, or with `finds_images` for all of them.
+    `as_a_run` reads maps as training does, in blocks.
     """
 
-    def __init__(self, config: Config, labels_only: bool = False, finds_images: bool = False) -> None:
+    def __init__(
+        self, config: Config, labels_only: bool = False, finds_images: bool = False, as_a_run: bool = False
+    ) -> None:
+        self.as_a_run = as_a_run
         self.config = config
         self.labels_only = labels_only
         self.finds_images = finds_images
@@ -57,7 +63,7 @@ class Inspection:
         data = self.config.data
         labels = dataset.splits
         named = [(split, files) for split in labels for files in labels[split]]
-        all_sources = [self._read_source(split, files) for split, files in named]
+        all_sources = [self._read_source(split, files, is_alone="val" not in labels) for split, files in named]
         if not self.labels_only:
             images.check_unlabelled_images(dataset.images, self._located_images, self.findings)
         if data.merge_similar_classes:
@@ -152,7 +158,7 @@ class Inspection:
             "image_modes": dict(self._image_modes),
         }
 
-    def _read_source(self, split: str, labels: LabelFiles) -> Annotations:
+    def _read_source(self, split: str, labels: LabelFiles, is_alone: bool) -> Annotations:
         """Read one source's labels, check its images, and bring its coordinates into pixels."""
         dropped_before = len(self.findings.dropped)
         needs_keypoints = self.config.model.keypoint_head is not None
@@ -166,21 +172,26 @@ class Inspection:
         if labels.format == "coco":
             objects.check_ids(annotations, self.findings)
 
+        examined = builder.examined()
         folder = Path(self.config.data.images).expanduser() if self.config.data.images else None
         if self.labels_only:
             images.complete_from_files(annotations.images, labels, folder, self.config.model.input, self.finds_images)
         else:
-            annotations = self._with_images_checked(annotations, labels, folder)
+            dropped_before = len(self.findings.dropped)
+            images.locate_images(annotations.images, labels, folder, self.findings)
+            self._located_images += [image.path for image in annotations.images if image.path]
+            if not builder.in_fractions:
+                is_map = self.as_a_run and labels.format == "geojson"
+                annotations = in_blocks(annotations, self.config.data, self.findings, is_map, is_alone)
+                examined |= {image.id for image in annotations.images if image.path and block_window(image.path)}
+            annotations = self._with_images_checked(annotations, labels, dropped_before)
         self.sources.append(source_row(split, labels, annotations))
-        annotations = without_unlabelled(annotations, labels, builder.examined(), self.config.data, self.findings)
+        annotations = without_unlabelled(annotations, labels, examined, self.config.data, self.findings)
         # Fractions can be converted only here, once the images' sizes are known.
         return to_pixels(annotations) if builder.in_fractions else annotations
 
-    def _with_images_checked(self, annotations: Annotations, labels: LabelFiles, folder: Path | None) -> Annotations:
-        """Find and decode the images. The bad ones are left out, if the config allows that."""
-        dropped_before = len(self.findings.dropped)
-        images.locate_images(annotations.images, labels, folder, self.findings)
-        self._located_images += [image.path for image in annotations.images if image.path]
+    def _with_images_checked(self, annotations: Annotations, labels: LabelFiles, dropped_before: int) -> Annotations:
+        """Decode the images. The bad ones are left out, if the config allows that."""
         self._image_modes += images.check_images(annotations.images, labels, self.config.model.input, self.findings)
 
         if self.findings.drops:

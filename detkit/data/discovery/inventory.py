@@ -36,6 +36,8 @@ SUFFIXES: dict[Format, tuple[str, ...]] = {
     "voc": (".xml",),
     "cvat": (".xml",),
     "yolo": (".txt",),
+    "dota": (".txt",),
+    "geojson": (".geojson", ".json"),
     "table": (".csv", ".tsv", ".txt"),
     "masks": (),
 }

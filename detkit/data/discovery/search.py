@@ -34,7 +34,16 @@ from detkit.errors import DataError, abridge
 
 # If a folder has its labels in several formats, the earlier one is read.
 MAIN_FORMATS: tuple[Format, ...] = ("coco", "via", "bdd100k")
-MAY_BE_PER_IMAGE: tuple[Format, ...] = ("labelme", "voc", "yolo", "createml", "table", "label_studio")
+MAY_BE_PER_IMAGE: tuple[Format, ...] = (
+    "labelme",
+    "voc",
+    "yolo",
+    "dota",
+    "geojson",
+    "createml",
+    "table",
+    "label_studio",
+)
 MAY_HOLD_A_SPLIT: tuple[Format, ...] = (*MAIN_FORMATS, "cvat", "label_studio", "createml", "table")
 # A file that is not recognised is still read, as this format or as COCO, so that the reader says what is wrong.
 FORMAT_BY_SUFFIX: dict[str, Format] = {".xml": "voc", ".csv": "table", ".tsv": "table"}

@@ -127,8 +127,7 @@ def _draw(shapes: list[Shape], image: ImageEntry, builder: Builder) -> Drawing:
                 drawing.box = x0, y0, x1 - x0, y1 - y0
                 if rotation % 180:
                     corners = outlines.rotated_rectangle((x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0, angle)
-                    drawing.box = outlines.enclosing_box(corners)
-                    builder.findings.add("turned_box", f"{builder.place(number, image.id)}: by {rotation:g}°")
+                    drawing.box, drawing.corners = outlines.enclosing_box(corners), corners
             case "polygon":
                 drawing.polygons.append(_points(element).ravel().tolist())
             case "ellipse":

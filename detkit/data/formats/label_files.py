@@ -8,7 +8,7 @@ from detkit.config.schema import Format
 from detkit.data.formats.yolo_settings import YoloSettings
 
 # In the other formats, one file can hold a whole split.
-ALWAYS_PER_IMAGE: tuple[Format, ...] = ("labelme", "voc", "yolo", "masks")
+ALWAYS_PER_IMAGE: tuple[Format, ...] = ("labelme", "voc", "yolo", "dota", "geojson", "masks")
 # Their boxes may be four bare numbers, so `data.box_format` applies and the convention is checked.
 BARE_BOXES: tuple[Format, ...] = ("coco", "table")
 

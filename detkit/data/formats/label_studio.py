@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from detkit.data.annotations import ImageEntry, Xywh
+from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder
 from detkit.data.formats.common.drawings import Drawing, add_drawings
@@ -269,20 +269,13 @@ def _draw(value: Json, drawing: Drawing, builder: Builder) -> None:
         ellipse = outlines.ellipse(0, 0, *_fractions(value, "radiusX", "radiusY"))
         drawing.polygons.append(_rotated(ellipse, value, drawing.image))
     elif "x" in value or "width" in value:
-        drawing.box = _box(value, drawing.image)
-        if _rotation(value) % 180:
-            where = builder.place(drawing.number, drawing.image.id)
-            builder.findings.add("turned_box", f"{where}: by {_rotation(value):g}°")
+        x, y, width, height = _fractions(value, "x", "y", "width", "height")
+        drawing.box = x, y, width, height
+        if _rotation(value):  # about its top left corner
+            corners = _rotated(outlines.rectangle(0, 0, width, height), value, drawing.image)
+            drawing.box, drawing.corners = outlines.enclosing_box(corners), corners if _rotation(value) % 180 else ()
     else:
         raise ValueError(f"it is no rectangle, polygon, ellipse or brush mask; it has {abridge(value)}")
-
-
-def _box(value: Json, image: ImageEntry) -> Xywh:
-    """A rectangle is rotated about its top left corner."""
-    x, y, width, height = _fractions(value, "x", "y", "width", "height")
-    if not _rotation(value):
-        return x, y, width, height
-    return outlines.enclosing_box(_rotated(outlines.rectangle(0, 0, width, height), value, image))
 
 
 def _rotated(polygon: list[float], value: Json, image: ImageEntry) -> list[float]:

@@ -59,8 +59,6 @@ def _draw(shapes: list[Any], image: ImageEntry, builder: Builder) -> list[Drawin
                 builder.findings.add("not_an_object", f"{where}: a {kind} called {label!r}")
                 continue
 
-            if kind in ROTATED_BOXES:
-                builder.findings.add("turned_box", f"{where}: its outline is its mask")
             for name in values.unread_fields(shape, read=("points", "mask")):
                 builder.findings.add("unread_geometry", f"{where}: `{name}`")
 

@@ -9,6 +9,8 @@ from detkit.data.formats import (
     coco,
     createml,
     cvat,
+    dota,
+    geojson,
     label_studio,
     labelme,
     mask_images,
@@ -32,6 +34,8 @@ READERS = {
     "table": tables.read,
     "label_studio": label_studio.read,
     "createml": createml.read,
+    "dota": dota.read,
+    "geojson": geojson.read,
 }
 # For the formats whose records may name their own split.
 SUBSET_READERS = {"cvat": cvat.subsets, "table": tables.subsets}

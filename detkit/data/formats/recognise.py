@@ -38,17 +38,16 @@ TFRECORD = UnsupportedFormat(
     "give the XML or CSV files that it was made from, with the images, or download the dataset as COCO",
 )
 WORKBOOK = UnsupportedFormat("a spreadsheet workbook", "if it holds boxes, save that sheet as CSV")
-GEOJSON = UnsupportedFormat("GeoJSON", f"{AS_COCO}, with coordinates in each image's pixels")
 JSON_LINES = UnsupportedFormat("a JSON Lines manifest", f"{AS_COCO}, or {AS_TABLE}")
 
-BY_SUFFIX = {
+BY_SUFFIX: dict[str, Format | UnsupportedFormat] = {
     ".tfrecord": TFRECORD,
     ".tfrecords": TFRECORD,
     ".record": TFRECORD,
     ".xlsx": WORKBOOK,
     ".xls": WORKBOOK,
     ".ods": WORKBOOK,
-    ".geojson": GEOJSON,
+    ".geojson": "geojson",
     ".parquet": UnsupportedFormat("Parquet", f"save its images as files, and {AS_TABLE}"),
 }
 
@@ -62,7 +61,7 @@ BY_XML_TAGS = {
 }
 
 # The marks that a JSON file must all have, as `_json_marks` spells them.
-BY_JSON_MARKS = {
+BY_JSON_MARKS: dict[tuple[str, ...], Format | UnsupportedFormat] = {
     ('description"ISAT"',): UnsupportedFormat("ISAT", "export it as COCO with ISAT's own converter"),
     ("item1{", "bounding_box"): UnsupportedFormat(
         "DeepFashion2's JSON for each image",
@@ -87,7 +86,7 @@ BY_JSON_MARKS = {
     ("instances[", "metadata{"): UnsupportedFormat("SuperAnnotate's JSON", AS_COCO),
     ("captures[", "sequence"): UnsupportedFormat("Unity Perception's JSON", AS_COCO),
     ("boundingBoxes",): UnsupportedFormat("Edge Impulse's JSON", AS_TABLE),
-    ('type"FeatureCollection"',): GEOJSON,
+    ('type"FeatureCollection"',): "geojson",
 }
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".manifest", ".odgt")
 JSON_LINES_GEOMETRY = re.compile(r'(?i)(box|boxes|annotations|polygon)"\s*:\s*[\[{]|<loc\d')
@@ -108,11 +107,8 @@ _HAS_PIXELS = rf"(?=.*[ ,]{_PIXELS}[ ,])"
 _IMAGE = r".+\.(?:jpe?g|png|bmp|tiff?|webp)"
 
 # What every line of a text file must look like, with single spaces between its words.
-BY_ROWS = {
-    rf"(?:imagesource|gsd):.*|{_HAS_PIXELS}(?:{_NUMBER} ){{8}}[^\W\d]\S*(?: \d)?": UnsupportedFormat(
-        "DOTA",
-        "convert it with Ultralytics' `convert_dota_to_yolo_obb`, whose output detkit reads",
-    ),
+BY_ROWS: dict[str, Format | UnsupportedFormat] = {
+    rf"(?i:imagesource|gsd|acquisition dates?) ?:.*|{_HAS_PIXELS}(?:{_NUMBER} ){{8}}[^\W\d].*": "dota",
     r"(?:-?\d+,){4}[01],\d+,[0-2],[0-2],?": UnsupportedFormat(
         "VisDrone",
         f"{AS_TABLE}; its rows begin with left, top, width and height, and the sixth number is the class",
@@ -278,7 +274,7 @@ def _text_format(lines: list[str]) -> Recognised:
     return "yolo" if any(YOLO_ROW.match(line) for line in lines) else None
 
 
-def _rows_format(lines: list[str]) -> UnsupportedFormat | None:
+def _rows_format(lines: list[str]) -> Recognised:
     """The format that all of a text file's first lines fit."""
     rows = [" ".join(line.split()) for line in lines[:SAMPLED_LINES]]
     # A list of images fits some of the patterns, but it has no numbers.

@@ -123,14 +123,13 @@ class _Table:
             class_name = self.builder.config.default_class or "object"
         elif not boxes and class_name.lower() not in EMPTY:
             self.builder.findings.add("not_an_object", f"{where}: a {class_name!r} without a box")
-        if boxes and self.boxes.is_rotated(row):
-            self.builder.findings.add("turned_box", where)
+        corners = self.boxes.rotated_corners(row) if boxes else []
 
         is_crowd = values.parse_flag(row.cell(columns.crowd).replace("-1", "0"), "iscrowd")  # -1: not known
         for number, box in enumerate(boxes, 1):
             category_id = self.builder.category_named(values.parse_name(class_name)) if class_name else None
             id = f"on line {row.line}" if len(boxes) == 1 else f"{number} on line {row.line}"
-            self.builder.add_object(Entry(id, image.id, category_id, box, iscrowd=is_crowd))
+            self.builder.add_object(Entry(id, image.id, category_id, box, iscrowd=is_crowd), corners=corners)
 
     def _image(self, name: str, size: Size | None) -> ImageEntry:
         key = (self.path.parent, name)
@@ -228,12 +227,10 @@ class BoxReader:
             self._largest = max(self._largest, *box)
         return [outlines.to_xywh(box, self._format) for box in written]
 
-    def is_rotated(self, row: Row) -> bool:
-        """Whether the row has four corners that are not those of an upright box."""
-        if len(self._columns.box) != 8:
-            return False
-        corners = self._corners(row)
-        return len(set(corners[0::2])) > 2 or len(set(corners[1::2])) > 2
+    def rotated_corners(self, row: Row) -> list[float]:
+        """The row's four corners, if it has them and they are not those of an upright box."""
+        corners = self._corners(row) if len(self._columns.box) == 8 else []
+        return corners if len(set(corners[0::2])) > 2 or len(set(corners[1::2])) > 2 else []
 
     def are_fractions(self) -> bool:
         """Whether the coordinates run from 0 to 1."""

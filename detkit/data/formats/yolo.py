@@ -150,9 +150,6 @@ def _add_objects(rows: list[_Row], settings: YoloSettings, builder: Builder) -> 
                 _add_numbered_category(row.category_id, settings, builder)
             builder.add_object(entry)
 
-            if columns is Columns.ROTATED_BOX and entry.segmentation and _is_rotated(row.numbers):
-                builder.findings.add("turned_box", f"{where}: its outline is its mask")
-
 
 def _undeclared_shape(columns: Columns, long_rows: list[_Row], builder: Builder) -> tuple[int, int]:
     """The `kpt_shape` that the rows show by themselves. Reports all rows that are not polygons."""
@@ -268,12 +265,6 @@ def columns_of(rows: Sequence[Sequence[float]]) -> Columns:
     if _is_box_and_points(table, 2) or _is_box_and_points(table, 3):
         return Columns.LIKELY_KEYPOINTS
     return Columns.POLYGON
-
-
-def _is_rotated(corners: Sequence[float]) -> bool:
-    """Whether the first side of a box's outline is neither level nor upright."""
-    x0, y0, x1, y1 = corners[:4]
-    return min(abs(x1 - x0), abs(y1 - y0)) > 1e-4
 
 
 def _has_visibilities(table: np.ndarray) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import cv2
 import numpy as np
 import yaml
 
@@ -16,17 +17,17 @@ from detkit.structures.keypoints import Skeleton
 from detkit.structures.masks import Polygons, Rle, Size
 
 log = logging.getLogger(__name__)
-Task = Literal["detect", "segment", "pose"]  # a row has a box, a polygon, or a box with keypoints
+Task = Literal["detect", "segment", "pose", "obb"]  # a row has a box, a polygon, a box with keypoints, or a rotated box
 
 
 def yolo_files(
-    splits: Mapping[str, Annotations], file_names: Mapping[str, list[str]], wants_pose: bool, bands: int
+    splits: Mapping[str, Annotations], file_names: Mapping[str, list[str]], to: str, bands: int
 ) -> tuple[dict[Path, str], dict[Path, Path]]:
     """Lay out splits that share their categories. Each image must have a size, and a name in `file_names`.
 
     Returns the text of each label file and the source of each image, by their path from the dataset's folder.
     """
-    task = _choose_task(splits.values(), wants_pose)
+    task = _choose_task(splits.values(), to)
     skeleton = Skeleton.union(one.skeleton for one in splits.values())
     splits = {split: one.with_skeleton(skeleton) for split, one in splits.items()}
     if "val" not in splits:
@@ -62,16 +63,19 @@ def _with_distinct_stems(names: list[str]) -> list[Path]:
     return files
 
 
-def _choose_task(splits: Collection[Annotations], wants_pose: bool) -> Task:
+def _choose_task(splits: Collection[Annotations], to: str) -> Task:
     """What the rows hold, with a warning for each thing that the format then loses."""
     has_masks = any(split.has_masks() for split in splits)
     has_keypoints = any(split.has_keypoints() for split in splits)
+    wants_pose = to == "yolo-pose"
     if wants_pose and not has_keypoints:
         raise DataError("no object has a keypoint", "--to yolo-pose", "give --to yolo")
 
     task: Task = "segment" if has_masks else "detect"
     if has_keypoints and (wants_pose or not has_masks):
         task = "pose"
+    if to == "yolo-obb":
+        task = "obb"
 
     crowds = sum(split.objects.crowd.sum() for split in splits)
     bare = sum((~split.objects.has_mask & ~split.objects.crowd).sum() for split in splits)
@@ -93,7 +97,8 @@ def _label_texts(annotations: Annotations, task: Task) -> list[str]:
     lines: list[list[str]] = [[] for _ in annotations.images]
     for position, (image, entry) in zip(annotations.objects.image, annotations.entries(), strict=True):
         if image.size and not entry.crowd:
-            values = _polygon(entry, image.size) if task == "segment" else _box(entry, image.size, task == "pose")
+            is_outline = task in ("segment", "obb")
+            values = _polygon(entry, image.size, task) if is_outline else _box(entry, image.size, task == "pose")
             lines[position].append(f"{numbers[entry.category]} {' '.join(f'{value:.6f}' for value in values)}\n")
     return ["".join(rows) for rows in lines]
 
@@ -124,13 +129,16 @@ def _box(entry: ObjectEntry, size: Size, with_keypoints: bool) -> np.ndarray:
     return np.concatenate(values)
 
 
-def _polygon(entry: ObjectEntry, size: Size) -> np.ndarray:
-    """One outline for all pieces, since a row is an object."""
+def _polygon(entry: ObjectEntry, size: Size, task: Task) -> np.ndarray:
+    """One outline for all pieces, since a row is an object; or the corners of the rotated box around that."""
     polygons = polygons_of(entry.mask.rasterise(size, size)) if isinstance(entry.mask, Rle) else entry.mask
     if not polygons or not polygons.parts:
         x, y, width, height = entry.box
         polygons = Polygons.of_box(x, y, x + width, y + height)
-    return (joined(list(polygons.parts)) / size[::-1]).clip(0, 1).ravel()
+    outline = joined(list(polygons.parts))
+    if task == "obb" and len(outline) != 4:
+        outline = cv2.boxPoints(cv2.minAreaRect(outline.astype(np.float32)))
+    return (outline / size[::-1]).clip(0, 1).ravel()
 
 
 def _flip_order(skeleton: Skeleton) -> list[int]:

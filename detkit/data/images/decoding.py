@@ -23,6 +23,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from detkit.config.model import InputConfig
 from detkit.data.images.bands import Picture, Stored, UnreadableBands, choose_bands, on_a_background
+from detkit.data.images.geo import INSTALL, block_window, open_raster, read_window
 from detkit.data.images.tiff import SIGNATURES, Tiff
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
 from detkit.data.pixel_range import to_uint8
@@ -54,6 +55,7 @@ VERTICAL_FLIPS = (3, 4, 7, 8)
 ALPHA_KINDS = (1, 2)  # among a TIFF's ExtraSamples
 PILLOWS_MOST_BANDS = 6  # it logs an error for a TIFF with more
 AS_RGB = InputConfig()
+AS_MOSAIC = f"cut it into tiles, or save it as a TIFF, which is read by windows after {INSTALL}"
 
 
 def read_image(path: Path, config: InputConfig) -> np.ndarray:
@@ -80,11 +82,14 @@ def read_size(path: Path, config: InputConfig) -> Size:
 
 
 def read_content(path: Path) -> bytes:
-    """Read an image file's bytes, or those of the image inside a LabelMe file."""
+    """Read an image file's bytes, those of the image inside a LabelMe file, or a block of a mosaic as a TIFF."""
+    if window := block_window(path):
+        with open_raster(path.parent) as raster:
+            return read_window(raster, window)
     if not path.is_file():  # reading a pipe could wait for ever
         raise ValueError("there is no such file, or it is not a regular one")
     if path.stat().st_size > MAX_IMAGE_BYTES:
-        raise ValueError(f"it is larger than {MAX_IMAGE_BYTES >> 30} GiB; cut it into tiles")
+        raise ValueError(f"it is larger than {MAX_IMAGE_BYTES >> 30} GiB; {AS_MOSAIC}")
     if path.suffix.lower() != ".json":
         return path.read_bytes()
 
@@ -162,7 +167,7 @@ def has_16_bits(content: bytes, image: Image.Image) -> bool:
 def reason(error: Exception) -> str:
     """Say why an image could not be decoded, given one of `DECODE_ERRORS`."""
     if isinstance(error, Image.DecompressionBombError):
-        return "it has too many pixels; cut it into tiles"
+        return f"it has too many pixels; {AS_MOSAIC}"
     if isinstance(error, UnidentifiedImageError):
         return "it is empty, or not an image"
     return str(error)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
+from detkit.data.images.geo import block_window
 from detkit.data.images.naming import (
     IMAGE_SUFFIXES,
     IMAGE_WORDS,
@@ -105,6 +106,8 @@ class ImageFinder:
     def _follow(self, path: Path, parts: Sequence[str]) -> Path | None:
         """The file at `parts` below `path`. Each must match exactly, or else only one name."""
         for part in parts:
+            if block_window(path / part):
+                return path / part
             matches = [part] if part == ".." else self._listing(path).get(fold(part), [])
             if part.endswith(".*"):
                 same_case = [name for name in matches if name.rpartition(".")[0] == part[:-2]]

@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -19,13 +19,15 @@ from detkit.data.annotations import Annotations, ImageEntry, Objects, Xywh, plac
 from detkit.data.findings import Findings
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.keypoint_table import KeypointTable
-from detkit.data.limits import is_too_large
+from detkit.data.images.geo import has_rasterio, is_tiff
+from detkit.data.limits import MAX_SIDE, is_too_large
 from detkit.data.mask_table import GrowingTable, WrittenMask, pack_masks
 from detkit.structures.category import Id, match_names
 from detkit.structures.masks import Size
 
 NO_BOX = (np.nan,) * 4  # the mask's extent is used instead
 CHUNK_SIZE = 2048  # objects that are packed into arrays at a time
+LEAST_ROTATED = 0.05  # of the boxes. Fewer are slips of the hand, and no reason to train a mask head
 UNLISTED = -1  # the position of an image or a category that the file does not list
 
 
@@ -88,6 +90,7 @@ class Builder:
 
         self._pending: list[tuple[Entry, int, int]] = []  # with the image's and category's position
         self._pending_angles: dict[int, float] = {}  # of the rotated boxes, by position in `_pending`
+        self._rotated: dict[int, Sequence[float]] = {}  # the corners of the rotated boxes, by the object's position
         self._chunks: list[Objects] = []
         self._masks = GrowingTable()
         self.keypoints = KeypointTable()
@@ -142,6 +145,8 @@ class Builder:
         self._image_positions[image.id] = len(self.images)
         self.images.append(image)
         if image.size and is_too_large(image.size):
+            if is_tiff(Path(image.file_name)) and has_rasterio() and max(image.size) <= MAX_SIDE:
+                return  # a mosaic, which is read in blocks
             height, width = image.size
             self.findings.add("image_too_large", f"{image.place()} is listed as {width} x {height}")
             self._image_positions[image.id] = None
@@ -156,10 +161,10 @@ class Builder:
         self._states_image_ids = False
         return image
 
-    def add_object(self, entry: Entry, angle: float = 0) -> None:
+    def add_object(self, entry: Entry, angle: float = 0, corners: Sequence[float] = ()) -> None:
         """Add an object, unless its image is unusable or a rule drops its class.
 
-        If its box is rotated about its centre, by `angle` radians, the box that encloses it is used.
+        Its box may be rotated about its centre by `angle` radians, or enclose a rotated box with these `corners`.
         """
         self._annotated.add(entry.image_id)
         image = self._image_positions.get(entry.image_id, UNLISTED)
@@ -180,11 +185,15 @@ class Builder:
 
         if angle:
             self._pending_angles[len(self._pending)] = angle
-            example = f"{self.place(entry.id, entry.image_id)}: by {math.degrees(angle):.4g} degrees"
-            self.findings.add("turned_box", example)
+        if corners:
+            self._rotated[self._next_row] = corners
         self._pending.append((entry, image, category))
         if len(self._pending) == CHUNK_SIZE:
             self._pack_pending()
+
+    @property
+    def _next_row(self) -> int:
+        return CHUNK_SIZE * len(self._chunks) + len(self._pending)
 
     def examined(self) -> set[Id]:
         """The images that somebody has evidently looked at: they have objects, or say which classes they lack."""
@@ -210,11 +219,25 @@ class Builder:
         whole = Annotations(self.path, self._categories, self.images, objects, masks, skeleton)
         whole = replace(whole, states_image_ids=self._states_image_ids, states_category_ids=self._states_category_ids)
         self._note_coverages(whole)
+        whole = self._with_rotated_boxes(whole)
 
         is_shapeless = np.isnan(objects.boxes[:, 0])
         self.findings.add_each("bad_box", is_shapeless, lambda row: f"{whole.place(row)}: it has neither box nor mask")
         is_usable = [self._image_positions[image.id] is not None for image in self.images]
         return whole.with_objects(~is_shapeless).with_images(is_usable)
+
+    def _with_rotated_boxes(self, annotations: Annotations) -> Annotations:
+        """Make every box its object's mask, which is how rotated boxes are learnt; unless there are real masks."""
+        objects = annotations.objects
+        if len(self._rotated) <= LEAST_ROTATED * len(objects) or objects.has_mask.any():
+            for row in sorted(self._rotated):
+                self.findings.add("turned_box", annotations.place(row))
+            return annotations
+
+        upright = (outlines.rectangle(*corners) for corners in np.nan_to_num(objects.corners).tolist())
+        masks, measures = pack_masks([[self._rotated.get(row, corners)] for row, corners in enumerate(upright)])
+        extent, outline = measures.extent.astype(np.float32), measures.outline.astype(np.float32)
+        return replace(annotations, objects=replace(objects, extent=extent, outline=outline), masks=masks)
 
     def _note_coverages(self, annotations: Annotations) -> None:
         if not self.coverages or self.config.labelled_classes == "all":
@@ -240,9 +263,8 @@ class Builder:
 
     def _add_keypoints(self, entry: Entry) -> bool:
         """Return whether the object is kept: bad keypoints do not harm a model without them."""
-        row = CHUNK_SIZE * len(self._chunks) + len(self._pending)
         try:
-            self.keypoints.add(row, entry.category_id, values.parse_keypoints(entry.keypoints))
+            self.keypoints.add(self._next_row, entry.category_id, values.parse_keypoints(entry.keypoints))
         except ValueError as error:
             code = "bad_keypoints" if self._needs_keypoints else "unusable_keypoints"
             self.findings.add(code, f"{self.place(entry.id, entry.image_id)}: {error}")
@@ -309,7 +331,11 @@ class Builder:
         boxes = as_xywh(written_boxes, self.box_format)
         while self._pending_angles:
             row, angle = self._pending_angles.popitem()
-            boxes[row] = _enclosing_rotated(boxes[row], angle)
+            x, y, width, height = boxes[row].tolist()
+            if width >= 0 and height >= 0:  # a missing or a bad box is dealt with later
+                corners = outlines.rotated_rectangle(x + width / 2, y + height / 2, width, height, angle)
+                self._rotated[self._next_row + row] = corners
+                boxes[row] = outlines.enclosing_box(corners)
         boxes = np.where(np.isnan(boxes), as_xywh(measures.extent, "xyxy"), boxes)
         is_stray_click = np.isnan(boxes[:, 0]) & measures.lost_parts
         boxes[is_stray_click] = 0  # an empty box, not a missing one
@@ -342,15 +368,6 @@ def as_xywh(boxes: np.ndarray, format: str | None) -> np.ndarray:
     """Convert boxes [N, 4] from a `data.box_format` to x, y, width, height. None means xywh."""
     boxes = boxes.clip(-1e15, 1e15)  # so that areas stay finite
     return np.column_stack(outlines.to_xywh(boxes.T, format))
-
-
-def _enclosing_rotated(box: np.ndarray, angle: float) -> Xywh:
-    """The upright box around an xywh `box` [4] that is rotated about its centre."""
-    x, y, width, height = box.tolist()
-    if not (width >= 0 and height >= 0):  # a missing or a bad box, which is dealt with later
-        return x, y, width, height
-    corners = outlines.rotated_rectangle(x + width / 2, y + height / 2, width, height, angle)
-    return outlines.enclosing_box(corners)
 
 
 def _id_array(ids: list[Id]) -> np.ndarray:

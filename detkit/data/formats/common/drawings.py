@@ -27,6 +27,7 @@ class Drawing:
     image: ImageEntry
     class_name: str | None
     box: Xywh | None = None
+    corners: Sequence[float] = ()  # if the box is rotated; `box` is then the upright one around it
     polygons: list[list[float]] = field(default_factory=list)
     painted: list[Rle] = field(default_factory=list)
     keypoints: dict[str, Keypoint] = field(default_factory=dict)
@@ -69,7 +70,7 @@ def add_drawings(drawings: Sequence[Drawing], builder: Builder) -> None:
                 names = tuple(keypoint_names[drawing.class_name])
                 builder.keypoints.declare(category_id, Skeleton(names))
                 entry.keypoints = [number for name in names for number in drawing.keypoints.get(name, UNLABELLED)]
-            builder.add_object(entry)
+            builder.add_object(entry, corners=drawing.corners)
 
 
 def _box_around_keypoints(drawing: Drawing) -> Xywh | None:

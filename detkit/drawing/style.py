@@ -1,0 +1,22 @@
+"""How the objects of a scene are drawn, so that a dense one can still be read."""
+
+from typing import Literal, NamedTuple
+
+DENSE = 30  # objects in an image
+
+
+class Style(NamedTuple):
+    """What the user has chosen. The scene decides what is None."""
+
+    colours: Literal["class", "object"] | None = None
+    outlines: bool | None = None  # masks as outlines alone, without a fill or a box
+    captions: bool | None = None
+
+    def for_scene(self, objects: int, classes: int, has_masks: bool) -> "Style":
+        """With one class, its colour and its name say nothing, and neighbours of one colour merge."""
+        is_dense = objects >= DENSE
+        return Style(
+            self.colours or ("object" if classes == 1 and objects > 1 and (has_masks or is_dense) else "class"),
+            is_dense if self.outlines is None else self.outlines,
+            not is_dense if self.captions is None else self.captions,
+        )
