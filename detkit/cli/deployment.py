@@ -35,7 +35,7 @@ def predict_arguments(parser: ArgumentParser) -> None:
 def _pixel_size(text: str) -> tuple[float, str]:
     """A comma is a decimal one, unless it may be that of a thousand."""
     match = re.fullmatch(
-        r"(?![1-9]\d*,\d{3}\b)(\d*[.,]?\d+(?:[eE][-+]?\d+)?) *([^\W\d_]*)(?:/px|/pixel)?", text.strip()
+        r"(?![1-9]\d*,\d{3}(?!\d))(\d*[.,]?\d+(?:[eE][-+]?\d+)?) *([^\W\d_]*)(?:/px|/pixel)?", text.strip()
     )
     side = float(match[1].replace(",", ".")) if match else 0
     if not match or not 1e-30 < side < 1e30:

@@ -279,7 +279,7 @@ def _as_wrong_class(evidence: Evidence, partners: np.ndarray, label: int) -> Sus
     own = (confidences * is_same_class).max()
     rival = int((confidences * ~is_same_class).argmax())
     other = confidences[rival] * ~is_same_class[rival]
-    return _suspect(evidence, label, rival, Kind.WRONG_CLASS, other / (own + other) * _sureness(other))
+    return _suspect(evidence, label, rival, Kind.WRONG_CLASS, other / max(own + other, 1e-9) * _sureness(other))
 
 
 def _as_loose(evidence: Evidence, partners: np.ndarray, label: int, fits: Fits) -> Iterator[Suspect]:

@@ -42,8 +42,10 @@ class Measurements(NamedTuple):
             return cls(0.0, 0.0, 0.0, 0.0, 0.0)
         area = mask.area() * abs(float(np.linalg.det(pixel.matrix)))
 
-        hull = _hull(mask) @ pixel.matrix.T
-        length = np.linalg.norm(hull[:, None] - hull, axis=2).max()
+        outline = _hull(mask)
+        filled = _around_pixels(_row_ends(outline)) @ pixel.matrix.T  # up to half a pixel larger
+        length = np.linalg.norm(filled[:, None] - filled, axis=2).max()
+        hull = outline @ pixel.matrix.T
         # The narrowest direction is across one of the hull's edges.
         edges = np.roll(hull, -1, axis=0) - hull
         normals = edges[:, ::-1] * (1, -1) / np.linalg.norm(edges, axis=1, keepdims=True)
@@ -100,6 +102,22 @@ def _hull(mask: Bitmap) -> np.ndarray:
     contours, _ = cv2.findContours(
         np.ascontiguousarray(mask.pixels, np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE
     )
-    outermost = cv2.convexHull(np.concatenate(contours))  # [points, 1, 2]
-    middles = (outermost + EDGE_MIDDLES).reshape(-1, 2)
-    return cv2.convexHull(middles.astype(np.float32))[:, 0].astype(np.float64)
+    return _around_pixels(np.concatenate(contours)[:, 0])
+
+
+def _around_pixels(pixels: np.ndarray) -> np.ndarray:
+    """The convex hull of the edges' middles of the `pixels` [N, 2], which are columns and rows."""
+    middles = cv2.convexHull(pixels.astype(np.int32)) + EDGE_MIDDLES  # [points, 4, 2]
+    return cv2.convexHull(middles.reshape(-1, 2).astype(np.float32))[:, 0].astype(np.float64)
+
+
+def _row_ends(hull: np.ndarray) -> np.ndarray:
+    """In each row, the first and the last pixel whose centre is in a convex `hull` [points, 2]: [N, 2]."""
+    ends = np.roll(hull, -1, axis=0)
+    is_sloped = hull[:, 1] != ends[:, 1]
+    (x0, y0), (x1, y1) = hull[is_sloped].T, ends[is_sloped].T
+    rows = np.arange(hull[:, 1].min(), hull[:, 1].max())
+    along = (rows[:, None] + 0.5 - y0) / (y1 - y0)  # [rows, edges]
+    crossings = np.where((along >= 0) & (along <= 1), x0 + along * (x1 - x0) - 0.5, np.nan)
+    first, last = np.ceil(np.nanmin(crossings, 1) - 1e-9), np.floor(np.nanmax(crossings, 1) + 1e-9)
+    return np.c_[first, rows, last, rows][first <= last].reshape(-1, 2)

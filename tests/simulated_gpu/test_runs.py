@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import detkit
+from detkit.evaluation.metrics import by_kind
 from detkit.weights.file import read_checkpoint
-from tests.helpers import ROOT, rows_of
+from tests.helpers import ROOT, rows_of, write_image
 
 pytestmark = [pytest.mark.simulated_gpu, pytest.mark.slow]
 TRAIN, EVAL = ROOT / "tools/train.py", ROOT / "tools/eval.py"
@@ -24,7 +25,7 @@ def fine_tuning(run, shapes):
 
 def assert_scores_as_on_the_cpu(printed, weights, tolerance):
     expected = detkit.evaluate(weights, overrides=["device=cpu", "ops=auto"])
-    for kind, metrics in json.loads(printed).items():
+    for kind, metrics in by_kind(json.loads(printed)).items():
         assert metrics["AP"] == pytest.approx(expected[kind]["AP"], abs=tolerance) and metrics["AP"] > 5
 
 
@@ -97,3 +98,15 @@ def test_ranks_on_unlike_gpus_agree_on_a_precision(gpu, run):
 def test_the_tests_that_need_a_gpu(folder, gpu):
     tests = gpu.run("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", ROOT / "tests" / folder)
     assert " passed" in tests.stdout and "skipped" not in tests.stdout and tests.replays
+
+
+def test_two_ranks_learn_from_a_teacher_in_graphs_and_pool_their_folds(gpu, run, shapes, tmp_path):
+    write_image(tmp_path / "unlabelled/a.png")
+    train = [*fine_tuning(run, shapes), "data.allow_leaks=true", "data.workers=0"]
+    teacher = [f"train.teacher={run.checkpoint}", f"data.unlabelled={tmp_path / 'unlabelled'}", "fast_paths=always"]
+    taught = replace(gpu, gpus=2).run_ranks(2, *train, *teacher, "--out", tmp_path / "taught")
+    assert all(rank.replays for rank in taught) and rows_of(tmp_path / "taught")[-1]["loss_teacher"] < 0.1
+
+    folded = replace(gpu, gpus=2).run_ranks(2, *train, "--folds", 2, "--out", tmp_path / "folds")
+    assert json.loads((tmp_path / "folds/metrics.json").read_text())["counts"]["threshold_images"] == 12
+    assert [rank.contexts for rank in (*taught, *folded)] == [{0}, {1}, {0}, {1}]
