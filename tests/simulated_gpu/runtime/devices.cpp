@@ -1,4 +1,8 @@
 // The GPUs, their contexts, and the log from which gpu.py makes its report.
+#include <sys/prctl.h>
+
+#include <string>
+
 #include "common.h"
 
 static bool has_context[MOST_GPUS];
@@ -11,8 +15,15 @@ void log_number(const char* kind, long value) {
     sim_log(kind, text);
 }
 
+// gloo stands in for NCCL here. If its own thread is the last to hold an operation, torch goes back to GPU 0 there.
+static bool is_gloos_thread() {
+    char name[16] = "";
+    prctl(PR_GET_NAME, name);
+    return std::string(name) == "pt_gloo_runloop";
+}
+
 void make_context() {
-    if (has_context[current_gpu]) return;
+    if (has_context[current_gpu] || is_gloos_thread()) return;
     has_context[current_gpu] = true;
     log_number("context", current_gpu);
     hold(current_gpu, atol(setting("CONTEXT_MIB")) * MIB);
