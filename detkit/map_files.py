@@ -36,9 +36,15 @@ def id_map(found: Prediction) -> bytes:
 
 def geojson(found: Prediction, rows: Sequence[dict[str, Any]], place: Georeference | None) -> str:
     """A feature for each object, with its row of the table. In longitude and latitude; without a `place`, in pixels."""
+    objects = [_pieces(one) for one in found]
+    rings = [ring for pieces in objects for piece in pieces for ring in piece]
+    if place and rings:  # all at once, since each conversion takes long to set up
+        rings = np.split(place.to_map(np.concatenate(rings)), np.cumsum([len(ring) for ring in rings]))
+    placed = iter(rings)
+
     features = []
-    for one, row in zip(found, rows, strict=True):
-        pieces = [[_ring(ring, place, is_hole=bool(at)) for at, ring in enumerate(piece)] for piece in _pieces(one)]
+    for in_pixels, row in zip(objects, rows, strict=True):
+        pieces = [[_ring(next(placed), is_hole=at > 0) for at in range(len(piece))] for piece in in_pixels]
         geometry: dict[str, Any] = {"type": "MultiPolygon", "coordinates": pieces}
         if len(pieces) == 1:
             geometry = {"type": "Polygon", "coordinates": pieces[0]}
@@ -56,9 +62,8 @@ def _pieces(one: Prediction) -> list[list[np.ndarray]]:
     return [list(Polygons.of_box(*one.boxes[0].tolist()).parts)]
 
 
-def _ring(points: np.ndarray, place: Georeference | None, is_hole: bool) -> list[list[float]]:
+def _ring(points: np.ndarray, is_hole: bool) -> list[list[float]]:
     """Closed; and as RFC 7946 asks, anticlockwise unless it is a hole."""
-    points = place.to_map(points.astype(float)) if place else points
     x, y = (points - points[0]).T
     if (x @ np.roll(y, -1) < y @ np.roll(x, -1)) != is_hole:
         points = points[::-1]

@@ -1,12 +1,13 @@
 """Plants faults in a dataset's training labels, trains on them, and counts how many `audit` finds.
 
-    python -m scripts.benchmark_audit DATASET --out DIR [--seed 0] [--set model.size=nano]
+    python -m scripts.benchmark_audit DATASET --out DIR [--seed 0] [--set model.size=nano train.folds=3]
 
 DATASET has train.json, val.json and images/. A fault is found if it is among the first twice-as-many rows.
 """
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -18,6 +19,9 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 import detkit
+from detkit.data.formats.common.values import parse_mask
+from detkit.structures.contours import polygons_of
+from detkit.structures.masks import Rle
 
 SHARE = 0.08
 Row = dict[str, Any]
@@ -41,8 +45,10 @@ def main() -> None:
 
     run = arguments.out / "run"
     subprocess.run([sys.executable, "-m", "detkit", "train", "--data", data, "--out", run, *arguments.set], check=True)
-    rows = detkit.audit(run / "last.safetensors", data, arguments.out / "audit")
-    print(summary(faults, rows))
+    if (run / "fold-1").exists():
+        print("with folds:", summary(faults, detkit.audit(run / "last.safetensors", data, arguments.out / "folds")))
+    alone = shutil.copy(run / "last.safetensors", arguments.out)  # away from any folds
+    print("without folds:", summary(faults, detkit.audit(alone, data, arguments.out / "audit")))
 
 
 def plant(document: Row, seed: int, share: float = SHARE) -> list[Row]:
@@ -102,8 +108,11 @@ def _move(label: Row, image: Row, ious: tuple[float, float], random: np.random.G
             break
 
     scale = (new_end - new_start) / sides
-    polygons = [np.reshape(part, (-1, 2)) for part in label.get("segmentation") or []]
-    label["segmentation"] = [((part - start) * scale + new_start).ravel().tolist() for part in polygons]
+    mask = parse_mask(label.get("segmentation"))
+    parts = polygons_of(mask.rasterise(mask.size, mask.size)).parts if isinstance(mask, Rle) else mask
+    label["segmentation"] = [
+        ((np.reshape(part, (-1, 2)) - start) * scale + new_start).ravel().tolist() for part in parts
+    ]
     label["bbox"] = box
     label["area"] *= float(scale.prod())
 

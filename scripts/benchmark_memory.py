@@ -6,6 +6,7 @@ crowded [--config NAME]    a step on 2000 objects, against one on 10
 long [--steps N]           a whole run, over its steps
 masks                      300 large masks on a 24-megapixel image
 tiles [--config NAME]      `detkit predict` on 10,000 x 10,000 pixels
+mosaic [--config NAME]     `detkit predict --geojson` on a GeoTIFF of 40,000 x 40,000 pixels
 classes                    scoring and the report, for 1,300 and 13,000 classes
 detections                 the same for 5,000 and 50,000 detections in one image
 
@@ -60,7 +61,7 @@ class _Results(NamedTuple):
 def main() -> None:
     tune_process()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=["crowded", "long", "masks", "tiles", "classes", "detections"])
+    parser.add_argument("case", choices=["crowded", "long", "masks", "tiles", "mosaic", "classes", "detections"])
     parser.add_argument("--config", default="mask_rcnn_r18_small")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
@@ -77,7 +78,7 @@ def main() -> None:
     elif options.case == "detections":
         many_detections(options.overrides)
     else:
-        tiled_image(options.config, options.overrides)
+        tiled_image(options.config, options.overrides, is_mosaic=options.case == "mosaic")
 
 
 def crowded_image(config_name: str, overrides: list[str]) -> None:
@@ -117,18 +118,20 @@ def large_masks() -> None:
     print(f"{masks}: {added} MiB beyond the image and the model")
 
 
-def tiled_image(config_name: str, overrides: list[str]) -> None:
+def tiled_image(config_name: str, overrides: list[str], is_mosaic: bool) -> None:
     """Print the peak of the whole `detkit predict` command on a huge image, with its overlay.
 
     Without `model.weights`, every tile is full of false detections.
     """
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = Path(folder, "weights.safetensors")
-        image = Path(folder, "large.jpg")
+        image = Path(folder, "large.tif" if is_mosaic else "large.jpg")
         out = Path(folder, "out")
         _in_own_process(_write_tile_inputs, config_name, overrides, checkpoint, image)
 
-        command = _detkit("predict", "--checkpoint", checkpoint, image, "--tile", 1024, "--out", out)
+        # At a quarter of the scale, a CPU is through the mosaic in minutes.
+        flags = ["--geojson", "--tile", 512, "model.input.tiles.scale=0.25"] if is_mosaic else ["--tile", 1024]
+        command = _detkit("predict", "--checkpoint", checkpoint, image, *flags, "--out", out)
         with subprocess.Popen(command) as run:
             _, status, usage = os.wait4(run.pid, 0)
 
@@ -258,8 +261,18 @@ def _write_tile_inputs(config_name: str, overrides: list[str], checkpoint: Path,
     write_checkpoint(Checkpoint(model.state_dict(), config, model.classes), checkpoint)
 
     shapes = draw_image(np.random.default_rng(0))[0]  # 128 x 160 pixels
-    mosaic = np.tile(shapes, (79, 63, 1))[:10_000, :10_000]
-    Image.fromarray(mosaic).save(image)
+    if image.suffix == ".jpg":
+        Image.fromarray(np.tile(shapes, (79, 63, 1))[:10_000, :10_000]).save(image)
+        return
+
+    import rasterio
+
+    side = 40_000
+    strip = np.tile(shapes.repeat(4, 0).repeat(4, 1), (1, 63, 1))[:, :side].transpose(2, 0, 1)  # 512 rows
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.1, 0, 500_000, 0, -0.1, 5_000_000)}
+    with rasterio.open(image, "w", "GTiff", side, side, 3, dtype="uint8", tiled=True, bigtiff="yes", **place) as file:
+        for top in range(0, side, 512):
+            file.write(strip[:, : side - top], window=((top, min(top + 512, side)), (0, side)))
 
 
 def _detkit(*arguments: object) -> list[str]:

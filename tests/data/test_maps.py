@@ -10,8 +10,8 @@ import rasterio
 from PIL import Image
 from rasterio import Affine
 from rasterio.features import rasterize
-from rasterio.windows import Window
 from rasterio.warp import transform_geom
+from rasterio.windows import Window
 
 import detkit
 from detkit.api.check import inspect

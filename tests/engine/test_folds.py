@@ -110,7 +110,7 @@ def test_a_video_stays_in_one_fold_and_a_rare_class_is_spread(tmp_path):
     labels, config = inspection.repaired["train"], inspection.config.data
 
     folds = assign_folds(labels, 3, config, inspection.pixels)
-    assert (folds[:9].reshape(3, 3).T == folds[:9:3]).all() and set(folds[:9]) == set(folds[9:]) == {1, 2, 3}
+    assert (folds[:9:3] == folds[:9].reshape(3, 3).T).all() and set(folds[:9]) == set(folds[9:]) == {1, 2, 3}
     with pytest.raises(DataError, match="there are 6, since the copies of a photo, and the frames of a video"):
         assign_folds(labels, 7, config, inspection.pixels)
 
