@@ -170,7 +170,8 @@ def script_scores(monkeypatch, *values):
 
     def scripted(evaluator):
         evaluation = evaluate(evaluator)
-        return replace(evaluation, metrics={"bbox": evaluation.metrics["bbox"] | {"AP": next(scores)}})
+        box_metrics = evaluation.metrics["bbox"] | {"AP": next(scores)}
+        return replace(evaluation, metrics={"bbox": box_metrics, "counts": evaluation.metrics["counts"]})
 
     monkeypatch.setattr(Evaluator, "__call__", scripted)
 

@@ -24,13 +24,13 @@ SOMETIMES_WRONG = [
     (
         None,
         "started_at config data out images val classes checkpoint detections report threshold "
-        "labels_only resume aligned device split save input_size half int8",
+        "labels_only resume aligned device split save input_size half int8 add_masks",
     ),
     ("a=1", "config data out path source checkpoint detections report images classes device split save to folder"),
     (
         3,
         "started_at threshold num_classes seed output_size spatial_scale sampling_ratio labels_only resume aligned "
-        "batch half int8",
+        "batch half int8 add_masks",
     ),
     (0.5, "started_at threshold spatial_scale"),
     ([0.5, 0.5], ""),

@@ -19,6 +19,7 @@ from detkit.engine.checkpoint.run_folder import LAUNCHES, LOCK
 from detkit.engine.train_step import TrainStep
 from detkit.onnx import exporting, file
 from detkit.outputs import LIST, Output
+from detkit.results import ExtraFiles
 from tests.engine.recipes import TINY
 from tests.helpers import random_batch, rows_of, write_image
 
@@ -225,7 +226,7 @@ def test_predict_into_its_inputs_refuses_the_users_overlay_and_survives_a_kill(t
     predict()
     (tmp_path / "predictions.json").unlink()  # it is written last
     assert predict().files == ["a.jpg"]
-    predict(overlays=False)
+    predict(extras=ExtraFiles(overlays=False))
     assert list(contents(tmp_path)) == [LIST, "a.jpg", "predictions.json"]
 
 

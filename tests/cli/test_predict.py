@@ -7,6 +7,7 @@ from PIL import Image
 
 import detkit
 from detkit.cli.main import main
+from detkit.evaluation.metrics import by_kind
 from detkit.inference.inputs import find_inputs
 from detkit.weights.file import read_checkpoint
 
@@ -20,7 +21,7 @@ def test_predict_gives_the_detections_that_eval_scores(run, shapes, tmp_path):
     status, rows = predict(run, tmp_path, shapes / "images/val_*", "--threshold", "0.05", "inference.batch_size=3")
     assert status == 0 and {(row["image_id"], row["file_name"]) for row in rows} >= {(2, "val_0002.png")}
     scored = detkit.evaluate(detections=tmp_path / "predictions.json", data=shapes / "val.json")
-    for kind, figures in run.metrics.items():
+    for kind, figures in by_kind(run.metrics).items():
         assert scored[kind]["AP"] == pytest.approx(figures["AP"], abs=1e-6)
         assert scored[kind]["per_class"]["circle"]["detections"] == figures["per_class"]["circle"]["detections"]
 

@@ -111,7 +111,7 @@ def test_labels_on_a_map_need_an_image_on_one(tmp_path):
 def test_one_mosaic_trains_in_blocks_and_is_scored_on_others(tmp_path):
     write_geotiff(tmp_path / "data/site.tif", noise(1200), size=(14_000, 14_000), at=(2000, 3000))
     corners = [(3000 + x, 2000 + y) for x in range(20, 1150, 130) for y in range(20, 1150, 130)]
-    write_layer(tmp_path / "data/site.geojson", [feature(x, y, 30) for x, y in corners])
+    write_layer(tmp_path / "data/roofs.geojson", [feature(x, y, 30) for x, y in corners])
 
     splits = check_training_data(load_config("quickstart", [], tmp_path / "data"))
     assert 16 <= len(splits.train.images) + len(splits.val.images) <= 36 and splits.is_held_out

@@ -14,6 +14,7 @@ import torch
 
 import detkit
 from detkit.engine.checkpoint.state_file import read_state
+from detkit.evaluation.metrics import by_kind
 from detkit.weights.file import read_checkpoint
 from tests.engine.recipes import FEW_DETECTIONS, TINY, VIT, assert_same_run
 from tests.helpers import ROOT, rows_of
@@ -171,7 +172,7 @@ def test_when_one_rank_runs_out_of_memory_both_split_their_batches(shapes, tmp_p
 def test_ap_depends_on_neither_the_processes_nor_the_batch(run):
     """The four images make two batches of three at most, so the third rank has none."""
     out = finish(start(*torchrun(3), EVAL, "--checkpoint", run.checkpoint, "--json", "inference.batch_size=3"))[0]
-    for kind, figures in json.loads(out).items():
+    for kind, figures in by_kind(json.loads(out)).items():
         assert figures["AP"] == pytest.approx(run.metrics[kind]["AP"], abs=0.05) and figures["AP"] > 1
         assert figures["per_class"]["circle"]["detections"] == run.metrics[kind]["per_class"]["circle"]["detections"]
 

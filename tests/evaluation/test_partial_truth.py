@@ -10,7 +10,7 @@ from pycocotools.cocoeval import COCOeval
 import detkit
 from detkit.config.resolver import load_config
 from detkit.data.preparation import read_truth
-from detkit.evaluation.metrics import format_metrics
+from detkit.evaluation.metrics import by_kind, format_metrics
 from detkit.evaluation.outcomes import MatchType
 from detkit.evaluation.results_file import score_results_file
 from tests.evaluation.test_scoring import NAMES, as_percent, perfect, random_problem
@@ -58,7 +58,7 @@ def test_the_analysis_and_keypoints_agree_and_the_table_says_so(tmp_path):
     files = write(tmp_path, document, rows)
 
     metrics = detkit.evaluate(**files)
-    assert {kind: figures["AP"] for kind, figures in metrics.items()} == dict.fromkeys(
+    assert {kind: figures["AP"] for kind, figures in by_kind(metrics).items()} == dict.fromkeys(
         ["bbox", "segm", "keypoints"], pytest.approx(100)
     )
     assert metrics["bbox"]["per_class"]["dog"]["unlabelled_images"] == 1
@@ -69,5 +69,5 @@ def test_the_analysis_and_keypoints_agree_and_the_table_says_so(tmp_path):
     assert outcomes.match_types.tolist() == [MatchType.IGNORED] * 2 + [MatchType.TRUE_POSITIVE] * 3
 
     strict = detkit.evaluate(**files, overrides=["data.labelled_classes=all"])
-    assert all(figures["AP"] < 70 for figures in strict.values())
+    assert all(figures["AP"] < 70 for figures in by_kind(strict).values())
     assert "not labelled" not in format_metrics(strict)

@@ -13,7 +13,7 @@ import detkit
 from detkit.api.check import inspect
 from detkit.evaluation import matching
 from detkit.evaluation.matching import CocoResult
-from detkit.evaluation.metrics import coco_figures
+from detkit.evaluation.metrics import by_kind, coco_figures
 from detkit.evaluation.outcomes import Outcomes
 
 
@@ -80,7 +80,7 @@ def pycocotools_figures(folder, rows, kind, cap):
 def test_in_pieces_ap_is_pycocotools(tmp_path, monkeypatch, size, cap):
     monkeypatch.setattr(matching, "MOST_PAIRS", 200)
     rows = write_problem(tmp_path, masks=True, **size)
-    for kind, figures in evaluate(tmp_path, cap).items():
+    for kind, figures in by_kind(evaluate(tmp_path, cap)).items():
         by_class = [row["AP"] for row in figures.pop("per_class").values()]
         assert [*coco_figures(figures).values(), *by_class] == pycocotools_figures(tmp_path, rows, kind, cap)
 

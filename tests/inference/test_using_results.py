@@ -74,7 +74,9 @@ def test_measures_rows_and_crops(found):
     assert np.array_equal(found.crops()[1], IMAGE[5:16, 40:60])
     box = {"x0": 10, "y0": 20, "x1": 30, "y1": 50}
     nose = {"nose_x": 0, "nose_y": 1, "nose_confidence": 2}
-    assert found.rows()[0] == {"class": "cat", "score": 0.75, **box, "mask_area": 50, **nose}
+    sizes = {"area": 50, "diameter": 7.979, "length": 10.77, "width": 5, "angle": 0, "touches_border": False}
+    expected = {"class": "cat", "score": 0.75, **box, "mask_area": 50, **nose, **sizes}
+    assert found.rows()[0] == pytest.approx(expected, abs=1e-3)
 
 
 def test_pictures(found):

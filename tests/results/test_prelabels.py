@@ -88,7 +88,7 @@ def test_boxes_and_keypoints_as_labels_and_as_a_table(photos):
 
     with Path("out/predictions.csv").open(encoding="utf-8-sig", newline="") as file:
         header, *rows = csv.reader(file)
-    assert header[:4] == ["file_name", "class", "score", "x0"] and header[-1] == "'-top_confidence"
+    assert header[:4] == ["file_name", "class", "score", "x0"] and "'-top_confidence" in header
     assert len(rows) == len(results) == 10 and rows[0][0] == "'=1+1;b.png"
     assert {row[1] for row in rows} <= {"'@cat", "' =dog", "кот"}
     assert [float(row[2]) for row in rows] == pytest.approx([row["score"] for row in results], abs=1e-4)

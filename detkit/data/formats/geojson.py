@@ -30,6 +30,8 @@ def read(labels: LabelFiles, builder: Builder) -> None:
             image = builder.new_image(path, *image_names_for(path))
             found = (finder.find(name, roots_beside(path.parent, folder)) for name in image_names_for(path))
             image.path = next(filter(None, found), None)
+            if image.path is None and len(labels.files) == len(labels.nearby_images) == 1:
+                (image.path,) = labels.nearby_images  # one layer and one mosaic, whatever their names
             if image.path is None:
                 raise ValueError(f"its image is not found; put that beside it, as {path.stem}.tif")
 

@@ -273,7 +273,7 @@ def _draw(value: Json, drawing: Drawing, builder: Builder) -> None:
         drawing.box = x, y, width, height
         if _rotation(value):  # about its top left corner
             corners = _rotated(outlines.rectangle(0, 0, width, height), value, drawing.image)
-            drawing.box, drawing.corners = outlines.enclosing_box(corners), corners if _rotation(value) % 180 else ()
+            drawing.box, drawing.corners = outlines.enclosing_box(corners), corners
     else:
         raise ValueError(f"it is no rectangle, polygon, ellipse or brush mask; it has {abridge(value)}")
 

@@ -152,6 +152,7 @@ USUAL_VOC_START = re.compile(rb"(<\?xml[^>]*>)?\s*<annotation[\s>]")
 # Darknet's anchors, or a list of ids: unlike a YOLO row, it has no class 0 and few fractions.
 NUMBER_LIST = re.compile(r"(?:0\.\d+, ?){0,2}(?:[1-9]\d*(?:\.\d+)?(?:, ?| )){5,}[1-9][\d.]*,?")
 THREE_NUMBERS = re.compile(r"\d[ ,] ?-?\d+(\.\d*)?[ ,] ?-?\d")
+COUNTS_HEADER = re.compile(r"\W*file_name\W+(frame\W+)?count\b")  # of the images.csv that `predict` writes
 SAMPLED_LINES = 20
 
 
@@ -286,6 +287,8 @@ def _rows_format(lines: list[str]) -> Recognised:
 
 
 def _table_format(lines: list[str]) -> Recognised:
+    if lines and COUNTS_HEADER.match(lines[0]):
+        return None
     sheet = find_sheet(lines)
     if sheet:
         return None if _holds_detections(sheet) else "table"

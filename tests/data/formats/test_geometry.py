@@ -74,10 +74,10 @@ def test_a_positive_angle_turns_clockwise_on_screen():
         ({"bbox": [32, 24, 20, 10, DEGREES], "segmentation": [OUTLINE]}, []),
     ],
 )
-def test_cocos_turned_boxes_are_enclosed_and_gain_no_mask(fields, overrides, tmp_path):
+def test_cocos_rotated_boxes_become_masks(fields, overrides, tmp_path):
     train, found = coco(tmp_path, fields, *overrides)
-    assert box_of(train) == ENCLOSING and list(found) == ["turned_box"]
-    assert train.has_masks() == ("segmentation" in fields)
+    assert box_of(train) == ENCLOSING and found == {} and train.has_rotated_boxes()
+    assert train.masks[0].area() == pytest.approx(200, abs=0.01)
 
 
 @pytest.mark.parametrize("attributes", [{"rotation": 0.0}, {"rotation": "left"}, {}, [1, 2], None, "text"])
@@ -113,9 +113,9 @@ def test_panoptic_is_refused_by_name(tmp_path):
         f"{BNDBOX}<attributes><attribute><name>rotation</name><value>{DEGREES}</value></attribute></attributes>",
     ],
 )
-def test_vocs_turned_boxes_are_enclosed_and_gain_no_mask(shapes, tmp_path):
+def test_vocs_rotated_boxes_become_masks(shapes, tmp_path):
     train, found = voc(tmp_path, shapes)
-    assert box_of(train) == ENCLOSING and list(found) == ["turned_box"] and not train.has_masks()
+    assert box_of(train) == ENCLOSING and found == {} and train.masks[0].parts[0].ravel() == pytest.approx(OUTLINE)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_voc_polygon_that_lacks_a_coordinate_is_an_error(tmp_path):
 @pytest.mark.parametrize("kind", ["rotation", "oriented_rectangle"])
 def test_labelmes_turned_boxes_keep_their_outline(kind, tmp_path):
     train, found = labelme(tmp_path, kind, np.reshape(OUTLINE, (4, 2)).tolist())
-    assert box_of(train) == ENCLOSING and train.objects.area == pytest.approx(200) and list(found) == ["turned_box"]
+    assert box_of(train) == ENCLOSING and train.objects.area == pytest.approx(200) and found == {}
 
 
 def test_an_unknown_labelme_shape_is_no_polygon(tmp_path):

@@ -42,7 +42,10 @@ def brush(mask):
 def test_a_rectangle_is_in_percent_and_turns_about_its_top_left_corner(tmp_path):
     annotations, found = read(tmp_path, task(result(CAT), result(CAT | {"rotation": 90})))
     assert boxes_of(annotations) == [CAT_BOX, ("a.jpg", "cat", 10, 20, 10, 50)]
-    assert list(found) == ["turned_box"] and not annotations.has_masks()
+    assert found == {} and not annotations.has_masks()
+
+    annotations, _ = read(tmp_path, task(result(CAT), result(CAT | {"rotation": 20})))
+    assert annotations.has_rotated_boxes() and annotations.masks[1].area() == pytest.approx(annotations.masks[0].area())
 
 
 def test_polygons_and_ellipses(tmp_path):

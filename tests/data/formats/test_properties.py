@@ -92,7 +92,7 @@ def test_cocos_fast_reading_equals_its_plain_one(seed, tmp_path):
         path.write_text(path.read_text("utf-8"), encoding)
         inspection = inspect(path)
         rows = [
-            (i.id, *e[:-2], e.mask and e.mask.extent(), e.keypoints.tolist())
+            (i.id, *e[:-3], e.mask and e.mask.extent(), e.keypoints.tolist())
             for i, e in inspection.written["train"].entries()
         ]
         readings.append((rows, json.dumps(inspection.summary())))

@@ -37,8 +37,6 @@ READ = [
     ("yolo", "a.txt", "cat 0.5 0.5 0.1 0.1\n1 0.5 0.5 0.1 0.1"),
 ]
 REFUSED = [
-    ("DOTA", "a.txt", "imagesource:GoogleEarth\ngsd:0.14\n11.0 27.0 45 27 45 47 11 47 small-vehicle 0"),
-    ("DOTA", "a.txt", "11 27 45 27 45 47 11 47 ship"),
     ("VisDrone", "a.txt", "684,8,273,116,0,0,0,0\n406,119,265,70,1,4,0,1,"),
     ("VisDrone video", "a.txt", "1,0,593,43,174,190,0,0,0,0"),
     ("MOT", "gt.txt", "1,1,912,484,97,109,0,7,0.86"),

@@ -114,7 +114,7 @@ def test_geometry_that_is_dropped_is_reported(tmp_path):
     assert [line.split()[-1] for line in found["unread_geometry"].splitlines()] == ["'angle'", "'nose_x'"]
 
     annotations, found = read(tmp_path, "image,label,x1,y1,x2,y2,x3,y3,x4,y4\na.jpg,cat,10,22,30,20,40,23,20,25")
-    assert boxes_of(annotations) == [CAT] and list(found) == ["turned_box"]
+    assert boxes_of(annotations) == [CAT] and found == {} and annotations.has_rotated_boxes()
 
 
 def test_several_boxes_in_a_cell(tmp_path):

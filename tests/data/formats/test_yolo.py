@@ -186,11 +186,11 @@ def test_polygons_can_be_stated(tmp_path):
     assert inspect(tmp_path).repaired["train"].objects.boxes.tolist() == [[32, 12, 16, 36]]
 
 
-def test_turned_boxes_are_enclosed_and_reported(tmp_path):
+def test_a_rotated_box_is_a_mask(tmp_path):
     corners = np.reshape(rotated_rectangle(32, 24, 20, 10, np.arctan2(3, 4)), (4, 2)) / (64, 48)
     write_rows(tmp_path, "0 " + " ".join(map(str, corners.ravel())))
     np.testing.assert_allclose(inspect(tmp_path).repaired["train"].objects.boxes, [[21, 14, 22, 20]], atol=1e-4)
-    assert findings(tmp_path)["turned_box"]["count"] == 1
+    assert inspect(tmp_path).repaired["train"].has_rotated_boxes()
 
 
 def random_boxes(random, count=30, largest=0.9):

@@ -229,8 +229,10 @@ class Builder:
     def _with_rotated_boxes(self, annotations: Annotations) -> Annotations:
         """Make every box its object's mask, which is how rotated boxes are learnt; unless there are real masks."""
         objects = annotations.objects
-        if len(self._rotated) <= LEAST_ROTATED * len(objects) or objects.has_mask.any():
-            for row in sorted(self._rotated):
+        # After a quarter turn a box is upright again.
+        slanted = [row for row, (x0, y0, x1, y1, *_) in self._rotated.items() if abs((x1 - x0) * (y1 - y0)) > 1e-12]
+        if len(slanted) <= LEAST_ROTATED * len(objects) or objects.has_mask.any():
+            for row in sorted(slanted):
                 self.findings.add("turned_box", annotations.place(row))
             return annotations
 
