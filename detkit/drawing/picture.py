@@ -144,7 +144,8 @@ def draw(pixels: np.ndarray, marks: Iterable[Mark], skeleton: Skeleton | None = 
     boxes = []
     for mark in marks:
         if mark.mask:
-            _draw_mask(canvas, mark.mask, mark.colour, thin_line, mark.is_filled)
+            outline_width = thin_line if mark.is_filled else max(1, round(1.4 * scale))
+            _draw_mask(canvas, mark.mask, mark.colour, outline_width, mark.is_filled)
         if mark.keypoints is not None:
             _draw_keypoints(canvas, mark.keypoints, limbs, mark.colour, scale)
         line_width = thin_line if mark.mask or not mark.name else thick_line

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 DENSE = 30  # objects in an image
+DENSE_IN_ONE_CLASS = 10  # captions that all say the same are worth less
 
 
 class Style(NamedTuple):
@@ -12,9 +13,9 @@ class Style(NamedTuple):
     outlines: bool | None = None  # masks as outlines alone, without a fill or a box
     captions: bool | None = None
 
-    def for_scene(self, objects: int, classes: int, has_masks: bool) -> "Style":
+    def for_scene(self, objects: int, classes: int, has_masks: bool, has_tracks: bool) -> "Style":
         """With one class, its colour and its name say nothing, and neighbours of one colour merge."""
-        is_dense = objects >= DENSE
+        is_dense = objects >= (DENSE_IN_ONE_CLASS if classes == 1 and not has_tracks else DENSE)
         return Style(
             self.colours or ("object" if classes == 1 and objects > 1 and (has_masks or is_dense) else "class"),
             is_dense if self.outlines is None else self.outlines,

@@ -1,13 +1,10 @@
 """Rank 0's work before a run: the config, the checks on the data and the model, in that order."""
 
-import copy
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,23 +22,15 @@ from detkit.data.transforms.augmentation import Augmentation
 from detkit.distributed.world import World
 from detkit.engine.checkpoint import resuming
 from detkit.engine.checkpoint.run_config import read_config, with_saved_settings
-from detkit.engine.checkpoint.run_folder import RunFolder, claim_data_decisions, run_output
+from detkit.engine.checkpoint.run_folder import RunFolder, claim_data_decisions
 from detkit.engine.checkpoint.state_file import State
-from detkit.engine.device import choose_device, move_to_device, warn_of_unseen_gpu
+from detkit.engine.device import choose_device, warn_of_unseen_gpu
 from detkit.engine.schedule import Progress, Schedule
-from detkit.engine.teacher import build_teacher, inherit_heads
+from detkit.engine.teacher import Teacher
 from detkit.errors import ConfigError, DataError
-from detkit.inference.backend import TorchBackend, inference_batch_size
-from detkit.inference.predictor import assemble
-from detkit.inference.runner import RunnerSettings
-from detkit.inference.tta import TTASettings
-from detkit.labelling import unlabelled
-from detkit.models.crowds import Growth
 from detkit.models.detector import Detector
 from detkit.recipe.choices import CHOSEN, Machine
 from detkit.recipe.fitting import fit_to_data, reading_config
-from detkit.sharing import portable
-from detkit.structures.threshold import FALLBACK_THRESHOLD
 from detkit.weights.build import (
     initial_model,
     named_weights,
@@ -54,7 +43,6 @@ from detkit.weights.file import Checkpoint
 
 log = logging.getLogger(__name__)
 WEIGHTS_KEYS = ("model.weights", "model.backbone.weights", "model.backbone.cnn_weights", "train.teacher")
-LABELLING_SHARE = 0.25  # of a time limit, for the teacher to label images
 PATH_KEYS = ("data.train", "data.val", "data.unlabelled", "data.images", "data.names", *WEIGHTS_KEYS)
 
 
@@ -73,7 +61,7 @@ class RunSetup:
     progress: Progress = field(default_factory=Progress)
     train_step_state: dict[str, Tensor] = field(default_factory=dict)  # empty in a new run
     config_file: ConfigSource = field(default_factory=ConfigSource)  # the folder's, as it was read
-    teacher: Detector | None = None  # on the CPU
+    teacher: Detector | None = None  # whose features the model imitates; on the CPU
 
 
 def set_up(resolver: ConfigResolver, folder: RunFolder, own: OwnDatasets | None, world: World) -> RunSetup:
@@ -113,44 +101,15 @@ def set_up(resolver: ConfigResolver, folder: RunFolder, own: OwnDatasets | None,
     else:
         setup = RunSetup(folder, config, splits, initial_model(config, splits.classes, weights))
     if teacher_weights:
-        setup = replace(setup, teacher=build_teacher(teacher_weights, config, splits))
-        if not state and not weights:
-            inherit_heads(teacher_weights, setup.model)
+        teacher = Teacher.of(teacher_weights, config, splits)
+        if not state and not config.model.weights:
+            teacher.pass_heads_to(setup.model)
         if config.data.unlabelled:
-            setup = _with_unlabelled(setup, teacher_weights, inspection, state, world)
+            splits = teacher.with_unlabelled(setup.splits, config, inspection, folder, state, world)
+            setup = replace(setup, splits=splits)
+        # A trained detector's heads know features of their own, which imitating another's would spoil.
+        setup = replace(setup, teacher=None if config.model.weights else teacher.model)
     return replace(setup, config_file=config_file)
-
-
-def _with_unlabelled(
-    setup: RunSetup, teacher: Checkpoint, inspection: Inspection, state: State | None, world: World
-) -> RunSetup:
-    """Add the images of `data.unlabelled`, with the teacher's labels. A resumed run keeps those that it had."""
-    config, splits, folder = setup.config, setup.splits, setup.folder.path
-    output = run_output(folder)
-    output.claim([folder / unlabelled.LABELS])
-
-    def inputs(config: Config) -> object:
-        return portable({"data": {"unlabelled": [*config.data.unlabelled]}, "train": {"teacher": config.train.teacher}})
-
-    is_unchanged = state and state.data == splits.fingerprints and inputs(state.weights.config) == inputs(config)
-    if not (is_unchanged and (folder / unlabelled.LABELS).exists()):
-        schedule = Schedule.of(config.train, splits.epoch_steps(config))
-        images = unlabelled.find_unlabelled(inspection, output)
-        order = np.random.default_rng(config.train.seed).permutation(len(images))
-        images = [images[index] for index in order[: schedule.steps * config.train.batch_size]]  # all that it can draw
-        seconds = LABELLING_SHARE * 60 * (schedule.config.max_minutes or math.inf)
-
-        assert setup.teacher
-        model = copy.deepcopy(setup.teacher)
-        move_to_device(model, config.device, world)
-        batch_size = inference_batch_size(config, model.device)
-        backend = TorchBackend(model, RunnerSettings.of(config), batch_size, growth=Growth(True, True))
-        detector = assemble(backend, TTASettings.of(teacher.config, model.classes))
-        unlabelled.write_labels(images, detector, teacher.threshold or FALLBACK_THRESHOLD, seconds, output)
-
-    taught = unlabelled.read_labels(folder, config, [category.name for category in splits.classes])
-    seen = splits.seen.also_learnt(NOTHING_SEEN.after(taught, None))
-    return replace(setup, splits=replace(splits, taught=taught, seen=seen))
 
 
 def _resumed_setup(folder: RunFolder, config: Config, splits: Splits, state: State) -> RunSetup:

@@ -251,7 +251,8 @@ class Prediction:
         pixels = pixels.overview if isinstance(pixels, Mosaic) else pixels
         side = min(max(*pixels.shape[:2], smallest), largest)
         picture = Picture(pixels, side, self.skeleton, self.size)
-        style = (style or Style()).for_scene(len(self), len(self.counts), bool(self.masks) and not self.is_rotated)
+        has_masks = bool(self.masks) and not self.is_rotated
+        style = (style or Style()).for_scene(len(self), len(self.counts), has_masks, self.track_ids is not None)
         # A generator, so that only one mask is in memory at a time.
         return picture.with_marks(self._mark(picture, row, style) for row in range(len(self)))
 

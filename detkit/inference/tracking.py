@@ -8,6 +8,7 @@ import numpy as np
 from detkit.data.images.decoding import viewable
 from detkit.inference.fusion import box_iou
 from detkit.inference.predictions import NO_TRACK, Prediction
+from detkit.quiet import quiet
 from detkit.structures.instances import Sample
 
 Frame = tuple[Sample, Prediction]
@@ -29,7 +30,8 @@ def with_tracks(frames: Iterable[Frame], threshold: float, frame_rate: float) ->
         rows = np.flatnonzero(found.scores > threshold)
         # The tracker's own thresholds assume the scores of a COCO model, so all that are kept count as sure.
         detections = supervision.Detections(found.boxes[rows], confidence=np.ones(len(rows)), data={"row": rows})
-        tracked = tracker.update(detections, frame=np.ascontiguousarray(viewable(sample.image)[..., ::-1]))
+        with quiet("trackers"):  # it warns of each frame that is too plain to show the camera's motion
+            tracked = tracker.update(detections, frame=np.ascontiguousarray(viewable(sample.image)[..., ::-1]))
 
         ids = np.full(len(found), NO_TRACK)
         new_rows = []
