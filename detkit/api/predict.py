@@ -276,7 +276,7 @@ class _Job:
                 rows = table_rows(found, pixel)
                 if extras.geojson:
                     self._folder.write_geojson(place, geojson(found, rows, on_map))
-            if extras.geojson and not place.frame and not (on_map and on_map.crs):
+            if extras.geojson and not place.frame and not (on_map and on_map.earth_crs):
                 log.warning("%s names no coordinate system, so its GeoJSON is not on a map", printable(str(path)))
         if extras.id_maps:
             self._folder.write_id_map(place, id_map(found))

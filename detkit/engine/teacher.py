@@ -39,7 +39,7 @@ from detkit.weights.file import Checkpoint
 from detkit.weights.transfer import transfer
 
 log = logging.getLogger(__name__)
-FEATURE_WEIGHT = 2
+FEATURE_WEIGHT = 6
 LABELLING_SHARE = 0.25  # of a time limit, for labelling the unlabelled images
 
 

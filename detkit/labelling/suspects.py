@@ -29,6 +29,7 @@ SCALES = (1.0, 0.8, 1.25)
 
 UNPAIRED = -1
 LEAST_IOU = 0.15  # of a label with a detection of its own object
+NEIGHBOUR_IOU = 1 / 3  # under it, boxes whose masks hardly touch are those of two objects
 SAME_PLACE_IOU = 0.5
 LEAST_SUSPICION = 0.1  # to be listed
 LIKELY = 0.5  # to be counted in a summary
@@ -199,7 +200,9 @@ def _pair(evidence: Evidence) -> np.ndarray:
     """Each label's detection [L], or UNPAIRED. Sure and close pairs come first, and then those of one class."""
     iou = evidence.box_iou
     worth = iou**2 * np.sqrt(evidence.confidences) * np.where(evidence.is_same_class, 1, 0.5)
-    labels, detections = np.nonzero(iou >= LEAST_IOU)
+    # Or a hidden object's label would take the detection of its neighbour, whose own label is missing.
+    are_neighbours = (iou < NEIGHBOUR_IOU) & (evidence.mask_iou < 0.05)
+    labels, detections = np.nonzero((iou >= LEAST_IOU) & ~are_neighbours)
 
     partners = np.full(len(evidence.rows), UNPAIRED)
     is_free = np.ones(len(evidence.detections), bool)

@@ -150,3 +150,16 @@ def test_a_mosaic_past_the_limit_takes_little_memory(run, photo, tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 14_000**2 / 4 and (abs(found.centres - (12_000, 9000)) < 512).all(1).any()
+
+
+def test_a_sites_own_coordinates_and_a_tiff_that_is_none_are_still_measured(run, photo):
+    write_geotiff(Path("site.tif"), photo, crs='LOCAL_CS["site",UNIT["metre",1]]')
+    Image.fromarray(photo).save("misnamed.tif", "PNG")
+    assert (
+        main(["predict", "--checkpoint", str(run.checkpoint), "site.tif", "misnamed.tif", "--geojson", "--out", "o"])
+        == 0
+    )
+
+    site, plain = (json.loads(Path(f"o/{name}.geojson").read_text())["features"][0] for name in ("site", "misnamed"))
+    assert (site["properties"]["unit"], plain["properties"]["unit"]) == ("m", "px")
+    assert site["properties"]["area"] == plain["properties"]["area"] / 4

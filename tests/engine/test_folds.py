@@ -17,7 +17,7 @@ from detkit.engine.train_step import TrainStep
 from detkit.errors import DataError, Stopped
 from detkit.weights.file import read_checkpoint
 from tests.engine.recipes import TINY, assert_same_run, signal_in
-from tests.helpers import write_image
+from tests.helpers import rows_of, write_image
 
 SETTINGS = [*TINY, "train.max_steps=3", "train.folds=2", "model.box_head.score_threshold=0"]
 
@@ -83,6 +83,11 @@ def test_it_goes_on_where_it_stopped(folded, shapes, tmp_path, monkeypatch, capl
     detkit.train(out=tmp_path, resume=True)
     for name in ("", "fold-1", "fold-2"):
         assert_same_run(tmp_path / name, folded[0].folder / name)
+
+    detkit.train(out=tmp_path, resume=True, overrides=["train.max_steps=4"])
+    for name in ("", "fold-1", "fold-2"):
+        best, last = (read_checkpoint(tmp_path / name / f"{which}.safetensors").tensors for which in ("best", "last"))
+        assert rows_of(tmp_path / name)[-1]["step"] == 4 and all(best[key].equal(last[key]) for key in last)
 
 
 def test_the_audit_asks_the_fold_that_did_not_see_an_image(folded, shapes, tmp_path, caplog):

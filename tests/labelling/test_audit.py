@@ -59,6 +59,11 @@ def test_each_kind_of_fault_and_no_good_label(tmp_path):
     assert suspects_of(labels, detections, tmp_path) == set(expected.items())
 
 
+def test_a_hidden_objects_label_does_not_explain_its_unlabelled_neighbour(tmp_path):
+    hidden = label(1, square(0), mask=[0, 20, 20, 60])
+    assert suspects_of([hidden], [(square(0, x=24), "cat")], tmp_path) == {("no_object", 1), ("missing", None)}
+
+
 def test_no_detections_and_a_class_that_the_image_is_not_labelled_for(tmp_path):
     labels = [label(1, square(0))]
     assert suspects_of(labels, [], tmp_path) == {("no_object", 1)}

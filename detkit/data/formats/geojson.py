@@ -35,10 +35,7 @@ def read(labels: LabelFiles, builder: Builder) -> None:
             if image.path is None:
                 raise ValueError(f"its image is not found; put that beside it, as {path.stem}.tif")
 
-            try:
-                place = Georeference.of(image.path)
-            except OSError as error:
-                raise ValueError(f"its image cannot be read: {error}") from None
+            place = Georeference.of(image.path)
             crs = ((document.get("crs") or {}).get("properties") or {}).get("name")
             if crs and not place:
                 raise ValueError(f"it is in {crs}, but {image.path.name} has no place on a map; give the GeoTIFF")

@@ -7,7 +7,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,27 +59,31 @@ class Georeference:
     @classmethod
     def of(cls, path: Path) -> "Georeference | None":
         """None if neither the file nor a world file beside it places the image."""
-        if path.suffix.lower() not in DRIVERS:
-            return None
-        with open_raster(path) as raster:
-            if raster.transform.is_identity and not raster.crs:
-                return None
-            return cls(np.reshape(tuple(raster.transform)[:6], (2, 3)), raster.crs, raster.shape)
+        if path.suffix.lower() in DRIVERS:
+            with suppress(OSError), open_raster(path) as raster:  # an image that GDAL cannot open is no map
+                if raster.crs or not raster.transform.is_identity:
+                    return cls(np.reshape(tuple(raster.transform)[:6], (2, 3)), raster.crs, raster.shape)
+        return None
+
+    @property
+    def earth_crs(self) -> Any:
+        """The `crs`, unless it is a site's own, which no other can be converted to."""
+        return self.crs if self.crs and (self.crs.is_projected or self.crs.is_geographic) else None
 
     def to_map(self, points: np.ndarray, crs: Any = LON_LAT) -> np.ndarray:
-        """Pixels [N, 2] in the coordinates of `crs`. An image without a CRS keeps its own."""
-        return _reprojected(points @ self.matrix[:, :2].T + self.matrix[:, 2], self.crs, crs)
+        """Pixels [N, 2] in the coordinates of `crs`. An image without an `earth_crs` keeps its own."""
+        return _reprojected(points @ self.matrix[:, :2].T + self.matrix[:, 2], self.earth_crs, crs)
 
     def to_pixels(self, points: np.ndarray, crs: Any) -> np.ndarray:
         """The inverse of `to_map`."""
-        return (_reprojected(points, crs, self.crs) - self.matrix[:, 2]) @ np.linalg.inv(self.matrix[:, :2]).T
+        return (_reprojected(points, crs, self.earth_crs) - self.matrix[:, 2]) @ np.linalg.inv(self.matrix[:, :2]).T
 
     def pixel_size(self) -> PixelSize | None:
         """In the map's unit. Degrees, and a stretched map such as Web Mercator, give metres on the ground."""
         if not self.crs:
             return None
         steps, unit = self.matrix[:, :2], self.crs.units_factor[0]
-        if self.crs.is_projected or self.crs.is_geographic:
+        if self.earth_crs:
             middle = np.array(self.size[::-1]) / 2
             ((lon, lat),) = self.to_map(middle[None])
             on_ground = self.to_map(middle + np.eye(2), f"+proj=aeqd +lon_0={lon} +lat_0={lat} +datum=WGS84").T

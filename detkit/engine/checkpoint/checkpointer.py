@@ -57,8 +57,8 @@ class Checkpointer:
         self._last_saved_step = self._progress.step
 
     def save_if_best(self, evaluation: Evaluation) -> bool:
-        """Write best.safetensors, and return True, unless an earlier evaluation was better."""
-        is_best = ap_sum(evaluation.metrics) >= ap_sum(self.best_metrics)
+        """Write best.safetensors, and return True, unless an earlier evaluation was better and there are no folds."""
+        is_best = bool(self._config.train.folds) or ap_sum(evaluation.metrics) >= ap_sum(self.best_metrics)
         if is_best:
             checkpoint = replace(
                 self._checkpoint_of(self._train_step.eval_model),
