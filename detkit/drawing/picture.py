@@ -144,7 +144,7 @@ def draw(pixels: np.ndarray, marks: Iterable[Mark], skeleton: Skeleton | None = 
     boxes = []
     for mark in marks:
         if mark.mask:
-            outline_width = thin_line if mark.is_filled else max(1, round(1.4 * scale))
+            outline_width = thin_line if mark.is_filled else min(round(1.4 * scale), 2)
             _draw_mask(canvas, mark.mask, mark.colour, outline_width, mark.is_filled)
         if mark.keypoints is not None:
             _draw_keypoints(canvas, mark.keypoints, limbs, mark.colour, scale)
@@ -163,7 +163,10 @@ def draw(pixels: np.ndarray, marks: Iterable[Mark], skeleton: Skeleton | None = 
     captions = Captions(image, [mark.box for mark, _ in boxes], font_size=round(13 * scale))
     for mark, _ in boxes[:MOST_CAPTIONS]:
         if mark.name:
-            captions.add(mark.box, mark.name, mark.score, mark.colour)
+            box = mark.box
+            if mark.outline is not None:  # at its top corner, since the upright box's may be far from the object
+                box = (mark.outline[mark.outline[:, 1].argmin(), 0], *box[1:])
+            captions.add(box, mark.name, mark.score, mark.colour)
     return np.asarray(image)
 
 

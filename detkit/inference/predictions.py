@@ -259,13 +259,14 @@ class Prediction:
     def _mark(self, picture: Picture, row: int, style: Style) -> Mark:
         """The object in `row`, to be drawn on a picture of its image."""
         name, number = self.names[row], row
+        has_caption = self.names.index(name) == row if style.captions is None else style.captions
         if self.track_ids is not None:
             number = int(self.track_ids[row])
             name = f"#{number} {name}" if number else name
         mask = self.masks[row] if self.masks else None
         mark = picture.mark(
             self.boxes[row],
-            name if style.captions else "",
+            name if has_caption else "",
             object_colour(number) if style.colours == "object" else class_colour(self.labels[row]),
             score=self.scores[row],
             mask=None if self.is_rotated else mask,
