@@ -100,13 +100,15 @@ def test_the_tests_that_need_a_gpu(folder, gpu):
     assert " passed" in tests.stdout and "skipped" not in tests.stdout and tests.replays
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_learn_from_a_teacher_in_graphs_and_pool_their_folds(gpu, run, shapes, tmp_path):
     write_image(tmp_path / "unlabelled/a.png")
-    train = [*fine_tuning(run, shapes), "data.allow_leaks=true", "data.workers=0"]
+    *train, weights = fine_tuning(run, shapes)
+    train += ["data.allow_leaks=true", "data.workers=0"]
     teacher = [f"train.teacher={run.checkpoint}", f"data.unlabelled={tmp_path / 'unlabelled'}", "fast_paths=always"]
-    taught = replace(gpu, gpus=2).run_ranks(2, *train, *teacher, "model.weights=null", "--out", tmp_path / "taught")
+    taught = replace(gpu, gpus=2).run_ranks(2, *train, *teacher, "--out", tmp_path / "taught")
     assert all(rank.replays for rank in taught) and rows_of(tmp_path / "taught")[-1]["loss_teacher"] > 0
 
-    folded = replace(gpu, gpus=2).run_ranks(2, *train, "--folds", 2, "--out", tmp_path / "folds")
+    folded = replace(gpu, gpus=2).run_ranks(2, *train, weights, "--folds", 2, "--out", tmp_path / "folds")
     assert json.loads((tmp_path / "folds/metrics.json").read_text())["counts"]["threshold_images"] == 12
     assert [rank.contexts for rank in (*taught, *folded)] == [{0}, {1}, {0}, {1}]
