@@ -37,7 +37,7 @@ def test_the_classes_come_in_the_order_of_the_labels(tmp_path):
 def test_shapes_turn_clockwise_about_their_centre(tmp_path):
     ellipse = '<ellipse label="cat" cx="32" cy="24" rx="20" ry="3" rotation="45"/>'
     annotations, found = read_files(write(tmp_path, image(BOX.format('rotation="90.00"') + ellipse)))
-    assert boxes_of(annotations)[0] == ("a.jpg", "cat", 17, 13, 6, 20) and list(found) == ["turned_box"]
+    assert boxes_of(annotations)[0] == ("a.jpg", "cat", 17, 13, 6, 20) and found == {}
     assert annotations.objects.has_mask.tolist() == [False, True]
     (mask,) = masks_of(annotations.with_objects(annotations.objects.has_mask))
     assert mask[34, 42] and not mask[14, 42]
