@@ -103,7 +103,7 @@ def _judges(
             yield fold_model, np.flatnonzero(is_own).tolist()
 
     if (is_left & weights.seen.were_learnt(truth)).any():
-        log.warning("the model has learnt these labels, mistakes too; after a long run, one with --folds 3 may find more")
+        log.warning("the model may have memorised wrong labels; a run with --folds 3 can show those too")
     yield model, np.flatnonzero(is_left).tolist()
 
 

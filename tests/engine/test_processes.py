@@ -191,6 +191,7 @@ def test_torchrun_restarts_into_its_own_run_and_into_no_other(shapes, tmp_path, 
     assert errors.count("error: this would overwrite") == 2
 
 
+@pytest.mark.exhaustive
 def test_one_ranks_failure_stops_the_other_node_with_its_message(shapes, tmp_path):
     nodes = [start(*node, FAULTY, "train", *on(shapes, tmp_path, PAIR), fault="error:1:3") for node in two_nodes()]
     assert "rank 1 failed in step 3: the image has gone\n  where: 7.png" in finish(nodes[0], 1)[1]

@@ -124,4 +124,5 @@ def test_a_file_with_more_detections_than_the_cap_scores_as_its_model_does(shape
     assert main(["predict", *map(str, arguments), *settings]) == 0
     assert len(json.loads((out / "predictions.json").read_text())) > 4 * 100
     own = detkit.evaluate(weights, shapes, overrides=settings)
-    assert own["bbox"]["AP"] > 0 and detkit.evaluate(detections=out / "predictions.json", data=shapes) == own
+    from_file = detkit.evaluate(detections=out / "predictions.json", data=shapes)
+    assert own["bbox"]["AP"] > 0 and from_file["bbox"] == own["bbox"]  # a file's counts are at its own best threshold

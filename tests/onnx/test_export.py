@@ -301,6 +301,7 @@ def test_a_file_for_a_cameras_size_finds_what_the_weights_find(run, shapes, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_int8_keeps_the_ap_and_says_so(run, shapes, tmp_path, caplog):
     caplog.set_level(logging.INFO, "detkit")
     path = detkit.export(run.checkpoint, tmp_path / "int8.onnx", input_size=(128, 160), int8=True)

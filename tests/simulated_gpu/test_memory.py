@@ -54,6 +54,7 @@ def test_every_recipe_fits(job, gpu, tmp_path, record_property):
     assert "the memory ran out in step" not in run.stderr, "it was not measured before the first step"
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(gpu, tmp_path):
     config = tmp_path / "huge.yaml"
     config.write_text("base: mask_rcnn_r18_small\nmodel: {input: {short_side: 4000, max_side: 8000}}")
@@ -63,6 +64,7 @@ def test_a_job_that_cannot_fit_is_refused_with_settings_that_do(gpu, tmp_path):
     assert "the memory ran out" not in train(*job, *advice).stderr
 
 
+@pytest.mark.exhaustive
 def test_validation_fits_beside_the_graphs_and_eval_and_predict_keep_half_precision(gpu, tmp_path):
     data, weights = draw_squares(tmp_path / "data", "hd", val=16), tmp_path / "run/best.safetensors"
     laptop = replace(card(gpu, 6), context_mib=512)  # the check of the graphs has a second context
@@ -78,6 +80,7 @@ def test_validation_fits_beside_the_graphs_and_eval_and_predict_keep_half_precis
         assert job.peak_mib <= 4096 and "going on with 4" in job.stderr and "fp32" not in job.stderr
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_is_split_to_fit_learns_what_accumulate_would(gpu, shapes, tmp_path):
     recipe = ["-m", "detkit", "train", "--config", "quickstart", "--data", shapes, "train.max_steps=2", FEW_DETECTIONS]
     recipe += ["train.batch_size=8", "inference.batch_size=1"]

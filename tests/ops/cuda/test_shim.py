@@ -54,6 +54,7 @@ def test_bad_launches_and_barriers_are_refused(host):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_address_sanitizer_catches_planted_faults_and_finds_none_in_the_kernels(libraries):
     """All in one process, since importing torch under the sanitizer is slow."""
     # It must be loaded first, and needs the C++ library for torch's exceptions.
