@@ -44,8 +44,7 @@ MAX_CORNERS = 200  # the crossings of longer outlines are not looked for, which 
 class Columns(Enum):
     """What the rows with more numbers than a box hold."""
 
-    POLYGON = auto()
-    ROTATED_BOX = auto()  # its four corners
+    POLYGON = auto()  # which may be a rotated box's four corners
     KEYPOINTS = auto()  # a box, and then x, y and visibility for each
     LIKELY_KEYPOINTS = auto()  # a box, and then points that might be x, y or x, y, score
     LIKELY_TRACK = auto()  # a score and a track id at the end
@@ -153,7 +152,7 @@ def _add_objects(rows: list[_Row], settings: YoloSettings, builder: Builder) -> 
 
 def _undeclared_shape(columns: Columns, long_rows: list[_Row], builder: Builder) -> tuple[int, int]:
     """The `kpt_shape` that the rows show by themselves. Reports all rows that are not polygons."""
-    if columns in (Columns.POLYGON, Columns.ROTATED_BOX):
+    if columns is Columns.POLYGON:
         return NO_KEYPOINTS
 
     typical = sorted(long_rows, key=lambda row: len(row.numbers))[len(long_rows) // 2]
@@ -260,8 +259,8 @@ def columns_of(rows: Sequence[Sequence[float]]) -> Columns:
         return Columns.KEYPOINTS
     if _end_in_large_ids(rows) or _is_box_score_and_id(table):
         return Columns.LIKELY_TRACK
-    if usual_length == 8 and _are_rotated_boxes(table):
-        return Columns.ROTATED_BOX
+    if usual_length == 8 and _are_rotated_boxes(table):  # they could pass for a box and two points
+        return Columns.POLYGON
     if _is_box_and_points(table, 2) or _is_box_and_points(table, 3):
         return Columns.LIKELY_KEYPOINTS
     return Columns.POLYGON
