@@ -129,7 +129,9 @@ class ConvNorm(nn.Conv2d):
         """Scale the smaller of weights and activations, which is nearly always the weights."""
         if not isinstance(self.norm, FrozenBatchNorm):
             return False
-        return torch.compiler.is_exporting() or self.weight.numel() < input.numel()
+        # Half precision rounds the two ways differently, and a run's validation should score as `eval` does.
+        is_half_inference = torch.is_autocast_enabled(input.device.type) and not torch.is_grad_enabled()
+        return is_half_inference or torch.compiler.is_exporting() or self.weight.numel() < input.numel()
 
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None, pad: bool) -> Tensor:
         is_padded_3x3 = pad and self.kernel_size == (3, 3) and self.stride == (1, 1)

@@ -177,3 +177,12 @@ def test_threads_change_no_prediction_and_no_score(run, shapes, monkeypatch):
         rows = [list(one.coco_rows()) for one in found]
         outcomes.append((rows, detkit.evaluate(run.checkpoint, overrides=["device=cpu"])))
     assert outcomes[0] == outcomes[1] and any(outcomes[0][0])
+
+
+def test_a_runs_validation_finds_in_half_precision_just_what_its_saved_weights_do():
+    model, batch = frozen_model().eval(), random_batch()
+    for name, buffer in model.named_buffers():
+        if name.endswith("norm.scale"):
+            buffer.uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(0))
+    in_run, saved = (Runner(model, RunnerSettings("off", "bf16"), is_training) for is_training in (True, False))
+    torch.testing.assert_close(*(valid_part(one(batch, 0.0).detections) for one in (in_run, saved)), atol=0, rtol=0)
