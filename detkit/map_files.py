@@ -10,7 +10,6 @@ from PIL import Image
 
 from detkit.data.formats.coco import model_labelled
 from detkit.data.images.geo import Georeference
-from detkit.data.limits import is_too_large
 from detkit.errors import DataError
 from detkit.inference.predictions import Prediction
 from detkit.structures.contours import trace
@@ -22,8 +21,8 @@ DECIMALS = 9  # of a degree: a tenth of a millimetre
 
 def id_map(found: Prediction) -> bytes:
     """A 16-bit PNG with 0 for the background, and 1 for the first object. Where masks overlap, the surer one wins."""
-    if len(found) > MOST_IDS or is_too_large(found.size):
-        raise DataError("the image has too many objects or pixels for an id map", fix="use --geojson, not --id-maps")
+    if len(found) > MOST_IDS:
+        raise DataError(f"an id map holds only {MOST_IDS} objects", fix="use --geojson, not --id-maps")
     ids = np.zeros(found.size, np.uint16)
     for row in reversed(range(len(found))):
         assert found.masks is not None

@@ -80,6 +80,13 @@ def run(shapes, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def photo_file(run, shapes):
+    """The validation image in which `run` finds most. Which one that is depends on the CPU and its threads."""
+    detector = detkit.load(run.checkpoint)
+    return max(sorted(shapes.glob("images/val_*")), key=lambda path: len(detector(path)))
+
+
+@pytest.fixture(scope="session")
 def libraries(tmp_path_factory):
     if not shutil.which("g++"):
         pytest.skip("needs g++")

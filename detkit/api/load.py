@@ -61,11 +61,11 @@ def open_predictor(
     if is_onnx(path):
         exported, config, _ = open_onnx(path, overrides)
         backend = onnx_backend(exported, config, growth)
-        stored = exported.threshold
+        stored, seen = exported.threshold, exported.seen
     else:
         model, config, checkpoint = restore(path, overrides)
         backend = torch_backend(model, config, growth)
-        stored = stored_threshold(checkpoint, config)
+        stored, seen = stored_threshold(checkpoint, config), checkpoint.seen
         if in_python and is_imported(checkpoint):
             stored = config.model.box_head.score_threshold
             capped = assemble(torch_backend(model, config, NO_GROWTH), TTASettings.of(config, model.classes))
@@ -77,7 +77,7 @@ def open_predictor(
     if threshold is None and _states_a_threshold(overrides):
         threshold = config.model.box_head.score_threshold
     if threshold is not None:
-        return Predictor(detector, threshold)
+        return Predictor(detector, threshold, seen)
 
     if set(chosen_at) != set(config.inference.scales):
         log.info(
@@ -89,7 +89,7 @@ def open_predictor(
         views = TTASettings.of(config.model_copy(update={"inference": inference}), backend.model.classes)
         # `predict` asks for lower scores too, and then applies the stored threshold itself.
         detector = Calibrated(detector, assemble(backend, views), stored, always=not in_python)
-    return Predictor(detector, stored)
+    return Predictor(detector, stored, seen)
 
 
 def threshold_for(checkpoint: Checkpoint, config: Config, overrides: Sequence[str]) -> float:

@@ -15,6 +15,7 @@ from detkit.api.load import open_predictor
 from detkit.data.images.bands import Picture, choose_bands, picture_of_array
 from detkit.data.images.decoding import DECODE_ERRORS, Page, pages_of, reading, render
 from detkit.data.images.geo import Georeference, has_rasterio, is_tiff
+from detkit.data.limits import is_too_large
 from detkit.drawing.style import Style
 from detkit.errors import DataError, DetkitError, abridge, printable, require_packages
 from detkit.files import new_run_folder
@@ -158,7 +159,10 @@ class _Job:
     def _read_image(self, name: str) -> Sample | None:
         try:
             require_readable(self._folder.files[name])
-            return unlabelled(self._predictor.pixels(self._folder.files[name]), name)
+            sample = unlabelled(self._predictor.pixels(self._folder.files[name]), name)
+            if self._folder.extras.id_maps and is_too_large(sample.size):
+                raise DataError("the image has too many pixels for an id map", fix="use --geojson, not --id-maps")
+            return sample
         except DataError as error:
             self._leave_out(name, error)
             return None
@@ -243,6 +247,8 @@ class _Job:
             table = []
             try:
                 table = self._measure(place, kept)
+                if extras.id_maps:
+                    self._folder.write_id_map(place, id_map(kept))
             except DataError as error:
                 self._leave_out(place.file_name, error)
 
@@ -266,7 +272,7 @@ class _Job:
                 writer.add(record.place.frame or 0, frame)
 
     def _measure(self, place: Place, found: Prediction) -> list[dict[str, Any]]:
-        """An image's rows of the table. It also writes the image's GeoJSON and id map, if they are asked for."""
+        """An image's rows of the table. It also writes the image's GeoJSON, if that is asked for."""
         extras, path = self._folder.extras, self._folder.files[place.file_name]
         rows = []
         if extras.csv or extras.geojson:
@@ -278,8 +284,6 @@ class _Job:
                     self._folder.write_geojson(place, geojson(found, rows, on_map))
             if extras.geojson and not place.frame and not (on_map and on_map.earth_crs):
                 log.warning("%s names no coordinate system, so its GeoJSON is not on a map", printable(str(path)))
-        if extras.id_maps:
-            self._folder.write_id_map(place, id_map(found))
         return rows
 
     def _add(self, record: Record) -> None:

@@ -22,11 +22,15 @@ BOX_STEPS = 128  # along an image's side
 
 
 class SeenImages(NamedTuple):
-    """Short hashes of a model's images, in base64. They show neither a name nor a picture."""
+    """Short hashes of a model's images, in base64, and their size. They show neither a name nor a picture."""
 
     learnt: str = ""  # by the run, and by those whose weights it started from. Empty if that is not known
     scored: str = ""  # its validation split
     is_held_out: bool = False  # detkit took that split out of the training data
+    # Of the last run's training images, in pixels; 0 if that is not known.
+    median_height: int = 0
+    median_width: int = 0
+    longest_side: int = 0
 
     def after(self, train: Annotations, val: Annotations | None) -> SeenImages:
         """What these weights will have seen once they are trained on `train` and scored on `val`."""
@@ -34,7 +38,11 @@ class SeenImages(NamedTuple):
         _, firsts = np.unique(learnt["digest"], return_index=True)
         scored = b"" if val is None else _marks(val).tobytes()
         is_held_out = val is not None and val.is_held_out
-        return SeenImages(b64encode(learnt[firsts].tobytes()).decode(), b64encode(scored).decode(), is_held_out)
+        hashes = b64encode(learnt[firsts].tobytes()).decode(), b64encode(scored).decode()
+
+        sizes = np.array([image.size for image in train.images])
+        height, width = np.median(sizes, 0).astype(int).tolist()
+        return SeenImages(*hashes, is_held_out, height, width, int(sizes.max()))
 
     @property
     def scored_images(self) -> int:

@@ -14,16 +14,13 @@ class Style(NamedTuple):
     captions: bool | None = None
 
     def for_scene(self, objects: int, classes: int, has_masks: bool, has_tracks: bool) -> "Style":
-        """With one class, its colour and its name say nothing, and neighbours of one colour merge.
+        """With one class, its colour says nothing, and neighbours of one colour merge.
 
-        In a dense scene of several classes `captions` stays None: each class gets one, as the key to its colour.
+        In a dense scene `captions` stays None: each class gets one, which says what its objects are.
         """
         is_dense = objects >= (DENSE_IN_ONE_CLASS if classes == 1 and not has_tracks else DENSE)
-        captions = self.captions
-        if captions is None and not (is_dense and classes > 1):
-            captions = not is_dense
         return Style(
             self.colours or ("object" if classes == 1 and objects > 1 and (has_masks or is_dense) else "class"),
             is_dense if self.outlines is None else self.outlines,
-            captions,
+            True if self.captions is None and not is_dense else self.captions,
         )

@@ -9,6 +9,7 @@ from pycocotools import mask as coco_mask
 from detkit.evaluation import matching
 from detkit.evaluation.metrics import Kind
 from detkit.evaluation.outcomes import MatchType, Outcomes
+from detkit.structures.measurements import equivalent_diameter
 
 IOUS = np.array([0.5, 0.75])
 
@@ -53,7 +54,7 @@ class CountErrors:
                 areas.append(coco_mask.area([mask.encode(size), result.mask]))
             else:
                 areas.append([objects.boxes[own, 2:].prod(), result.box[2] * result.box[3]])
-        diameters = np.sqrt(4 / np.pi * np.array(areas, float).reshape(-1, 2))
+        diameters = np.array([equivalent_diameter(area) for pair in areas for area in pair]).reshape(-1, 2)
         return cls(threshold, threshold_images, kind, counts, diameters, matches)
 
     def summary(self) -> dict[str, Any]:

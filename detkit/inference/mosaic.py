@@ -3,21 +3,39 @@
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from detkit.config.model import InputConfig
+from detkit.config.model import InputConfig, TilesConfig
 from detkit.data.images.bands import Picture
 from detkit.data.images.decoding import DECODE_ERRORS, decode, reading, render
 from detkit.data.images.geo import has_data, has_rasterio, is_tiff, open_raster, read_window
+from detkit.data.images.scaling import input_scale
 from detkit.data.limits import MAX_SIDE, is_too_large
 from detkit.data.pixel_range import Span
+from detkit.data.seen import SeenImages
 from detkit.errors import DataError
 from detkit.inference.pixels import checked
 from detkit.structures.masks import Size, Window
 
 OVERVIEW_SIDE = 4096
+MOST_SHRINKING = 2  # a map that is this many times as large as any training image is not scaled as they were
+
+
+class MosaicTiles(NamedTuple):
+    """How a model without tiles detects in a mosaic: in pieces that it scales as it did its training images."""
+
+    tiles: TilesConfig
+    largest_whole: int  # the longest side of a map that is still taken whole
+
+    @classmethod
+    def of(cls, config: InputConfig, seen: SeenImages) -> "MosaicTiles | None":
+        """None if the model has tiles, or if its weights do not record the size of their images."""
+        if config.tiles or not seen.longest_side:
+            return None
+        side = config.short_side / input_scale((seen.median_height, seen.median_width), config)
+        return cls(TilesConfig(size=32 * max(2, round(side / 32))), MOST_SHRINKING * seen.longest_side)
 
 
 class Mosaic:
@@ -59,7 +77,7 @@ class Mosaic:
             return decode(read_window(self._raster, window, size), self._config)
 
 
-def open_mosaic(path: Path, config: InputConfig) -> Mosaic | None:
+def open_mosaic(path: Path, config: InputConfig, cut: MosaicTiles | None) -> Mosaic | None:
     """None if the file is to be decoded whole."""
     raster = None
     if is_tiff(path) and has_rasterio():
@@ -68,10 +86,12 @@ def open_mosaic(path: Path, config: InputConfig) -> Mosaic | None:
     if raster is None:
         return None
 
-    if is_too_large(raster.shape) and (not config.tiles or max(raster.shape) > MAX_SIDE):
-        fix = f"cut it into parts of up to {MAX_SIDE} px" if config.tiles else "detect in tiles, as with --tile 1024"
+    has_tiles = config.tiles or cut
+    if is_too_large(raster.shape) and (not has_tiles or max(raster.shape) > MAX_SIDE):
+        fix = f"cut it into parts of up to {MAX_SIDE} px" if has_tiles else "detect in tiles, as with --tile 1024"
         raise DataError(f"the image has {raster.width} x {raster.height} pixels, which is too many", path, fix)
-    if config.tiles and (is_too_large(raster.shape) or raster.crs) and not raster.subdatasets:
+    is_large_map = raster.crs and max(raster.shape) > (cut.largest_whole if cut else 0)
+    if has_tiles and (is_too_large(raster.shape) or is_large_map) and not raster.subdatasets:
         return Mosaic(path, raster, config)
     raster.close()
     return None

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from detkit.config.model import InputConfig
+from detkit.data.seen import NOTHING_SEEN, SeenImages
 from detkit.inference.backend import (
     ImageDetector,
     TorchBackend,
@@ -20,10 +21,10 @@ from detkit.inference.backend import (
     map_ahead,
     unlabelled,
 )
-from detkit.inference.mosaic import open_mosaic
+from detkit.inference.mosaic import MosaicTiles, open_mosaic
 from detkit.inference.pixels import ImageLike, RecentImages, as_pixels
 from detkit.inference.predictions import Prediction
-from detkit.inference.tiling import Tiled
+from detkit.inference.tiling import Tiled, TiledInMosaics
 from detkit.inference.tta import Augmented, AugmentedInModel, TTASettings
 from detkit.models.crowds import MOST_DETECTIONS, MOST_PROPOSALS
 from detkit.models.detector import Detector
@@ -78,9 +79,10 @@ class Predictor:
     score above `threshold`, unless a call gives another.
     """
 
-    def __init__(self, detector: ImageDetector, threshold: float) -> None:
+    def __init__(self, detector: ImageDetector, threshold: float, seen: SeenImages = NOTHING_SEEN) -> None:
         self.detector = detector
         self.model = detector.model
+        self._cut = MosaicTiles.of(self.model.config.input, seen)
         self.threshold = threshold
         self._recent_images = RecentImages()
         self._has_warned = False
@@ -123,7 +125,7 @@ class Predictor:
                 yield unlabelled(pixels)
 
         threshold = self._threshold(threshold)
-        results = self.detector.in_order(samples(), threshold)
+        results = self._for_mosaics_too.in_order(samples(), threshold)
         for found in results:
             self._check_for_a_cut(found.prediction, threshold, "an image")
         input = self.model.config.input
@@ -143,14 +145,18 @@ class Predictor:
                 yield sample
 
         threshold = self._threshold(threshold)
-        for found in self.detector(remembered(), threshold):
+        for found in self._for_mosaics_too(remembered(), threshold):
             name = waiting[found.index].name
             self._check_for_a_cut(found.prediction, threshold, f"frame {name}" if name.isdigit() else name)
             yield waiting.pop(found.index), replace(found.prediction, is_rotated=self.is_rotated)
 
     def pixels(self, image: ImageLike) -> np.ndarray:
         """Read or convert an image to uint8 [H, W, bands]. A gray image serves for RGB."""
-        return _pixels_or_mosaic(image, self.model.config.input)
+        return _pixels_or_mosaic(image, self.model.config.input, self._cut)
+
+    @property
+    def _for_mosaics_too(self) -> ImageDetector:
+        return TiledInMosaics(self.detector, self._cut.tiles) if self._cut else self.detector
 
     def _check_for_a_cut(self, prediction: Prediction, threshold: float, name: str) -> None:
         # A threshold of 0 asks for the best `max_detections`, whatever they score.
@@ -166,14 +172,16 @@ class Predictor:
         if not isinstance(image, str | os.PathLike):
             return pixels, self._recent_images.hold(pixels)
         path = Path(os.fsdecode(image)).expanduser().absolute()
-        return pixels, partial(_pixels_or_mosaic, path, self.model.config.input)
+        return pixels, partial(_pixels_or_mosaic, path, self.model.config.input, self._cut)
 
 
-def _pixels_or_mosaic(image: ImageLike, config: InputConfig) -> np.ndarray:
-    """Only a model with tiles gets a Mosaic, and tiles use no more of an array than a Mosaic has."""
-    is_file = isinstance(image, str | os.PathLike)
-    mosaic = open_mosaic(Path(os.fsdecode(image)).expanduser(), config) if is_file else None  # type: ignore[arg-type]
-    return cast(np.ndarray, mosaic) if mosaic else as_pixels(image, config)
+def _pixels_or_mosaic(image: ImageLike, config: InputConfig, cut: MosaicTiles | None) -> np.ndarray:
+    """A Mosaic is only ever cut into tiles, which uses no more of an array than a Mosaic has."""
+    if isinstance(image, str | os.PathLike):
+        mosaic = open_mosaic(Path(os.fsdecode(image)).expanduser(), config, cut)
+        if mosaic:
+            return cast(np.ndarray, mosaic)
+    return as_pixels(image, config)
 
 
 def _is_one_image(image: object) -> bool:

@@ -8,7 +8,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, count
+from itertools import accumulate, count, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -72,6 +72,23 @@ class Tiled(ImageDetector):
         merged = merge_tiles(found, used, sample.size, box_head.nms_iou)
         losses = mean_losses([tile.losses for tile in by_tile[:: self._detector.batch_size]])  # one for each batch
         return Found(index, merged.above(threshold), losses)
+
+
+class TiledInMosaics(ImageDetector):
+    """Runs `detector` on the tiles of each mosaic, and on any other image whole."""
+
+    def __init__(self, detector: ImageDetector, config: TilesConfig) -> None:
+        self.model = detector.model
+        self.growth = detector.growth
+        self._whole, self._tiled = detector, Tiled(detector, config)
+
+    def __call__(self, samples: Iterable[Sample], threshold: float) -> Iterator[Found]:
+        done = 0
+        for is_mosaic, group in groupby(samples, lambda sample: isinstance(sample.image, Mosaic)):
+            first = done
+            for found in (self._tiled if is_mosaic else self._whole)(group, threshold):
+                done += 1
+                yield replace(found, index=first + found.index)
 
 
 def _compact(found: Prediction, threshold: float) -> Prediction:

@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,10 @@ from detkit.cli.main import main
 from detkit.config.resolver import load_config
 from detkit.data.images.geo import Georeference
 from detkit.data.preparation import check_training_data
+from detkit.data.seen import NOTHING_SEEN
 from detkit.errors import DataError
+from detkit.inference.fusion import box_iou
+from detkit.weights.file import read_checkpoint, write_checkpoint
 from tests.engine.recipes import TINY
 from tests.helpers import findings
 
@@ -57,8 +61,8 @@ def noise(side, bands=3):
 
 
 @pytest.fixture(scope="module")
-def photo(shapes):
-    return np.asarray(Image.open(min(shapes.glob("images/val_*"))))
+def photo(photo_file):
+    return np.asarray(Image.open(photo_file))
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -139,10 +143,28 @@ def test_a_mosaic_is_predicted_by_windows_and_only_where_it_has_data(run, photo,
     assert found.plot().size == (1000, 1000) and found.crops()[0].tolist() == expected[is_near].crops()[0].tolist()
 
 
+def test_a_model_without_tiles_sees_a_large_map_at_the_scale_of_its_training(run, photo, tmp_path):
+    # At half the input size the model shrinks its images, so tiles at full resolution would be wrong too.
+    side = len(photo)
+    photo = np.ascontiguousarray(photo[:, :side])  # just the first tile
+    detector = detkit.load(run.checkpoint, [f"model.input.short_side={side // 2}", f"model.input.max_side={side}"])
+    large = write_geotiff(tmp_path / "site.tif", photo, size=(8 * side, 8 * side), nodata=0)
+    small = write_geotiff(tmp_path / "chip.tif", photo)
+
+    expected, in_large, in_small = detector([photo, large, small], threshold=0.05)
+    assert np.array_equal(in_small.boxes, expected.boxes)
+    assert box_iou(expected.boxes, in_large.boxes).max() > 0.999
+    assert in_large.plot().size == (8 * side, 8 * side)
+
+
 def test_a_mosaic_past_the_limit_takes_little_memory(run, photo, tmp_path):
     path = write_geotiff(tmp_path / "site.tif", photo, size=(14_000, 14_000), at=(9000, 12_000))
+    older = replace(read_checkpoint(run.checkpoint), seen=NOTHING_SEEN)
+    write_checkpoint(older, tmp_path / "older.safetensors")
     with pytest.raises(DataError, match="--tile"):
-        detkit.load(run.checkpoint)(path)
+        detkit.load(tmp_path / "older.safetensors")(path)
+    assert main(["predict", "--checkpoint", str(run.checkpoint), str(path), "--id-maps", "--out", "refused"]) == 1
+    assert not list(Path("refused").iterdir())
 
     detector = detkit.load(run.checkpoint, ["model.input.tiles.size=512"])
     tracemalloc.start()

@@ -64,8 +64,8 @@ def test_one_rotated_box_among_many_does_not_make_a_mask_model(tmp_path):
     assert findings(path)["turned_box"]["count"] == 1 and inspect(path).config.model.mask_head is None
 
 
-def test_a_model_of_rotated_boxes_gives_them_back(run, shapes, tmp_path):
-    image, rotated = min(shapes.glob("images/val_*")), "model.mask_head.rotated_boxes=true"
+def test_a_model_of_rotated_boxes_gives_them_back(run, photo_file):
+    image, rotated = photo_file, "model.mask_head.rotated_boxes=true"
     main(["predict", "--checkpoint", str(run.checkpoint), str(image), "--csv", "--coco", "--out", "out", rotated])
     found = detkit.load(run.checkpoint, [rotated])(image)
     assert found.rotated_boxes.shape == (len(found), 5) and found.rotated_boxes.dtype == np.float32 and len(found)

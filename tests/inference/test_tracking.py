@@ -36,13 +36,12 @@ def test_in_a_fast_pan_each_object_keeps_one_id():
     assert set(ids.tolist()) == set(range(1, len(corners) + 1))
 
 
-def test_predict_writes_the_ids_and_counts_the_objects(run, shapes, capsys):
-    photo = min(shapes.glob("images/val_*"))
-    Image.open(photo).save("stack.tif", save_all=True, append_images=[Image.open(photo)] * 3)
+def test_predict_writes_the_ids_and_counts_the_objects(run, photo_file, capsys):
+    Image.open(photo_file).save("stack.tif", save_all=True, append_images=[Image.open(photo_file)] * 3)
     predict = ["predict", "--checkpoint", str(run.checkpoint), "--track", "--csv"]
     assert main([*predict, "stack.tif", "--out", "out"]) == 0
 
     rows = list(csv.DictReader(Path("out/predictions.csv").read_text("utf-8-sig").splitlines()))
     assert {row["frame"] for row in rows if row["track_id"] == "1"} == {"0", "1", "2", "3"}
     assert f"stack.tif: {len({row['track_id'] for row in rows} - {''})} distinct objects" in capsys.readouterr().out
-    assert main([*predict, str(photo)]) == 1 and "no input is a video" in capsys.readouterr().err
+    assert main([*predict, str(photo_file)]) == 1 and "no input is a video" in capsys.readouterr().err

@@ -25,12 +25,11 @@ def squares(corners, side=12, size=(200, 200)):
 
 
 @pytest.mark.parametrize("written", ["0.002mm", "0,002 mm", "2e-3mm/px"])
-def test_the_table_is_in_the_users_unit_and_agrees_with_the_id_maps(written, run, shapes):
-    photo = min(shapes.glob("images/val_*"))
+def test_the_table_is_in_the_users_unit_and_agrees_with_the_id_maps(written, run, photo_file):
     flags = ["--pixel-size", written, "--csv", "--id-maps", "--out", "out"]
-    assert main(["predict", "--checkpoint", str(run.checkpoint), str(photo), *flags]) == 0
+    assert main(["predict", "--checkpoint", str(run.checkpoint), str(photo_file), *flags]) == 0
 
-    rows, ids = table("out/predictions.csv"), np.asarray(Image.open(f"out/id_maps/{photo.stem}.png"))
+    rows, ids = table("out/predictions.csv"), np.asarray(Image.open(f"out/id_maps/{photo_file.stem}.png"))
     assert ids.dtype == np.uint16 and (ids == 1).sum() == int(rows[0]["mask_area"])
     for row in rows:
         assert float(row["area"]) == pytest.approx(int(row["mask_area"]) * 4e-6, rel=1e-3) and row["unit"] == "mm"
@@ -57,13 +56,14 @@ def test_which_objects_touch_the_border():
     assert [row["touches_border"] for row in rows] == [True, False, True, False]
 
 
-def test_a_dense_scene_gets_a_colour_for_each_object_and_nothing_that_hides_them():
+def test_a_dense_scene_gets_a_colour_for_each_object_and_only_one_caption():
     corners = [(x, y) for x in range(10, 190, 24) for y in range(30, 190, 24)]
     found, black = squares(corners), np.zeros((200, 200, 3), np.uint8)
     picture = np.asarray(found.plot(black))
-    assert len({tuple(picture[y, x + 6]) for x, y in corners}) == len(corners)
-    assert not any(picture[y + 6, x + 6].any() for x, y in corners) and not picture[:28].any()
+    assert len({tuple(picture[y + 11, x + 6]) for x, y in corners}) == len(corners)
+    assert not any(picture[y + 6, x + 6].any() for x, y in corners)
+    assert picture[:28, :60].any() and not picture[:28, 100:].any()
 
     overruled = np.asarray(found.plot(black, colours="class", outlines=False, captions=True))
-    assert {tuple(overruled[y + 6, x]) for x, y in corners[-3:]} == {class_colour(0)} and overruled[:28].any()
+    assert {tuple(overruled[y + 6, x]) for x, y in corners[-3:]} == {class_colour(0)} and overruled[:28, 100:].any()
     assert all(overruled[y + 6, x + 6].any() for x, y in corners)
