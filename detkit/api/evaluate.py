@@ -11,8 +11,9 @@ import numpy as np
 from detkit.api.load import onnx_backend, open_onnx
 from detkit.api.threshold import stored_threshold
 from detkit.api.truth import truth_in_files, without_learnt
+from detkit.config.data import DataConfig
 from detkit.config.resolver import ConfigResolver, DataPaths, load_config
-from detkit.config.schema import Config, DataConfig
+from detkit.config.schema import Config
 from detkit.config.source import read_overrides
 from detkit.data.annotations import Annotations
 from detkit.data.images.decoding import read_image

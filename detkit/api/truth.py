@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from detkit.config.schema import Config, DataConfig
+from detkit.config.data import DataConfig
+from detkit.config.schema import Config
 from detkit.data.annotations import Annotations
 from detkit.data.checks.inspection import Inspection
 from detkit.data.discovery.sources import dataset_labels

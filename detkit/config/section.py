@@ -3,7 +3,15 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from detkit.errors import suggest
 
@@ -18,6 +26,16 @@ def _as_path(given: object, validate_text: ValidatorFunctionWrapHandler) -> str:
 
 
 PathText = Annotated[Text, WrapValidator(_as_path)]
+
+
+def as_list(given: object) -> object:
+    """One text stands for a list of one, and null for an empty list."""
+    if isinstance(given, str):
+        return [given]
+    return given or ()
+
+
+Paths = Annotated[tuple[PathText, ...], BeforeValidator(as_list)]
 
 
 class Section(BaseModel):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from detkit.config.augment import AugmentConfig
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry, Objects
 from detkit.data.findings import Findings
 from detkit.data.grouping import rows_by_value

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import Annotations
 from detkit.data.copies import PixelReader
 from detkit.data.holdout import Group, flat, related_images, shuffled

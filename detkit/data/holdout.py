@@ -10,7 +10,7 @@ from itertools import chain
 
 import numpy as np
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry
 from detkit.data.copies import PixelReader, contents_of
 from detkit.data.findings import Findings

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry, Objects
 from detkit.data.findings import Findings
 from detkit.data.mask_table import MaskTable

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from detkit.config.schema import OptimizerConfig
+from detkit.config.train import OptimizerConfig
 from detkit.models.detector import Detector
 
 # The coefficients of x, x^3 and x^5 in the polynomial that drives each singular value towards 1.

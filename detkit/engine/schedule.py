@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from detkit.config.schema import TrainConfig
+from detkit.config.train import TrainConfig
 
 Row = dict[str, float]  # a step's losses and other metrics, by name
 ENDLESS = 10**12  # the steps of a run that only `train.max_minutes` will end

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from detkit.config.schema import TrainConfig
+from detkit.config.train import TrainConfig
 from detkit.distributed.world import World
 from detkit.engine.optimizer import LossScaler, ModelEMA, Optimizer, bn_running_stats, copy_each_
 from detkit.fast.graph import cudnn_benchmark

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from detkit.config.schema import Config, DataConfig
+from detkit.config.data import DataConfig
+from detkit.config.schema import Config
 from detkit.data.annotations import Annotations, ImageEntry, labelled_only_for
 from detkit.data.checks.images import check_images
 from detkit.data.checks.inspection import Inspection

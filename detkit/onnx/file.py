@@ -20,10 +20,11 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from detkit.config.augment import AugmentConfig
+from detkit.config.data import DataConfig
 from detkit.config.migration import CONFIG_VERSION
 from detkit.config.model import InputConfig, ModelConfig
 from detkit.config.resolver import ConfigResolver, DataPaths, validate_stored
-from detkit.config.schema import Config, DataConfig
+from detkit.config.schema import Config
 from detkit.config.source import read_overrides
 from detkit.data.loading.collate import PAD_TO
 from detkit.data.seen import NOTHING_SEEN, SeenImages

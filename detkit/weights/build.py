@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from detkit.config.data import DataConfig
 from detkit.config.importing import require_allowed
 from detkit.config.resolver import ConfigResolver, DataPaths
-from detkit.config.schema import Config, DataConfig
+from detkit.config.schema import Config
 from detkit.config.source import ConfigSource, read_overrides
 from detkit.errors import WeightsError, abridge, without_secrets
 from detkit.models.detector import Detector

@@ -16,8 +16,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from detkit.config.data import DataConfig
 from detkit.config.resolver import read_config_file, validate_stored
-from detkit.config.schema import Config, DataConfig
+from detkit.config.schema import Config
 from detkit.config.source import Tree
 from detkit.data.seen import NOTHING_SEEN, SeenImages
 from detkit.data.shapes import SHAPES

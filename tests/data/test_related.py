@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
+from detkit.config.data import DataConfig
 from detkit.config.resolver import load_config, validate_stored
-from detkit.config.schema import DataConfig
 from detkit.data.annotations import ImageEntry
 from detkit.data.findings import Findings
 from detkit.data.formats.common.builder import Builder, Entry

@@ -5,7 +5,7 @@ import torch
 from torch._inductor import config as inductor_config
 
 import detkit
-from detkit.config.schema import TrainConfig
+from detkit.config.train import TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
 from tests.engine.recipes import FEW_DETECTIONS
 from tests.helpers import random_batch, tiny_model

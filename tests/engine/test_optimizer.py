@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from detkit.config.schema import OptimizerConfig, TrainConfig
+from detkit.config.train import OptimizerConfig, TrainConfig
 from detkit.engine.optimizer import ITERATIONS, NEWTON_SCHULZ, Optimizer, muon_step, orthogonalise
 from detkit.engine.train_step import StepSettings, TrainStep
 from tests.engine.recipes import VIT

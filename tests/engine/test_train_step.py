@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from detkit.config.schema import OptimizerConfig, TrainConfig
+from detkit.config.train import OptimizerConfig, TrainConfig
 from detkit.engine.train_step import LABELLED, StepSettings, TrainStep, supervised
 from detkit.ops.cpu.onednn import fast_products
 from detkit.weights.fit import without_counters

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import detkit
 from detkit.config.heads import BoxHeadConfig
-from detkit.config.schema import TrainConfig
+from detkit.config.train import TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.models.gradient_checkpointing import CheckpointedBlock
 from detkit.models.losses import BoxLoss

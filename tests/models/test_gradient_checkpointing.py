@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from detkit.config.schema import TrainConfig
+from detkit.config.train import TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.models.gradient_checkpointing import CheckpointedBlock, checkpoint_blocks
 from detkit.weights.fit import without_counters

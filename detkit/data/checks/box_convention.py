@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import Annotations
 from detkit.data.checks.objects import describe_box
 from detkit.data.findings import Findings

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from detkit.config.data import DataConfig
 from detkit.config.heads import AnchorConfig
 from detkit.config.model import ModelConfig
-from detkit.config.schema import DataConfig
 from detkit.data.annotations import Annotations, is_partial, labelled_only_for
 from detkit.data.findings import Findings
 from detkit.data.formats.common import values

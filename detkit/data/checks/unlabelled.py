@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import Annotations
 from detkit.data.findings import Findings
 from detkit.data.formats.coco import is_written_coco

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
-from detkit.config.schema import Format
+from detkit.config.data import Format
 from detkit.data.discovery.masks import find_masks, photo_stems, stated_masks
 from detkit.data.discovery.walk import walk
 from detkit.data.formats.label_files import ALWAYS_PER_IMAGE

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from detkit.config.schema import Format
+from detkit.config.data import Format
 from detkit.data.discovery.class_names import ClassNames
 from detkit.data.discovery.inventory import Inventory
 from detkit.data.discovery.splits import Notes, assign_splits, splits_by_name

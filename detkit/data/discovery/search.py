@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from detkit.config.schema import DataConfig, Format
+from detkit.config.data import DataConfig, Format
 from detkit.data.discovery import data_yaml
 from detkit.data.discovery.archives import unpack
 from detkit.data.discovery.class_names import ClassNames, read_settings

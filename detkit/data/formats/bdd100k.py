@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import ImageEntry
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder, Entry

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TextIO
 
 import msgspec
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry, ObjectEntry, Xywh, is_partial
 from detkit.data.formats.common import values
 from detkit.data.formats.common.builder import NO_BOX, Builder, Coverage, Entry, categories_by_image

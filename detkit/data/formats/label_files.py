@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from detkit.config.schema import Format
+from detkit.config.data import Format
 from detkit.data.formats.yolo_settings import YoloSettings
 
 # In the other formats, one file can hold a whole split.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from detkit.config.schema import DataConfig, Format
+from detkit.config.data import DataConfig, Format
 from detkit.data.findings import Findings
 from detkit.data.formats import (
     bdd100k,

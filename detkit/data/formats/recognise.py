@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from detkit.config.schema import Format
+from detkit.config.data import Format
 from detkit.data.formats.common import values
 from detkit.data.formats.table_layout import Sheet, find_sheet
 from detkit.files import decode_text

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import ImageEntry, Xywh
 from detkit.data.formats.common import outlines, values
 from detkit.data.formats.common.builder import Builder, Entry

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from detkit.config.resolver import ConfigResolver
-from detkit.config.schema import Config, TrainConfig
+from detkit.config.schema import Config
+from detkit.config.train import TrainConfig
 from detkit.data.annotations import Fingerprint
 from detkit.data.preparation import Splits
 from detkit.data.shapes import SHAPES

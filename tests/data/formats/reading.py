@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import to_pixels
 from detkit.data.findings import Findings
 from detkit.data.formats.label_files import LabelFiles

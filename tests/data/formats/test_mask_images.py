@@ -4,7 +4,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageFilter
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.findings import Findings
 from detkit.data.formats.label_files import LabelFiles
 from detkit.data.formats.readers import read_labels

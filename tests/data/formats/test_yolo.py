@@ -5,8 +5,8 @@ import pytest
 
 import detkit
 from detkit.api.check import inspect
+from detkit.config.data import DataConfig
 from detkit.config.resolver import load_config
-from detkit.config.schema import DataConfig
 from detkit.data.findings import Findings
 from detkit.data.formats.common.outlines import rotated_rectangle
 from detkit.data.formats.label_files import LabelFiles

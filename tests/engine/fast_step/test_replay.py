@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from detkit.config.resolver import load_config
-from detkit.config.schema import OptimizerConfig, TrainConfig
+from detkit.config.train import OptimizerConfig, TrainConfig
 from detkit.engine.fast_step.buckets import Buckets, copy_into, static_batch
 from detkit.engine.fast_step.step import GraphedStep, check_step_graphs
 from detkit.engine.optimizer import Optimizer

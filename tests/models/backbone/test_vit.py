@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import detkit
 from detkit.config.features import ResNetConfig, ViTConfig
 from detkit.config.model import ModelConfig
-from detkit.config.schema import OptimizerConfig, TrainConfig
+from detkit.config.train import OptimizerConfig, TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.models.backbone.build import build_backbone
 from detkit.models.detector import Detector

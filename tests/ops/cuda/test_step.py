@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from detkit.config.schema import OptimizerConfig, TrainConfig
+from detkit.config.train import OptimizerConfig, TrainConfig
 from detkit.engine.train_step import StepSettings, TrainStep
 from detkit.ops import dispatch
 from detkit.ops.cuda import pooling

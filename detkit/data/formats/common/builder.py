@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from detkit.config.schema import DataConfig
+from detkit.config.data import DataConfig
 from detkit.data.annotations import Annotations, ImageEntry, Objects, Xywh, place_of
 from detkit.data.findings import Findings
 from detkit.data.formats.common import outlines, values
