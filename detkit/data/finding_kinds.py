@@ -253,6 +253,10 @@ REPAIRS = {
         "an image is a mosaic",
         "it is read in blocks, less those without data; for those beyond the labels, see data.images_without_labels",
     ),
+    "beyond_the_images": Kind(
+        "a polygon of a map's layer lies on no image",
+        "it is left out",
+    ),
     "open_outline": Kind(
         "an object's outline is not closed",
         "its ends are joined",

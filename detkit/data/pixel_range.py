@@ -127,6 +127,14 @@ class PixelFacts(NamedTuple):
     band_finding: str = ""  # the code of what an RGB model would miss
 
 
+def without_no_data(pixels: np.ndarray, stated: float) -> np.ndarray:
+    """Turn a deep image's own no-data value, such as a drone map's -10000, into one that the levels leave out."""
+    if pixels.dtype == np.uint8 or stated in NO_DATA or not abs(stated) < 1e30:
+        return pixels
+    usual = np.nan if pixels.dtype.kind == "f" else max(np.iinfo(pixels.dtype).min, min(NO_DATA))
+    return np.where(pixels == stated, pixels.dtype.type(usual), pixels)
+
+
 def stated_levels(config: InputConfig, is_float: bool) -> Levels:
     """The config's levels. Without a number for white, it is the dtype's."""
     if isinstance(config.white_level, float):

@@ -17,8 +17,10 @@ from rasterio.windows import Window
 import detkit
 from detkit.api.check import inspect
 from detkit.cli.main import main
+from detkit.config.model import InputConfig
 from detkit.config.resolver import load_config
-from detkit.data.images.geo import Georeference
+from detkit.data.images.decoding import read_image
+from detkit.data.images.geo import Georeference, block_path
 from detkit.data.preparation import check_training_data
 from detkit.data.seen import NOTHING_SEEN
 from detkit.errors import DataError
@@ -103,6 +105,40 @@ def test_holes_pieces_and_each_way_to_state_coordinates(tmp_path):
         assert [labels.masks[row].rasterise((100, 100), (100, 100)).area() for row in (0, 1)] == [1500, 200]
         assert labels.class_counts() == {"roof": 1, "shed": 1}
         assert "not_an_object" in [finding.code for finding in inspection.findings]
+
+
+def test_one_layer_labels_all_the_images_that_it_covers(tmp_path):
+    for tile in range(3):
+        write_geotiff(tmp_path / f"{tile}.tif", noise(100) + tile, transform=UTM[1] @ Affine.translation(100 * tile, 0))
+    diamond = feature(0, 0, 1)
+    diamond["geometry"]["coordinates"] = [[UTM[1] @ point for point in [(110, 60), (130, 80), (110, 100), (90, 80)]]]
+    write_layer(tmp_path / "roofs.geojson", [feature(10, 10, 20), feature(90, 10, 20), diamond, feature(900, 0, 20)])
+
+    inspection = inspect(tmp_path)
+    labels = inspection.repaired["train"]
+    assert [(image.path.name, entry.box, entry.crowd) for image, entry in labels.entries()] == [
+        ("0.tif", (10, 10, 20, 20), False),
+        ("0.tif", (90, 10, 10, 20), False),
+        ("0.tif", (90, 70, 10, 20), True),  # an eighth of the diamond
+        ("1.tif", (0, 10, 10, 20), False),
+        ("1.tif", (0, 60, 30, 40), False),
+    ]
+    assert len(labels.images) == 2 and not inspection.findings.errors()
+    assert findings(tmp_path)["beyond_the_images"]["count"] == 1
+    assert len(inspect(tmp_path, overrides=["data.images_without_labels=background"]).repaired["train"].images) == 3
+
+    write_layer(tmp_path / "roofs.geojson", [feature(10, 10, 20)], "EPSG:32634")
+    assert "check the coordinate systems" in findings(tmp_path)["unreadable_label_file"]["examples"][0]
+
+
+@pytest.mark.parametrize(("dtype", "missing"), [("float32", -10000), ("int16", -10000), ("uint16", 60000)])
+def test_a_files_own_no_data_value_does_not_decide_the_levels(dtype, missing, tmp_path):
+    heights = (noise(100, bands=1).astype(dtype) + 1000).astype(dtype)
+    heights[:, :40] = missing
+    path = write_geotiff(tmp_path / "a.tif", heights, nodata=missing)
+    for file in (path, block_path(path, (0, 0, 80, 80))):
+        pixels = read_image(file, InputConfig(white_level="per_image"))
+        assert not pixels[:, :40].any() and np.ptp(pixels[:, 40:]) > 40
 
 
 def test_labels_on_a_map_need_an_image_on_one(tmp_path):

@@ -23,7 +23,7 @@ from detkit.data.pixel_range import PixelFacts, Span
 from detkit.files import atomic_write
 from detkit.structures.masks import Size
 
-VERSION = 6  # changes with the decoder or the facts
+VERSION = 7  # changes with the decoder or the facts
 # A file this young could be written again within its file system's tick, and keep its stamp.
 SETTLED_NS = 2_000_000_000
 

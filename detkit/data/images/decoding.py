@@ -26,7 +26,7 @@ from detkit.data.images.bands import Picture, Stored, UnreadableBands, choose_ba
 from detkit.data.images.geo import INSTALL, block_window, open_raster, read_window
 from detkit.data.images.tiff import SIGNATURES, Tiff
 from detkit.data.limits import MAX_IMAGE_BYTES, is_too_large
-from detkit.data.pixel_range import to_uint8
+from detkit.data.pixel_range import to_uint8, without_no_data
 from detkit.errors import DataError
 from detkit.files import read_text
 from detkit.structures.masks import Size
@@ -209,6 +209,7 @@ class _TiffPages:
                 return Stored(bands, has_alpha=False, mode=f"{bands.shape[2]} bands")
             bands, mode = self._bands(directories[0], self._config.bands)
 
+        bands = without_no_data(bands, header.nodata)
         ends_in_alpha = any(kind in ALPHA_KINDS for kind in header.extrasamples[-1:])
         has_alpha = mode == "RGBA" or (ends_in_alpha and bands.shape[2] == header.samplesperpixel)
         return Stored(bands, has_alpha, is_rgb=header.photometric.name == "RGB", mode=mode)

@@ -133,6 +133,8 @@ def read_window(raster: Any, window: Window, size: Size | None = None) -> bytes:
     layout: dict[str, Any] = {"planarconfig": "contig", "extrasamples": extras} if len(kinds) > 1 else {}
     file = io.BytesIO()
     pixels = bands if layout else bands[..., 0]
+    if raster.nodata is not None:
+        layout["extratags"] = [("GDAL_NODATA", "s", 0, f"{raster.nodata:.17g}")]
     tifffile.imwrite(file, pixels, photometric="rgb" if is_rgb else "minisblack", metadata=None, **layout)
     return file.getvalue()
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from detkit.data.annotations import Xywh
+from detkit.structures.masks import Size
 
 ELLIPSE_POINTS = 64
 CURVE_POINTS = 12
@@ -73,3 +74,18 @@ def with_curves(points: np.ndarray, is_control: list[bool]) -> list[float]:
             pieces.append(points[[index]])
             index += 1
     return np.concatenate(pieces).ravel().tolist()
+
+
+def clipped(polygon: np.ndarray, size: Size) -> np.ndarray:
+    """The part of a polygon [points, 2] in an image of `size`, by Sutherland and Hodgman's method. It may be empty."""
+    for axis, limit in enumerate(size[::-1]):
+        for edge, inward in ((0, 1), (limit, -1)):
+            depth = inward * (polygon[:, axis] - edge)
+            if (depth >= 0).all():
+                continue
+            following, next_depth = np.roll(polygon, -1, axis=0), np.roll(depth, -1)
+            crosses = depth * next_depth < 0
+            along = depth / np.where(crosses, depth - next_depth, 1)
+            crossings = polygon + along[:, None] * (following - polygon)
+            polygon = np.stack([polygon, crossings], 1)[np.c_[depth >= 0, crosses]]
+    return polygon
