@@ -15,6 +15,10 @@ LEFT_TO_RIGHT = {
     **{"counterclockwise": "clockwise", "anticlockwise": "clockwise", "ccw": "cw", "backslash": "slash"},
     **{"links": "rechts", "gauche": "droite", "izquierda": "derecha", "sinistra": "destra", "左": "右"},
 }
+DIRECTION_WORDS = {
+    *("left", "right", "up", "down", "upward", "downward", "upside", "upright", "inverted", "tilted", "rotated"),
+    *("horizontal", "vertical", "diagonal", "north", "south", "east", "west", "deg", "degrees"),
+}
 DIGIT_NAMES = "zero|one|two|three|four|five|six|seven|eight|nine|ten"
 # Words that say that the letter or the number beside them is written in the image, or counts from one side.
 CHARACTER_WORDS = (
@@ -50,6 +54,12 @@ def unpaired_classes(names: Sequence[str]) -> list[str]:
     if any("l" in _words(left) for left, _ in pairs):
         sides = SIDE_WORDS
     return [name for name in names if paired.count(name) != 1 and not sides.isdisjoint(_words(name))]
+
+
+def directed_classes(names: Sequence[str]) -> list[str]:
+    """The classes whose names say which way they face, and which a rotation may therefore make wrong."""
+    paired = {name for pair in mirrored_names(names) for name in pair}
+    return [name for name in names if name in paired or not DIRECTION_WORDS.isdisjoint(_words(name))]
 
 
 def character_classes(names: Sequence[str]) -> list[str]:

@@ -17,11 +17,13 @@ from detkit.recipe.training import (
     choose_optimiser,
     choose_schedule,
     device_budget,
+    expected_epochs,
     object_heads,
 )
 
 SHORT_SIDE, MAX_SIDE, TILES = "model.input.short_side", "model.input.max_side", "model.input.tiles"
 FEWEST_PROPOSALS = 400
+LEAST_EPOCHS_TO_ROTATE = 20  # in fewer, a model memorises too little for rotation to pay
 OBJECT_HEAD_CONVS = {"model.mask_head": 2, "model.keypoint_head": 4}  # the U-Net has three more
 
 
@@ -59,6 +61,7 @@ def choose_recipe(user: ConfigSource, data: Survey, machine: Machine, trained: M
     choose_batch_size(choices, data, machine)
     choose_optimiser(choices, machine, trained)
     choose_schedule(choices, data, budget)
+    _choose_rotation(choices, data, budget)
     return choices
 
 
@@ -238,6 +241,15 @@ def _choose_repeats(choices: Choices, data: Survey) -> None:
     if has_several_classes and data.mean_repeats(threshold) > 1:
         reason = f"some classes are in under {threshold:.1%} of the images, and AP counts them like the others"
         choices.choose({"data.repeat_threshold": threshold}, reason)
+
+
+def _choose_rotation(choices: Choices, data: Survey, budget: Budget) -> None:
+    is_long = expected_epochs(choices, data, budget) >= LEAST_EPOCHS_TO_ROTATE
+    # Whoever turns the flip off has labels that depend on the direction.
+    is_directed = choices.has("model.keypoint_head") or choices.get("augment.flip") == 0
+    if is_long and not is_directed and data.may_be_rotated():
+        reason = "the objects lie at all angles, so the images have no up, and each is seen many times"
+        choices.choose({"augment.rotation": 180}, reason)
 
 
 def _choose_mixing(choices: Choices, data: Survey, budget: Budget) -> None:

@@ -13,6 +13,7 @@ from detkit.data.copies import PixelReader
 from detkit.data.grouping import rows_by_value
 from detkit.data.images.geo import block_window
 from detkit.data.loading.sampler import repeat_factors
+from detkit.recipe.orientation import may_be_rotated
 from detkit.recipe.surroundings import classes_by_surroundings
 
 # The 10th and the 90th percentile of a normal distribution are this many standard deviations apart.
@@ -39,6 +40,7 @@ class Survey:
     has_blocks: bool = False  # of a mosaic
     # Finds two classes that differ only by their surroundings. It reads images, so it runs only if it is asked.
     classes_by_surroundings: Callable[[], tuple[str, str] | None] = lambda: None
+    may_be_rotated: Callable[[], bool] = lambda: False  # it draws masks, so it too runs only if it is asked
 
     @classmethod
     def of(cls, train: Annotations, *others: Annotations, read: PixelReader | None = None) -> Survey | None:
@@ -65,6 +67,7 @@ class Survey:
             has_rotated_boxes=train.has_rotated_boxes(),
             has_blocks=any(image.path and block_window(image.path) for image in train.images),
             classes_by_surroundings=lambda: classes_by_surroundings(train, read) if read else None,
+            may_be_rotated=lambda: may_be_rotated(train),
         )
 
     @property

@@ -100,7 +100,7 @@ def choose_optimiser(choices: Choices, machine: Machine, trained: ModelConfig | 
 def choose_schedule(choices: Choices, data: Survey, budget: Budget) -> None:
     """Choose as many epochs as the device can afford, and how often to evaluate."""
     affordable_samples = budget.images_seen / _sample_cost(choices, budget)
-    epoch_samples = _samples_per_epoch(choices, data, budget) * data.mean_repeats(choices.get("data.repeat_threshold"))
+    epoch_samples = _samples_per_epoch(choices, data, budget)
     least, most = budget.epochs
     if choices.get("data.unlabelled"):  # the labelled images then come less often, and are memorised later
         most = round(most / LEAST_LABELLED_SHARE)
@@ -112,7 +112,7 @@ def choose_schedule(choices: Choices, data: Survey, budget: Budget) -> None:
     if budget.minutes:
         choices.choose({"train.max_minutes": budget.minutes}, "a slow CPU should end on time; give it more for more AP")
 
-    eval_every = _epochs_between_evaluations(choices, epoch_samples)
+    eval_every = max(1, math.ceil(_stated_epochs(choices, data, budget) / EVALUATIONS))
     reason = "with this many epochs between them, evaluations show the progress and cost little time"
     choices.choose({"train.eval_every": eval_every}, reason)
 
@@ -146,20 +146,26 @@ def _sample_cost(choices: Choices, budget: Budget) -> float:
 
 
 def _samples_per_epoch(choices: Choices, data: Survey, budget: Budget) -> float:
-    """Count an epoch's samples: its images, or with tiles, the crops that would cover them."""
+    """Count an epoch's samples: its images, or with tiles, the crops that would cover them; and their repeats."""
+    repeats = data.mean_repeats(choices.get("data.repeat_threshold"))
     if not choices.has("model.input.tiles"):
-        return data.images
+        return repeats * data.images
 
     scale = choices.get("model.input.tiles.scale")
     tile = choices.get("model.input.tiles.size", budget.tile)
-    return from_data.tiles_per_epoch(data, tile, scale)
+    return repeats * from_data.tiles_per_epoch(data, tile, scale)
 
 
-def _epochs_between_evaluations(choices: Choices, epoch_samples: float) -> int:
-    """Spread EVALUATIONS over the run, which ends at `train.epochs` or at `train.max_steps`."""
-    max_steps = choices.get("train.max_steps", math.inf)
-    max_samples = max_steps * choices.get("train.batch_size")
-    epochs = min(choices.get("train.epochs", math.inf), max_samples / epoch_samples)
-    if not math.isfinite(epochs):
-        return 1
-    return max(1, math.ceil(epochs / EVALUATIONS))
+def expected_epochs(choices: Choices, data: Survey, budget: Budget) -> float:
+    """The run's length, after `choose_schedule`. If only a time limit ends it, this is an estimate."""
+    if epochs := _stated_epochs(choices, data, budget):
+        return epochs
+    share = choices.get("train.max_minutes", 0) / budget.minutes if budget.minutes else 1
+    return share * budget.images_seen / _sample_cost(choices, budget) / _samples_per_epoch(choices, data, budget)
+
+
+def _stated_epochs(choices: Choices, data: Survey, budget: Budget) -> float:
+    """The run ends at `train.epochs` or at `train.max_steps`. It is 0 if only a time limit ends the run."""
+    max_samples = choices.get("train.max_steps", math.inf) * choices.get("train.batch_size")
+    epochs = min(choices.get("train.epochs", math.inf), max_samples / _samples_per_epoch(choices, data, budget))
+    return epochs if math.isfinite(epochs) else 0

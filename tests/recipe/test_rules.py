@@ -105,6 +105,15 @@ def test_only_a_cpu_gets_coarse_patches_and_a_run_from_scratch_downloads_nothing
     assert (scratch.cnn_weights, scratch.token_stride) == (None, 16)
 
 
+@pytest.mark.parametrize("gpu", [None, 16])
+def test_images_without_an_up_are_rotated_if_each_is_seen_often(gpu):
+    few, many = (survey(images, may_be_rotated=lambda: True) for images in (30, 30_000))
+    assert [chosen(data, gpu=gpu).augment.rotation for data in (few, many, survey(30))] == [180, 0, 0]
+    stated = ["train.max_minutes=30", "train.epochs=3", "augment.rotation=5", "augment.flip=0"]
+    assert [chosen(few, one, gpu=gpu).augment.rotation for one in stated] == [180, 0, 5, 0]
+    assert chosen(replace(few, keypoint_share=1), gpu=gpu).augment.rotation == 0
+
+
 def test_more_images_mean_fewer_epochs():
     epochs = [chosen(survey(images)).train.epochs for images in (5, 200, 100_000)]
     assert epochs[0] == 100 and 3 < epochs[1] < 60 and epochs[2] == 1
