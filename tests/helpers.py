@@ -141,6 +141,8 @@ def liven(model, seed=0):
     for name, tensor in state.items():
         if name.endswith("bias"):
             tensor.normal_(0, 0.05, generator=generator)
+        elif name.startswith("probe."):  # it starts at zero
+            tensor.normal_(0, 0.2, generator=generator)
         else:
             tensor *= next((gain for part, gain in gains.items() if f"{part}.weight" in name), 1)
     model.load_state_dict(state)

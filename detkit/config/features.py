@@ -114,6 +114,8 @@ class ViTConfig(_TimmKeys):
     cnn_weights: PathText | None = None
     """For `vit`: a pretrained ResNet-18, whose first three stages run [beside the
     ViT](models.md#vision-transformers). Unset: a thin branch without pretrained weights."""
+    linear_probe: bool = False
+    """For `vit`: whether the box head's class scores also [read the tokens](models.md#vision-transformers) directly."""
 
     @property
     def norm(self) -> str:

@@ -95,6 +95,7 @@ BEFORE_THESE_KEYS = {
     "model.bf16_on_cpu": "false",
     "model.backbone.token_stride": "16",
     "model.backbone.cnn_weights": None,
+    "model.backbone.linear_probe": "false",
     "model.box_head.shared_layers": "false",
     "model.box_head.refined_foreground": "false",
     "model.mask_head.unet": "false",

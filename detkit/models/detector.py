@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from detkit.config.features import PYRAMID_STRIDES
 from detkit.config.model import ModelConfig
 from detkit.models.backbone.build import build_backbone, build_neck
+from detkit.models.backbone.vit import ViTBackbone
 from detkit.models.crowds import (
     NO_GROWTH,
     Growth,
@@ -30,6 +31,7 @@ from detkit.models.roi_heads.cascade import Cascade
 from detkit.models.roi_heads.foreground import compact, every_slot, select_foreground
 from detkit.models.roi_heads.keypoint_head import KeypointHead
 from detkit.models.roi_heads.mask_head import DETAIL_CHANNELS, MaskHead, rescore
+from detkit.models.roi_heads.probe import LinearProbe
 from detkit.models.roi_heads.roi_head import RoiHead
 from detkit.models.rpn import RPN
 from detkit.ops.cpu.onednn import fast_products
@@ -78,6 +80,9 @@ class Detector(nn.Module):
             for stage in range(len(config.box_head.stage_ious))
         ]
         self.box_head = Cascade(config.box_head, stages, ops) if len(stages) > 1 else stages[0]
+        self.probe: LinearProbe | None = None
+        if isinstance(self.backbone, ViTBackbone) and self.backbone.probe_channels:
+            self.probe = LinearProbe(self.backbone.probe_channels, len(classes))
         self.mask_head: MaskHead | None = None
         if config.mask_head:
             self.mask_head = build_head(MaskHead, config.mask_head, config.roi_align, channels, len(classes), ops)
@@ -107,11 +112,11 @@ class Detector(nn.Module):
     def features(self, batch: Batch) -> Pyramid:
         """Run the backbone and the neck: five maps [B, C, h, w], at strides 4 to 64."""
         images = self.normalise(batch.images, batch.sizes)
-        maps = self.neck(self.backbone(images))
-        pyramid = Pyramid.of(maps, [1 / stride for stride in PYRAMID_STRIDES])
-        if self.detail is None:
-            return pyramid
-        return replace(pyramid, detail=Pyramid.of([self.detail(images)], [1 / 2]))
+        maps = self.backbone(images)
+        logits = self.probe(maps.pop(), images) if self.probe else None
+        pyramid = Pyramid.of(self.neck(maps), [1 / stride for stride in PYRAMID_STRIDES])
+        detail = Pyramid.of([self.detail(images)], [1 / 2]) if self.detail else None
+        return replace(pyramid, detail=detail, logits=logits)
 
     def losses(self, pyramid: Pyramid, batch: Batch, static: bool = False) -> dict[str, Tensor]:
         """Compute the losses from the batch's `features`.

@@ -167,6 +167,8 @@ def _halve(model: Detector) -> None:
     for part in (model.backbone, model.neck, model.rpn.head, model.box_head, *model.object_heads):
         part.half()
     model.backbone = nn.Sequential(_ToHalf(), model.backbone)
+    if model.probe:
+        model.probe.half()
     if model.detail:
         model.detail = nn.Sequential(_ToHalf(), model.detail.half())
 

@@ -23,6 +23,7 @@ from detkit.recipe.training import (
 
 SHORT_SIDE, MAX_SIDE, TILES = "model.input.short_side", "model.input.max_side", "model.input.tiles"
 FEWEST_PROPOSALS = 400
+FEWEST_PROBED_CLASSES = 5  # the box head alone soon tells fewer apart
 LEAST_EPOCHS_TO_ROTATE = 20  # in fewer, a model memorises too little for rotation to pay
 OBJECT_HEAD_CONVS = {"model.mask_head": 2, "model.keypoint_head": 4}  # the U-Net has three more
 
@@ -41,6 +42,7 @@ def choose_recipe(user: ConfigSource, data: Survey, machine: Machine, trained: M
     is_fine_tuning = choices.has("model.weights")  # a whole detector's, not only a backbone's
     if not is_fine_tuning:
         _choose_new_heads(choices, machine)
+        _choose_probe(choices, data)
     if choices.has("model.mask_head"):
         choices.choose({"model.mask_head.dice_weight": 1}, "a thin mask should count as much as a full one")
 
@@ -143,6 +145,13 @@ def _choose_new_heads(choices: Choices, machine: Machine) -> None:
         choices.choose(masks, "thin and overlapping objects then get better masks")
         choices.choose({"model.mask_head.predictor_init": "shared"}, "masks are then learnt much sooner")
         choices.choose({"model.mask_head.rescore": True}, "an object with an unsure mask should rank lower")
+
+
+def _choose_probe(choices: Choices, data: Survey) -> None:
+    is_pretrained_vit = backbone_kind(choices, None) == "vit" and choices.has("model.backbone.weights")
+    if is_pretrained_vit and (classes := len(set(data.labels.tolist()))) >= FEWEST_PROBED_CLASSES:
+        reason = f"the ViT's own features tell {classes} classes apart from fewer objects than the box head needs"
+        choices.choose({"model.backbone.linear_probe": True}, reason)
 
 
 def _keep_resolution(choices: Choices, data: Survey, budget: Budget, trained: InputConfig) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -35,6 +35,7 @@ class Pyramid:
     images: int  # B, the number of images
     maps: tuple[Tensor, ...] = ()  # one [B, C, h, w] for each level
     detail: Pyramid | None = None  # one map at stride 2, if the mask head refines its masks
+    logits: Pyramid | None = None  # one map of class logits, if the model has a linear probe
 
     @classmethod
     def of(cls, maps: Sequence[Tensor], scales: Sequence[float]) -> Pyramid:
@@ -65,8 +66,9 @@ class Pyramid:
         return Pyramid(pixels, self.levels, self.images, tuple(maps))
 
     def of_image(self, image: int) -> Pyramid:
-        """The maps of one image, as a batch of one."""
-        return Pyramid.of([feature[image, None] for feature in self.maps], [level.scale for level in self.levels])
+        """What the box head reads of one image, as a batch of one."""
+        alone = Pyramid.of([feature[image, None] for feature in self.maps], [level.scale for level in self.levels])
+        return replace(alone, logits=self.logits.of_image(image) if self.logits else None)
 
     def describe(self, level: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The start, height, width and scale of the level at each index in `level`, all [...]."""

@@ -33,6 +33,7 @@ class RowLayout(NamedTuple):
 
 CLASS_LAYERS = {
     "box_head.classifier": RowLayout(per_class=1, background=1),
+    "probe.classifier": RowLayout(per_class=1, background=1),
     "box_head.regressor": RowLayout(per_class=4),
     "mask_head.predictor": RowLayout(per_class=1),
 }

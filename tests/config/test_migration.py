@@ -50,6 +50,7 @@ def test_a_format_1_run_of_a_size_keeps_its_model_though_the_size_has_changed():
     model = load(yaml.safe_dump(stored)).model
     assert model == validate_stored(stored).model
     assert not (model.bf16_on_cpu or model.backbone.cnn_weights or model.box_head.shared_layers)
+    assert not model.backbone.linear_probe
 
 
 def test_a_short_file_of_format_1_keeps_its_meaning_and_todays_defaults():

@@ -133,7 +133,7 @@ LIKE_TORCHVISION = [
 TIMM = "model.backbone={{type: timm, name: {}, weights: null, norm: bn, frozen_stages: 0}}"
 MODELS = {
     "cascade": CASCADE,
-    "vit-cascade": [*VIT, *CASCADE, "model.backbone.token_stride=24"],
+    "vit-cascade": [*VIT, *CASCADE, "model.backbone.token_stride=24", "model.backbone.linear_probe=true"],
     "faster": ["model.mask_head=null", "model.input.channels=gray"],
     "torchvision": LIKE_TORCHVISION,
     "vit": [text.replace("test_vit", "test_vit2") for text in VIT],

@@ -106,6 +106,17 @@ def test_only_a_cpu_gets_coarse_patches_and_a_run_from_scratch_downloads_nothing
 
 
 @pytest.mark.parametrize("gpu", [None, 16])
+def test_a_pretrained_vit_gets_a_probe_for_many_classes(gpu):
+    def has_probe(classes, *overrides):
+        data = survey(labels=np.arange(600) % classes)
+        return chosen(data, "model.size=small", *overrides, gpu=gpu).model.backbone.linear_probe
+
+    assert has_probe(10) and not has_probe(3)
+    assert not has_probe(10, "model.backbone={weights: null, frozen_stages: 0}")
+    assert chosen(survey(labels=np.arange(600) % 10), "model.size=nano", gpu=gpu).model.backbone.type == "resnet"
+
+
+@pytest.mark.parametrize("gpu", [None, 16])
 def test_images_without_an_up_are_rotated_if_each_is_seen_often(gpu):
     few, many = (survey(images, may_be_rotated=lambda: True) for images in (30, 30_000))
     assert [chosen(data, gpu=gpu).augment.rotation for data in (few, many, survey(30))] == [180, 0, 0]

@@ -64,6 +64,7 @@ def test_a_size_learns_alike_in_graphs_and_in_eager_mode(gpu, shapes, tmp_path):
     train += ["model.backbone.name=test_vit", "model.input.short_side=64", "model.keypoint_head=null"]
     train += ["model.box_head.max_detections=2", "model.box_head.samples=8", "model.rpn.test_proposals.per_image=8"]
     train += ["train.max_steps=3", "train.log_every=1", "train.eval_every=100", "data.workers=0"]
+    train += ["model.backbone.linear_probe=true"]
     graphs = gpu.run(*train, "--out", tmp_path / "graphs", "fast_paths=always")
     gpu.run(*train, "--out", tmp_path / "eager")
 

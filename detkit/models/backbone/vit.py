@@ -29,6 +29,7 @@ class ViTBackbone(nn.Module):
         self.adapter = ViTAdapter(config, inputs, STAGES * self.vit.embed_dim)
         self.channels = self.adapter.channels
         self.token_stride = config.token_stride
+        self.probe_channels: int = self.vit.embed_dim if config.linear_probe else 0
 
         depth = len(self.vit.blocks)
         self._stage_bounds = [round(depth * stage / STAGES) for stage in range(STAGES + 1)]
@@ -36,8 +37,10 @@ class ViTBackbone(nn.Module):
         self._freeze()
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """[B, C, H, W] -> the four feature maps, at strides 4, 8, 16 and 32."""
-        return self.adapter(images, torch.cat(self.stage_outputs(images), 1))
+        """[B, C, H, W] -> the four feature maps, at strides 4, 8, 16 and 32; and for a probe, the last tokens."""
+        stages = self.stage_outputs(images)
+        maps: list[Tensor] = self.adapter(images, torch.cat(stages, 1))
+        return [*maps, stages[-1]] if self.probe_channels else maps
 
     def stage_outputs(self, images: Tensor) -> list[Tensor]:
         """[B, C, H, W] -> each stage's patch tokens after the final norm, [B, D, rows, columns]."""

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from detkit.config.heads import BoxHeadConfig, RoiAlignConfig
 from detkit.models.layers import predictor
 from detkit.models.losses import BoxLoss, masked_mean
+from detkit.models.roi_heads.probe import mean_logits
 from detkit.models.roi_heads.roi_head import RoiHead
 from detkit.models.rpn import Proposals
 from detkit.models.sampling import SampledBoxes, sample
@@ -115,11 +116,14 @@ class BoxHead(RoiHead):
         for fc in self.fcs:
             features = fc(features).relu_()
 
+        logits = self.classifier(features).float()
+        if pyramid.logits:
+            logits = logits + mean_logits(pyramid.logits, boxes.flatten(0, 1), image, self.ops)
+
         images, rois = boxes.shape[:2]
-        logits = self.classifier(features).float().view(images, rois, -1)
         deltas = self.regressor(features).float().view(images, rois, -1, 4)
         # A class-agnostic box is repeated for every class.
-        return BoxOutputs(logits, deltas.expand(-1, -1, self.background, -1))
+        return BoxOutputs(logits.view(images, rois, -1), deltas.expand(-1, -1, self.background, -1))
 
     def losses(self, outputs: BoxOutputs, rois: SampledBoxes, batch: Batch) -> dict[str, Tensor]:
         """Compute the scalar losses `class` and `box` on the sampled RoIs."""
