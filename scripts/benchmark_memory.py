@@ -129,8 +129,7 @@ def tiled_image(config_name: str, overrides: list[str], is_mosaic: bool) -> None
         out = Path(folder, "out")
         _in_own_process(_write_tile_inputs, config_name, overrides, checkpoint, image)
 
-        # At a quarter of the scale, a CPU is through the mosaic in minutes.
-        flags = ["--geojson", "--tile", 512, "model.input.tiles.scale=0.25"] if is_mosaic else ["--tile", 1024]
+        flags = ["--tile", 1024, *(["--geojson"] if is_mosaic else [])]
         command = _detkit("predict", "--checkpoint", checkpoint, image, *flags, "--out", out)
         with subprocess.Popen(command) as run:
             _, status, usage = os.wait4(run.pid, 0)
