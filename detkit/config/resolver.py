@@ -50,6 +50,7 @@ DATA_KEYS = (
     "model.rpn.test_proposals",
     "model.box_head.max_detections",
 )
+ROTATION = "augment.rotation"
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class ConfigResolver:
                 user.remove(*filter(file.has, DATA_KEYS))
                 presets = file.only(*DATA_KEYS).over(presets)
                 file.remove(*DATA_KEYS)
+                if file.get(ROTATION) in ("180", "180.0"):  # that the images have no up was true of the other data
+                    file.remove(ROTATION)
             user = _stated_over(file, user)
         file_names_a_model = names_a_model(user)
 

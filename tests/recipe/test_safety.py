@@ -115,6 +115,14 @@ def test_a_runs_config_is_fitted_again_to_other_data_but_not_to_its_own():
     assert fitted(letters, "config.yaml")[0].augment.flip == 0.5
 
 
+@pytest.mark.parametrize(("degrees", "inherited"), [(180, 0), (10, 10)])
+def test_other_data_does_not_inherit_that_the_images_have_no_up(degrees, inherited):
+    worms = str(Path(labels(["worm"], name="worms.json")).absolute())
+    Path("config.yaml").write_text(dump_config(fitted(worms, "small", f"augment.rotation={degrees}")[0]))
+    assert fitted(labels(["6", "9"]), "config.yaml")[0].augment.rotation == inherited
+    assert fitted(worms, "config.yaml")[0].augment.rotation == degrees
+
+
 @pytest.mark.parametrize("config", EVERY_WAY)
 def test_the_caps_leave_room_for_the_fullest_image(config):
     data = labels(boxes=[(20 * (i % 16), 20 * (i // 16), 18, 18) for i in range(159)])
